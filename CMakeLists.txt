@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.25)
+project(hotloop VERSION 0.1.0 LANGUAGES CXX)
+
+set(HOTLOOP_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc works")
+set(HOTLOOP_CUDA_TARGETS "80;90" CACHE STRING "GPUs that get machine code; the rest compile PTX")
+option(HOTLOOP_TESTS "Build the C++ tests and examples" OFF)
+option(HOTLOOP_PYTHON "Build the Python module" ${SKBUILD})
+option(HOTLOOP_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/dependencies.cmake)
+include(cmake/library.cmake)
+
+hotloop_sources(
+  HOST core/buffer.cpp core/call.cpp core/dtype.cpp core/fault.cpp core/info.cpp core/isa.cpp
+       core/overlap.cpp core/parallel.cpp core/sort.cpp core/strided.cpp core/view.cpp
+  CUDA core/cuda/device.cpp core/cuda/fault.cpp core/cuda/memory.cpp core/cuda/sort.cu
+  NO_CUDA core/no_gpu.cpp)
+hotloop_sources(
+  HOST rows/gather.cpp rows/scatter_add.cpp
+  CPU rows/gather.cpu.cpp rows/scatter_add.cpu.cpp
+  CUDA rows/gather.cu rows/scatter_add.cu)
+hotloop_sources(
+  HOST loss/cross_entropy.cpp
+  CPU loss/cross_entropy.cpu.cpp
+  CUDA loss/cross_entropy.cu)
+hotloop_sources(
+  HOST sparse/analyze.cpp sparse/pattern.cpp sparse/matching.cpp sparse/ordering.cpp
+       sparse/symbolic.cpp sparse/plan.cpp sparse/solve.cpp
+  CPU sparse/solve.cpu.cpp
+  CUDA sparse/solve.cu)
+hotloop_sources(
+  HOST lbfgs/history.cpp lbfgs/minimize.cpp lbfgs/problems.cpp
+  CPU lbfgs/teams.cpu.cpp
+  CUDA lbfgs/teams.cu)
+hotloop_sources(
+  HOST match/nearest.cpp
+  CPU match/nearest.cpu.cpp
+  CUDA match/nearest.cu)
+
+if(HOTLOOP_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+include(cmake/install.cmake)
+if(HOTLOOP_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples)
+endif()

@@ -1,0 +1,61 @@
+# Finds Eigen, OpenMP and CUDA. Only Eigen is required; going without the others is announced.
+
+if(HOTLOOP_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+
+# pip supplies Eigen as the build requirement cmeel-eigen, which unpacks into a prefix of its own.
+set(eigen_hints ${CMAKE_PREFIX_PATH} ${Python_SITELIB})
+list(TRANSFORM eigen_hints APPEND /cmeel.prefix)
+find_package(Eigen3 QUIET NO_MODULE PATHS ${eigen_hints})
+if(NOT TARGET Eigen3::Eigen)
+  message(FATAL_ERROR "hotloop needs Eigen 3.4 or later: install libeigen3-dev (Debian, Ubuntu), "
+                      "eigen3-devel (Fedora) or eigen (conda-forge)")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(OpenMP QUIET COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(WARNING "hotloop: this compiler has no OpenMP, so CPU calls will use one thread")
+endif()
+
+# Sets `why` to the reason that nvcc cannot build the kernels, or to nothing.
+function(hotloop_try_cuda why)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE) # Look again next time.
+    set(${why} "no working nvcc was found" PARENT_SCOPE)
+    return()
+  endif()
+  set(trial ${PROJECT_BINARY_DIR}/trial.cu)
+  file(WRITE ${trial} "#include <complex>\n#include <span>\n__global__ void trial(std::span<int>) {}\n")
+  if(CMAKE_CUDA_HOST_COMPILER)
+    set(host_compiler -ccbin ${CMAKE_CUDA_HOST_COMPILER})
+  endif()
+  execute_process(
+    COMMAND ${CMAKE_CUDA_COMPILER} ${host_compiler} -std=c++20 -arch=sm_80 -c ${trial} -o ${trial}.o
+    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE errors)
+  if(failed)
+    set(${why} "nvcc cannot compile C++20 for sm_80:\n${errors}" PARENT_SCOPE)
+  else()
+    set(${why} "" PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(HOTLOOP_CUDA_VERSION "")
+if(HOTLOOP_CUDA)
+  hotloop_try_cuda(no_cuda)
+  if(NOT no_cuda)
+    set(CMAKE_CUDA_ARCHITECTURES OFF) # library.cmake passes -gencode itself.
+    enable_language(CUDA)
+    find_package(CUDAToolkit REQUIRED)
+    set(HOTLOOP_CUDA_VERSION ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR})
+  elseif(HOTLOOP_CUDA STREQUAL AUTO)
+    message(WARNING "hotloop: building for the CPU only, because ${no_cuda}")
+  else()
+    message(FATAL_ERROR "hotloop: HOTLOOP_CUDA is ${HOTLOOP_CUDA}, but ${no_cuda}")
+  endif()
+else()
+  message(STATUS "hotloop: building for the CPU only, because HOTLOOP_CUDA is ${HOTLOOP_CUDA}")
+endif()

@@ -1,0 +1,53 @@
+// Small functions that work on scalars and, lane by lane, on vectors. Not part of the public
+// interface; they are here for the header-only kernels, and include no standard header.
+#pragma once
+
+#include "hotloop/core/inline.hpp"
+
+namespace hotloop {
+
+template <class T>
+struct Same {
+  using type = T;
+};
+
+/// A NaN in `b` is passed over.
+template <class T>
+HOTLOOP_INLINE constexpr T lesser(T a, typename Same<T>::type b) {
+  return b < a ? b : a;
+}
+
+/// A NaN in `b` is passed over.
+template <class T>
+HOTLOOP_INLINE constexpr T greater(T a, typename Same<T>::type b) {
+  return b > a ? b : a;
+}
+
+template <class T>
+HOTLOOP_INLINE constexpr T magnitude(T value) {
+  return value < 0 ? -value : value;
+}
+
+/// 0 for a finite value and NaN for any other, so one sum tells whether all were finite.
+template <class T>
+HOTLOOP_INLINE constexpr T zero_if_finite(T value) {
+  return value * 0;
+}
+
+template <class T>
+HOTLOOP_INLINE constexpr bool is_finite(T value) {
+  return zero_if_finite(value) == 0;
+}
+
+#ifdef __CUDA_ARCH__
+HOTLOOP_INLINE float square_root(float value) { return __fsqrt_rn(value); }
+HOTLOOP_INLINE double square_root(double value) { return __dsqrt_rn(value); }
+#else
+HOTLOOP_INLINE float square_root(float value) { return __builtin_sqrtf(value); }
+HOTLOOP_INLINE double square_root(double value) { return __builtin_sqrt(value); }
+#endif
+
+template <class T>
+inline constexpr T epsilon = sizeof(T) == 4 ? T(0x1p-23) : T(0x1p-52);
+
+}  // namespace hotloop

@@ -1,0 +1,11 @@
+// HOTLOOP_INLINE marks a function that both back ends call.
+//
+// It is always inlined, and not only for speed: the CPU kernels are compiled once per instruction
+// set, and an out-of-line copy from the AVX-512 build could be the one that the linker keeps.
+#pragma once
+
+#ifdef __CUDACC__
+#define HOTLOOP_INLINE __host__ __device__ __forceinline__
+#else
+#define HOTLOOP_INLINE inline __attribute__((always_inline))
+#endif

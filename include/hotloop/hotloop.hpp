@@ -1,0 +1,9 @@
+// The whole library. Each family's header states its contract; core.hpp states what they share.
+#pragma once
+
+#include "hotloop/core.hpp"
+#include "hotloop/lbfgs.hpp"
+#include "hotloop/loss.hpp"
+#include "hotloop/match.hpp"
+#include "hotloop/rows.hpp"
+#include "hotloop/sparse.hpp"

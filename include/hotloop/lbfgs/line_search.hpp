@@ -1,0 +1,85 @@
+// A strong-Wolfe line search that takes one evaluation at a time. It sees only scalars.
+// Not part of the public interface.
+#pragma once
+
+#include "hotloop/core/arithmetic.hpp"
+
+namespace hotloop::lbfgs::detail {
+
+/// The objective at step length t, and its derivative along the path.
+template <class T>
+struct Sample {
+  T t;
+  T f;
+  T slope;
+};
+
+template <class T>
+struct LineSearch {
+  static constexpr T sufficient_decrease = T(1e-4);
+  static constexpr T sufficient_curvature = T(0.9);
+  static constexpr int most_trials = 30;
+
+  Sample<T> origin;
+  Sample<T> low;   ///< The longest step known to be too short.
+  Sample<T> high;  ///< The shortest known to be too long; t is 0 until there is one.
+  T noise;         ///< Differences in f below this mean nothing.
+  T breakpoint;    ///< The step at which the path first meets a bound.
+  T t;             ///< The step on trial.
+  int trials;
+
+  HOTLOOP_INLINE static LineSearch begin(T f, T slope, T noise, T breakpoint) {
+    return {{0, f, slope}, {0, f, slope}, {}, noise, breakpoint, 1, 0};
+  }
+
+  /// Armijo's test against the `predicted` change. Near a minimum f is all rounding while the
+  /// gradient is still good, so the same test in terms of slopes (approximate Wolfe) also counts.
+  HOTLOOP_INLINE bool is_lower(Sample<T> trial, T predicted) const {
+    if (predicted < 0 && trial.f < origin.f + sufficient_decrease * predicted) return true;
+    return trial.f <= origin.f + noise &&
+           trial.slope <= (2 * sufficient_decrease - 1) * origin.slope;
+  }
+
+  HOTLOOP_INLINE bool is_level(Sample<T> trial) const {
+    return magnitude(trial.slope) <= -sufficient_curvature * origin.slope;
+  }
+
+  /// Learns from a rejected trial and chooses the next t. False if the search is spent.
+  HOTLOOP_INLINE bool advance(Sample<T> trial, bool lower) {
+    if (lower && trial.slope < 0) {
+      low = trial;
+    } else {
+      high = trial;
+    }
+    if (++trials == most_trials) return false;
+    if (high.t == 0) {
+      t *= 4;
+      return true;
+    }
+    t = low.t + (high.t - low.t) * interpolate();
+    // Always stopping short of a bound would creep up on it for ever, so it gets a trial.
+    if (t < breakpoint && breakpoint < high.t) t = breakpoint;
+    return low.t < t && t < high.t;
+  }
+
+  /// Whether a spent search at least found a lower point, at low.t.
+  HOTLOOP_INLINE bool made_progress() const { return low.f < origin.f - noise; }
+
+ private:
+  // How far from low to high the minimum probably is, kept away from both ends.
+  HOTLOOP_INLINE T interpolate() const {
+    if (!is_finite(high.f) || !is_finite(high.slope)) return T(0.25);
+    T fraction = low.slope / (low.slope - high.slope);
+    if (magnitude(high.f - low.f) > noise) {  // The cubic through both values and both slopes.
+      const T mean = low.slope + high.slope - 3 * (high.f - low.f) / (high.t - low.t);
+      const T scale = greater(magnitude(mean), greater(-low.slope, magnitude(high.slope)));
+      const T root = scale * square_root((mean / scale) * (mean / scale) -
+                                         (low.slope / scale) * (high.slope / scale));
+      fraction = (root + mean - low.slope) / (2 * root + high.slope - low.slope);
+    }
+    if (!(fraction > 0 && fraction < 1)) return T(0.5);
+    return lesser(greater(fraction, low.t == 0 ? T(0.02) : T(0.1)), T(0.9));
+  }
+};
+
+}  // namespace hotloop::lbfgs::detail

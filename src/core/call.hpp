@@ -1,0 +1,118 @@
+// One call of an operation: it checks the arguments, finds the workspace and picks the back end.
+//
+//   Call call("rows.gather");
+//   call.reads("ids", ids).dtype({DType::int32, DType::int64});
+//   call.writes("out", out).shape(expected);
+//   call.run(context, Gather{...});  // Calls the overload run(backend, job, arena).
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <span>
+
+#include "core/arena.hpp"
+#include "core/backend.hpp"
+#include "core/config.hpp"
+#include "core/fault.hpp"
+#include "core/gpu.hpp"
+#include "core/text.hpp"
+#include "hotloop/core.hpp"
+
+namespace hotloop {
+
+/// An array argument. Each check throws, or returns the argument for the next check.
+struct Argument {
+  const char* operation = nullptr;
+  const char* name = nullptr;
+  View view{nullptr, DType::uint8, {}, {}};
+  bool written = false;
+
+  const Argument& dtype(std::initializer_list<DType> allowed) const;
+  const Argument& rank(int least, int most, const char* axes) const;
+  const Argument& rank(int exactly, const char* axes) const { return rank(exactly, exactly, axes); }
+  const Argument& shape(const Dims& expected) const;
+  const Argument& contiguous_rows() const;
+  const Argument& dense() const;
+};
+
+/// Outside Call, whose own `run` would hide the overloads in the job's namespace.
+template <class Backend, class Job>
+void run_backend(const Backend& backend, const Job& job, Arena& arena) {
+  run(backend, job, arena);
+}
+
+class Call {
+ public:
+  explicit Call(const char* operation) : operation_(operation) {}
+
+  /// The first array sets the device. Each one after it must share that device, and may overlap an
+  /// earlier one only if neither is written. The exception is `may_replace`, an earlier argument's
+  /// name: the new array may be exactly that one.
+  const Argument& reads(const char* name, const View& view) { return add(name, view, false, {}); }
+  const Argument& writes(const char* name, const MutableView& view,
+                         const char* may_replace = nullptr) {
+    return add(name, view, true, may_replace);
+  }
+
+  template <class Exception = ValueError, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    throw Exception(text(operation_, ": ", parts...));
+  }
+
+  Device device() const { return device_; }
+
+  /// For operations that must wait for the device.
+  void refuse_capture(Stream stream) const;
+
+  /// The size of what the job's back end takes from its arena.
+  template <class Job>
+  std::size_t workspace_bytes(const Job& job) const {
+    Arena sizer;
+    with_backend(nullptr, [&](auto backend) { run_backend(backend, job, sizer); });
+    return sizer.bytes();
+  }
+
+  /// Runs the job's back end to size its workspace, then again with the memory.
+  template <class Job>
+  void run(const Context& context, const Job& job) const {
+    with_backend(context.stream, [&](auto backend) {
+      if (device_.is_cuda()) warn_of_unreported_fault(device_.index);
+      Arena sizer;
+      run_backend(backend, job, sizer);
+      Buffer borrowed;
+      Arena arena(find_workspace(context, sizer.bytes(), borrowed));
+      run_backend(backend, job, arena);
+    });
+  }
+
+  /// The context's workspace, checked; or else memory that lasts as long as `borrowed`.
+  void* find_workspace(const Context& context, std::size_t bytes, Buffer& borrowed) const;
+
+ private:
+  static constexpr int most_arguments = 10;
+
+  template <class Body>
+  void with_backend(Stream stream, const Body& body) const {
+    if (device_.is_cuda()) {
+      const gpu::Scope scope(device_.index);  // Throws in a build without CUDA.
+      if constexpr (config::cuda) body(scope.backend(stream));
+      return;
+    }
+    const Isa isa = chosen_isa();
+    if constexpr (config::x86_vectors) {
+      if (isa == Isa::avx512) return body(Cpu<Isa::avx512>{threads()});
+      if (isa == Isa::avx2) return body(Cpu<Isa::avx2>{threads()});
+    }
+    body(Cpu<Isa::baseline>{threads()});
+  }
+
+  std::span<const Argument> arguments() const { return {arguments_.data(), argument_count_}; }
+  const Argument& add(const char* name, const View& view, bool written, const char* may_replace);
+
+  const char* operation_;
+  Device device_;
+  std::array<Argument, most_arguments> arguments_;
+  std::size_t argument_count_ = 0;
+};
+
+}  // namespace hotloop

@@ -1,0 +1,133 @@
+// Finding GPUs, and making one current.
+#include <atomic>
+#include <mutex>
+
+#include "core/cuda/runtime.hpp"
+#include "core/text.hpp"
+#include "hotloop/core/error.hpp"
+
+namespace hotloop::gpu {
+namespace {
+
+constexpr int oldest_capability = 80;
+
+struct Limits {
+  std::once_flag asked;
+  std::atomic<bool> used;
+  int multiprocessors;
+  int shared_bytes;
+};
+
+Limits limits[most_devices];
+
+std::string version_text(int version) { return text(version / 1000, ".", version % 1000 / 10); }
+
+// The number of devices; if that is 0, `why` says why.
+int count_devices(std::string& why) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess && count > 0) return count < most_devices ? count : most_devices;
+  cudaGetLastError();
+  // A missing driver and an old one give the same status. Only the old one has a version.
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0 || status == cudaErrorStubLibrary) {
+    why = "no NVIDIA driver is installed";
+  } else if (status == cudaErrorInsufficientDriver) {
+    why = text("the NVIDIA driver supports CUDA ", version_text(driver), " but this build needs ",
+               version_text(CUDART_VERSION));
+  } else {
+    why = cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status);
+  }
+  return 0;
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "asking about a device");
+  return value;
+}
+
+int capability(int device) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
+std::string why_too_old(int device) {
+  const int found = capability(device);
+  if (found >= oldest_capability) return {};
+  return text("its compute capability is ", found / 10, ".", found % 10, ", and 8.0 is needed");
+}
+
+void require_usable(int device) {
+  std::string why;
+  if (const int count = count_devices(why); count > 0) {
+    why = device >= 0 && device < count ? why_too_old(device)
+                                        : text("the last GPU is ", Device::cuda(count - 1));
+  }
+  if (!why.empty()) throw DeviceError(text("cannot use ", Device::cuda(device), ": ", why));
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw DeviceError(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+}
+
+void survey(Info& info) {
+  const int count = count_devices(info.why_no_gpu);
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, device), "asking about a device");
+    if (const std::string why = why_too_old(device); why.empty()) {
+      info.gpus.push_back({device, properties.name, capability(device), properties.totalGlobalMem});
+    } else {
+      info.why_no_gpu = text(properties.name, " cannot be used: ", why);
+    }
+  }
+  if (!info.gpus.empty()) info.why_no_gpu.clear();
+}
+
+std::vector<int> used_devices() {
+  std::vector<int> devices;
+  for (int device = 0; device < most_devices; ++device) {
+    if (limits[device].used) devices.push_back(device);
+  }
+  return devices;
+}
+
+Scope::Scope(int device) : device_(device) {
+  if (device < 0 || device >= most_devices || !limits[device].used) {
+    require_usable(device);
+    std::call_once(limits[device].asked, [device] {
+      cudaDeviceGetAttribute(&limits[device].multiprocessors, cudaDevAttrMultiProcessorCount,
+                             device);
+      cudaDeviceGetAttribute(&limits[device].shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                             device);
+      limits[device].used = true;
+    });
+  }
+  check(cudaGetDevice(&previous_), "finding the current device");
+  if (previous_ != device) check(cudaSetDevice(device), "changing device");
+}
+
+Scope::~Scope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+Cuda Scope::backend(Stream stream) const {
+  const Limits& limit = limits[device_];
+  return {device_, stream, limit.multiprocessors, static_cast<std::size_t>(limit.shared_bytes)};
+}
+
+void wait(const Cuda& gpu) { check(cudaStreamSynchronize(gpu.stream), "waiting for a stream"); }
+
+bool is_capturing(const Cuda& gpu) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(gpu.stream, &status), "asking about a stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace hotloop::gpu

@@ -1,0 +1,75 @@
+// Launching kernels, and what they all need to know about where they are.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/cuda/runtime.hpp"
+#include "core/scalar.hpp"
+#include "core/text.hpp"
+#include "hotloop/core/error.hpp"
+
+namespace hotloop::gpu {
+
+inline constexpr int warp_size = 32;
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  std::size_t shared_bytes = 0;
+};
+
+/// A thread for each of `count` items.
+inline Grid grid_for(int64_t count, int threads = 256) {
+  return {ceil_div(count, threads), threads};
+}
+
+__device__ inline int64_t thread_number() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+template <class T>
+__device__ T* dynamic_shared() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+/// A kernel must opt in to more than 48 KiB of shared memory. The limit is raised all the way, and
+/// never lowered, so that threads launching it with different sizes cannot undercut each other.
+template <class Kernel>
+void allow_shared(const Cuda& gpu, Kernel* kernel, std::size_t bytes) {
+  constexpr std::size_t surely_allowed = std::size_t{32} * 1024;
+  if (bytes <= surely_allowed) return;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "asking about a kernel");
+  const auto most = static_cast<int>(gpu.shared_bytes - attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes == most) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "raising a kernel's shared memory");
+}
+
+/// How many blocks of a kernel the whole device runs at once.
+template <class Kernel>
+int resident_blocks(const Cuda& gpu, Kernel* kernel, int threads, std::size_t shared_bytes) {
+  allow_shared(gpu, kernel, shared_bytes);
+  int each = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+        "asking about a kernel");
+  return greater(each, 1) * gpu.multiprocessors;
+}
+
+/// Enqueues a kernel, unless the grid is empty.
+template <class... Parameters, class... Arguments>
+void launch(const Cuda& gpu, void (*kernel)(Parameters...), Grid grid,
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > largest<int32_t>) {
+    throw ValueError(text("the input is too large: it needs ", grid.blocks, " CUDA blocks"));
+  }
+  allow_shared(gpu, kernel, grid.shared_bytes);
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(grid.blocks);
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = gpu.stream;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+}  // namespace hotloop::gpu

@@ -1,0 +1,74 @@
+// Allocating and copying device memory.
+#include <cstdint>
+#include <mutex>
+
+#include "core/cuda/runtime.hpp"
+#include "core/text.hpp"
+#include "hotloop/core/error.hpp"
+
+namespace hotloop::gpu {
+namespace {
+
+// What the pool keeps when idle: more spares the next call the driver, less leaves room for others.
+constexpr std::uint64_t kept_bytes = std::uint64_t{512} << 20;
+
+// A pool of our own, because the default pool's settings belong to the application.
+cudaMemPool_t pool_of(int device) {
+  static std::mutex mutex;
+  static cudaMemPool_t pools[most_devices];
+  const std::scoped_lock lock(mutex);
+  if (pools[device] == nullptr) {
+    const OutsideCapture outside;
+    cudaMemPoolProps properties{};
+    properties.allocType = cudaMemAllocationTypePinned;
+    properties.location = {cudaMemLocationTypeDevice, device};
+    check(cudaMemPoolCreate(&pools[device], &properties), "creating a memory pool");
+    std::uint64_t threshold = kept_bytes;
+    check(cudaMemPoolSetAttribute(pools[device], cudaMemPoolAttrReleaseThreshold, &threshold),
+          "creating a memory pool");
+  }
+  return pools[device];
+}
+
+cudaError_t allocate_now(void** memory, std::size_t bytes) {
+  const OutsideCapture outside;
+  return cudaMalloc(memory, bytes);
+}
+
+}  // namespace
+
+void* allocate(int device, std::size_t bytes, std::optional<Stream> stream) {
+  const Scope scope(device);
+  void* memory = nullptr;
+  const cudaError_t status = stream
+                                 ? cudaMallocFromPoolAsync(&memory, bytes, pool_of(device), *stream)
+                                 : allocate_now(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    throw MemoryError(
+        text("out of memory on ", Device::cuda(device), ": needed ", bytes, " bytes"));
+  }
+  check(status, "allocating memory");
+  return memory;
+}
+
+void release(int device, void* memory, std::optional<Stream> stream) noexcept {
+  // This fails only if the context is gone, as at exit, and then so is the memory.
+  int previous = device;
+  cudaGetDevice(&previous);
+  if (previous != device) cudaSetDevice(device);
+  if (stream) {
+    cudaFreeAsync(memory, *stream);
+  } else {
+    const OutsideCapture outside;
+    cudaFree(memory);
+  }
+  if (previous != device) cudaSetDevice(previous);
+  cudaGetLastError();
+}
+
+void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu.stream), "copying memory");
+}
+
+}  // namespace hotloop::gpu

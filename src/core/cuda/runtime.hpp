@@ -1,0 +1,38 @@
+// Helpers for code that calls the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <vector>
+
+#include "core/gpu.hpp"
+
+namespace hotloop::gpu {
+
+inline constexpr int most_devices = 64;
+
+/// Throws DeviceError, saying what was being done, unless the status is success.
+void check(cudaError_t status, const char* action);
+
+/// The devices that a Scope has been opened on.
+std::vector<int> used_devices();
+
+/// Lets this thread allocate or free while a stream is being captured. What is done under it is
+/// set-up that belongs to no graph.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+/// Enqueues setting bytes to zero.
+inline void clear(const Cuda& gpu, void* memory, std::size_t bytes) {
+  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
+}
+
+}  // namespace hotloop::gpu

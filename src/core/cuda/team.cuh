@@ -1,0 +1,92 @@
+// Groups of threads that work on one item. Their reductions combine values in a fixed order and
+// give every member the same bits, so members can branch on the result together.
+#pragma once
+
+#include "core/cuda/launch.cuh"
+
+namespace hotloop::gpu {
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+/// For values that are not NaN.
+struct Max {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return greater(a, b);
+  }
+};
+
+/// Combines the values of the lanes whose numbers differ only in the bits from `Low` up to `High`.
+template <int High, int Low = 1, class T, class Combine>
+__device__ T butterfly(T value, Combine combine, unsigned members = ~0U) {
+#pragma unroll
+  for (int distance = Low; distance < High; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(members, value, distance));
+  }
+  return value;
+}
+
+/// `Size` neighbouring lanes of a warp. Teams in one warp may diverge.
+template <int Size>
+struct Lanes {
+  __device__ static constexpr int size() { return Size; }
+  __device__ static int rank() { return threadIdx.x % Size; }
+  __device__ static int64_t number() { return thread_number() / Size; }
+  __device__ static void sync() { __syncwarp(members()); }
+
+  template <class T, class Combine>
+  __device__ static T reduce(T value, Combine combine) {
+    return butterfly<Size>(value, combine, members());
+  }
+
+ private:
+  __device__ static unsigned members() {
+    return (~0U >> (warp_size - Size)) << (threadIdx.x % warp_size / Size * Size);
+  }
+};
+
+using Warp = Lanes<warp_size>;
+
+/// The greatest value in a warp, from two hardware reductions.
+__device__ inline uint64_t warp_max(uint64_t value) {
+  const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(value >> 32));
+  const uint32_t low =
+      __reduce_max_sync(~0U, value >> 32 == high ? static_cast<uint32_t>(value) : 0);
+  return uint64_t{high} << 32 | low;
+}
+
+/// Raises a value that many teams share. The outcome does not depend on their order.
+__device__ inline void atomic_raise(uint64_t* shared, uint64_t value) {
+  atomicMax(reinterpret_cast<unsigned long long*>(shared), value);
+}
+
+/// A whole block, of whole warps.
+struct Block {
+  __device__ static int size() { return static_cast<int>(blockDim.x); }
+  __device__ static int rank() { return static_cast<int>(threadIdx.x); }
+  __device__ static int64_t number() { return blockIdx.x; }
+  __device__ static void sync() { __syncthreads(); }
+
+  /// With `Interleaved` above 1, that many reductions run at once: thread t is in number
+  /// t % Interleaved. It is also a barrier.
+  template <int Interleaved = 1, class T, class Combine>
+  __device__ static T reduce(T value, Combine combine) {
+    __shared__ T of_warp[warp_size][Interleaved];
+    value = butterfly<warp_size, Interleaved>(value, combine);
+    __syncthreads();  // The previous reduction may still be reading.
+    if (Warp::rank() < Interleaved) of_warp[rank() / warp_size][Warp::rank()] = value;
+    __syncthreads();
+    value = of_warp[0][rank() % Interleaved];
+    for (int warp = 1; warp < size() / warp_size; ++warp) {
+      value = combine(value, of_warp[warp][rank() % Interleaved]);
+    }
+    return value;
+  }
+};
+
+}  // namespace hotloop::gpu

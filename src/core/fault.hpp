@@ -1,0 +1,36 @@
+// A bad index in the data. Both back ends describe one the same way, so both give one message.
+#pragma once
+
+#include "core/parallel.hpp"
+#include "core/strided.hpp"
+
+namespace hotloop {
+
+/// The words of the message. A GPU reports long after the call, so a site must be static.
+struct FaultSite {
+  const char* operation;
+  const char* argument;
+  const char* limit;  ///< What the limit counts, such as "rows in the table".
+};
+
+[[noreturn]] void throw_fault(const FaultSite& site, int64_t position, int64_t value,
+                              int64_t limit);
+
+/// Warns, once, if a kernel on this GPU met a bad index that synchronize() has yet to report.
+void warn_of_unreported_fault(int device);
+
+/// The CPU's check, made before anything is written: throws for the first index that `is_bad`.
+template <class IsBad>
+void check_indices(int threads, const FaultSite& site, const Indices& indices, int64_t limit,
+                   IsBad is_bad) {
+  int64_t from_end = 0;
+  parallel_for(threads, indices.count, grain_for(sizeof(int64_t)), [&](Piece piece) {
+    for (int64_t i = piece.begin; i < piece.end; ++i) {
+      if (is_bad(indices[i])) return atomic_raise(&from_end, indices.count - i);
+    }
+  });
+  const int64_t position = indices.count - from_end;
+  if (from_end > 0) throw_fault(site, position, indices[position], limit);
+}
+
+}  // namespace hotloop

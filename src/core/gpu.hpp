@@ -1,0 +1,45 @@
+// All that the host code needs from CUDA, without its headers. cuda/ implements this, and
+// no_gpu.cpp stands in for it in a build that has no CUDA.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "core/backend.hpp"
+#include "hotloop/core/runtime.hpp"
+
+namespace hotloop::gpu {
+
+/// Fills in `gpus`, or `why_no_gpu`.
+void survey(Info& info);
+
+/// Makes a device current until the end of the scope. Throws DeviceError if it cannot be used.
+class Scope {
+ public:
+  explicit Scope(int device);
+  ~Scope();
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+  Cuda backend(Stream stream) const;
+
+ private:
+  int device_;
+  int previous_ = -1;
+};
+
+void* allocate(int device, std::size_t bytes, std::optional<Stream> stream);
+void release(int device, void* memory, std::optional<Stream> stream) noexcept;
+
+/// Enqueues a copy between any two kinds of memory.
+void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes);
+void wait(const Cuda& gpu);
+bool is_capturing(const Cuda& gpu);
+
+/// Waits for every device that has been used, then throws one recorded fault, if there is one.
+void synchronize();
+
+/// The operation whose fault on this device is still unreported; null if none, or asked before.
+const char* take_unreported_fault(int device);
+
+}  // namespace hotloop::gpu

@@ -1,0 +1,31 @@
+// The GPU interface in a build without CUDA: every way onto a device ends in one clear error.
+#include "core/gpu.hpp"
+#include "core/text.hpp"
+#include "hotloop/core/error.hpp"
+
+namespace hotloop::gpu {
+namespace {
+
+constexpr const char* reason = "this build has no CUDA kernels; build again with nvcc on the PATH";
+
+[[noreturn]] void refuse(int device) {
+  throw DeviceError(text("cannot use ", Device::cuda(device), ": ", reason));
+}
+
+}  // namespace
+
+void survey(Info& info) { info.why_no_gpu = reason; }
+
+Scope::Scope(int device) : device_(device) { refuse(device); }
+Scope::~Scope() = default;
+Cuda Scope::backend(Stream) const { refuse(device_); }
+
+void* allocate(int device, std::size_t, std::optional<Stream>) { refuse(device); }
+void release(int, void*, std::optional<Stream>) noexcept {}
+void copy(const Cuda& gpu, void*, const void*, std::size_t) { refuse(gpu.device); }
+void wait(const Cuda& gpu) { refuse(gpu.device); }
+bool is_capturing(const Cuda& gpu) { refuse(gpu.device); }
+void synchronize() {}
+const char* take_unreported_fault(int) { return nullptr; }
+
+}  // namespace hotloop::gpu

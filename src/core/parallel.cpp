@@ -1,0 +1,64 @@
+#include "core/parallel.hpp"
+
+#include <pthread.h>
+
+#include <atomic>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "core/text.hpp"
+#include "hotloop/core/error.hpp"
+#include "hotloop/core/runtime.hpp"
+
+namespace hotloop {
+namespace {
+
+// Past this, a count is a mistake that OpenMP would answer by ending the process.
+constexpr int most_threads = 4096;
+
+std::atomic<int> requested_threads{0};
+std::atomic<bool> forked{false};
+
+// libgomp's threads do not survive a fork, and a child that opens a parallel region waits for them
+// for ever. Anyone may have started them (PyTorch shares the pool), so this is set up on loading.
+[[maybe_unused]] const int fork_hook = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+}  // namespace
+
+int threads() {
+#ifdef _OPENMP
+  if (!forked) return requested_threads > 0 ? requested_threads.load() : omp_get_max_threads();
+#endif
+  return 1;
+}
+
+void set_threads(int count) {
+  if (count < 0 || count > most_threads) {
+    throw ValueError(text("set_threads: count must be from 0 to ", most_threads, ", got ", count));
+  }
+  requested_threads = count;
+}
+
+void run_pieces(int threads, int64_t count, int64_t grain, void (*run)(const void*, Piece),
+                const void* body) {
+  std::atomic<int64_t> next{0};
+  const auto work = [&](int worker) {
+    for (int64_t begin = next.fetch_add(grain); begin < count; begin = next.fetch_add(grain)) {
+      run(body, {begin, lesser(count, begin + grain), worker});
+    }
+  };
+  if ([[maybe_unused]] const int workers = workers_for(threads, count, grain); workers > 1) {
+#ifdef _OPENMP
+    // The team keeps its size even if some have nothing to do: libgomp ends the threads that a
+    // smaller team leaves out, and has to start new ones for the next large team.
+#pragma omp parallel num_threads(threads)
+    if (omp_get_thread_num() < workers) work(omp_get_thread_num());
+    return;
+#endif
+  }
+  work(0);
+}
+
+}  // namespace hotloop

@@ -1,0 +1,48 @@
+// The one place where CPU work is spread over threads.
+#pragma once
+
+#include "core/scalar.hpp"
+
+namespace hotloop {
+
+/// A piece of a parallel loop: the items [begin, end), and which worker has them.
+struct Piece {
+  int64_t begin;
+  int64_t end;
+  int worker;  ///< Below workers_for(...): an index for per-thread scratch.
+};
+
+/// How many workers a loop can keep busy.
+HOTLOOP_INLINE int workers_for(int threads, int64_t count, int64_t grain) {
+  return static_cast<int>(lesser<int64_t>(threads, ceil_div(count, grain)));
+}
+
+/// Items to a piece when each touches `bytes`: enough to outweigh waking a thread.
+HOTLOOP_INLINE int64_t grain_for(int64_t bytes) {
+  constexpr int64_t piece_bytes = int64_t{128} * 1024;
+  return ceil_div(piece_bytes, greater<int64_t>(bytes, 16));
+}
+
+void run_pieces(int threads, int64_t count, int64_t grain, void (*run)(const void*, Piece),
+                const void* body);
+
+/// Calls `body(piece)` on [0, count) in pieces of `grain` items. Where the pieces start does not
+/// depend on the thread count, so neither does a result. The body must not throw.
+template <class Body>
+void parallel_for(int threads, int64_t count, int64_t grain, const Body& body) {
+  const auto run = [](const void* erased, Piece piece) {
+    (*static_cast<const Body*>(erased))(piece);
+  };
+  run_pieces(threads, count, grain, run, &body);
+}
+
+/// Raises a value that several threads share. The outcome does not depend on their order.
+template <class T>
+inline __attribute__((always_inline)) void atomic_raise(T* shared, T value) {
+  T seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
+  while (value > seen && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
+}  // namespace hotloop

@@ -1,0 +1,149 @@
+// Walking a row of any length by vectors, with one loop body for the whole ones and the remainder:
+//
+//   for_each_vector<float>(n, [&](auto at) { at.store(y, at.load(y) + a * at.load(x)); });
+#pragma once
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "core/simd/vec.hpp"
+
+namespace hotloop::simd {
+inline namespace HOTLOOP_ISA {
+
+/// A whole vector, starting at element `index` of each row that it is given.
+struct Whole {
+  int64_t index;
+
+  template <class T>
+  HOTLOOP_INLINE auto load(const T* row) const {
+    return simd::load(row + index);
+  }
+
+  template <class T>
+  HOTLOOP_INLINE auto load(const T* row, float) const {
+    return load(row);
+  }
+
+  template <class T, class V>
+  HOTLOOP_INLINE void store(T* row, V value) const {
+    simd::store(row + index, value);
+  }
+};
+
+/// The last `count` elements, fewer than a vector. Memory past them is never touched.
+struct Remainder {
+  int64_t index;
+  int count;
+
+  /// The lanes past the end are 0.
+  template <class T>
+  HOTLOOP_INLINE auto load(const T* row) const {
+    using V = decltype(simd::load(row));
+#ifdef __AVX512F__
+    if constexpr (sizeof(T) >= 4)
+      return bits_as<V>(_mm512_maskz_loadu_epi32(mask<T>(), row + index));
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) >= 4) {
+      return bits_as<V>(_mm256_maskload_ps(reinterpret_cast<const float*>(row + index), mask<T>()));
+    }
+#endif
+    T padded[sizeof(V) / sizeof(T)] = {};
+    for (int lane = 0; lane < count; ++lane) padded[lane] = row[index + lane];
+    return simd::load(padded);
+  }
+
+  /// The lanes past the end are `fill`. For rows that load as floats.
+  template <class T>
+  HOTLOOP_INLINE Vec<float> load(const T* row, float fill) const {
+    return lane_numbers() < count ? load(row) : broadcast(fill);
+  }
+
+  template <class T, class V>
+  HOTLOOP_INLINE void store(T* row, V value) const {
+#ifdef __AVX512F__
+    if constexpr (sizeof(T) >= 4) {
+      return _mm512_mask_storeu_epi32(row + index, mask<T>(), bits_as<__m512i>(value));
+    }
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) >= 4) {
+      return _mm256_maskstore_ps(reinterpret_cast<float*>(row + index), mask<T>(),
+                                 bits_as<__m256>(value));
+    }
+#endif
+    T padded[sizeof(V) / sizeof(T)];
+    simd::store(padded, value);
+    for (int lane = 0; lane < count; ++lane) row[index + lane] = padded[lane];
+  }
+
+ private:
+  static HOTLOOP_INLINE Vec<int32_t> lane_numbers() {
+    constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return simd::load(numbers);
+  }
+
+  // Selects the 32-bit words that the elements occupy.
+#ifdef __AVX512F__
+  template <class T>
+  HOTLOOP_INLINE __mmask16 mask() const {
+    return (1U << (count * sizeof(T) / 4)) - 1;
+  }
+#elif defined(__AVX2__)
+  template <class T>
+  HOTLOOP_INLINE __m256i mask() const {
+    return bits_as<__m256i>(lane_numbers() < static_cast<int>(count * sizeof(T) / 4));
+  }
+#endif
+};
+
+/// Calls `body(at)` over [0, length), in vectors of `T`. Vectors start at multiples of their width
+/// in the row and not in memory, so a sum's bits do not depend on where the row was allocated.
+template <class T, class Body>
+HOTLOOP_INLINE void for_each_vector(int64_t length, Body body) {
+  int64_t index = 0;
+  for (; index + lanes<T> <= length; index += lanes<T>) body(Whole{index});
+  if (index < length) body(Remainder{index, static_cast<int>(length - index)});
+}
+
+inline constexpr int cache_line = 64;
+
+// How far ahead to ask for memory: enough to cover its latency, little enough to stay in L1.
+inline constexpr int64_t prefetch_bytes = 4096;
+
+/// That distance, in rows that are scattered through memory.
+HOTLOOP_INLINE int64_t rows_ahead(int64_t row_bytes) {
+  return ceil_div(prefetch_bytes, greater<int64_t>(row_bytes, 2 * int64_t{cache_line}));
+}
+
+/// Asks for a row, or for the start of a long one: the hardware finds the rest.
+HOTLOOP_INLINE void prefetch(const void* row, int64_t row_bytes) {
+  const auto* start = static_cast<const char*>(row);
+  const int64_t bytes = lesser(row_bytes, prefetch_bytes);
+  for (int64_t offset = 0; offset < bytes; offset += cache_line) __builtin_prefetch(start + offset);
+  __builtin_prefetch(start + bytes - 1);  // An unaligned row spills into one more line.
+}
+
+inline constexpr int stream_alignment = 16;
+
+/// Copies without reading the destination into the cache first. `to` and `bytes` are multiples of
+/// stream_alignment. Other threads see the result only after finish_streaming().
+HOTLOOP_INLINE void stream_copy(char* to, const char* from, int64_t bytes) {
+#ifdef __x86_64__
+  for (int64_t offset = 0; offset < bytes; offset += stream_alignment) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + offset),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + offset)));
+  }
+#else
+  __builtin_memcpy(to, from, bytes);
+#endif
+}
+
+HOTLOOP_INLINE void finish_streaming() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+}  // namespace HOTLOOP_ISA
+}  // namespace hotloop::simd

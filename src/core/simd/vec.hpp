@@ -1,0 +1,94 @@
+// The vector layer: compiler vector extensions at the width of the instruction set being built.
+// Operators, comparisons and ?: come from the compiler; this adds memory access and reductions.
+//
+// Only *.cpu.cpp files include it. Everything is in a namespace named after the instruction set, so
+// that the linker cannot give one build's code to another.
+#pragma once
+
+#include "core/backend.hpp"
+#include "core/scalar.hpp"
+
+namespace hotloop::simd {
+inline namespace HOTLOOP_ISA {
+
+inline constexpr Isa isa = Isa::HOTLOOP_ISA;
+inline constexpr int vector_bytes = isa == Isa::avx512 ? 64 : isa == Isa::avx2 ? 32 : 16;
+
+template <class T, int Bytes>
+struct VectorOf {
+  using type [[gnu::vector_size(Bytes)]] = T;
+};
+
+template <class T, int Bytes = vector_bytes>
+using Vec = typename VectorOf<T, Bytes>::type;
+
+template <class T>
+inline constexpr int lanes = vector_bytes / sizeof(T);
+
+template <class T>
+HOTLOOP_INLINE Vec<T> broadcast(T value) {
+  return value - Vec<T>{};  // Unlike adding zero, this keeps -0 and so compiles to nothing.
+}
+
+template <class T>
+  requires std::is_arithmetic_v<T>
+HOTLOOP_INLINE auto load(const T* from) {
+  Vec<T> value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T, class V>
+  requires std::is_arithmetic_v<T>
+HOTLOOP_INLINE void store(T* to, V value) {
+  static_assert(std::is_same_v<V, Vec<T>>);
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// bfloat16 is a storage format: it is loaded to, and stored from, a full vector of floats.
+using PackedBFloat16 = Vec<std::uint16_t, vector_bytes / 2>;
+
+HOTLOOP_INLINE Vec<float> load(const BFloat16* from) {
+  PackedBFloat16 packed;
+  __builtin_memcpy(&packed, from, sizeof packed);
+  return bits_as<Vec<float>>(__builtin_convertvector(packed, Vec<uint32_t>) << 16);
+}
+
+HOTLOOP_INLINE void store(BFloat16* to, Vec<float> value) {
+  const Vec<uint32_t> rounded = round_to_bfloat16(bits_as<Vec<uint32_t>>(value));
+  const auto packed = __builtin_convertvector(rounded, PackedBFloat16);
+  __builtin_memcpy(to, &packed, sizeof packed);
+}
+
+/// Combines all lanes, halving the vector each step.
+template <class V, class Combine>
+HOTLOOP_INLINE auto fold(V value, Combine combine) {
+  using T = std::remove_cvref_t<decltype(value[0])>;
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return combine(T{value[0]}, T{value[1]});
+  } else {
+    Vec<T, sizeof(V) / 2> halves[2];
+    __builtin_memcpy(halves, &value, sizeof value);
+    return fold(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class V>
+HOTLOOP_INLINE auto sum(V value) {
+  return fold(value, [](auto a, auto b) { return a + b; });
+}
+
+/// The greatest lane, of a vector that holds no NaN.
+template <class V>
+HOTLOOP_INLINE auto max(V value) {
+  return fold(value, [](auto a, auto b) { return greater(a, b); });
+}
+
+/// Whether a comparison held in any lane.
+template <class Mask>
+HOTLOOP_INLINE bool any(Mask mask) {
+  return fold(mask, [](auto a, auto b) { return a | b; }) != 0;
+}
+
+}  // namespace HOTLOOP_ISA
+}  // namespace hotloop::simd

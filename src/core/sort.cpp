@@ -1,0 +1,74 @@
+// Least significant digit first. Each thread counts the digits of one slice, then moves that slice.
+// A stable sort has only one right answer, so the number of slices cannot show in it.
+#include "core/sort.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "core/parallel.hpp"
+
+namespace hotloop {
+namespace {
+
+// Wider digits mean fewer passes, but more cache lines being written at once.
+constexpr int most_digit_bits = 8;
+constexpr int64_t most_digits = 1 << most_digit_bits;
+
+int64_t slice_length(int threads, int64_t count) {
+  return greater(ceil_div(count, threads), grain_for(sizeof(uint64_t)));
+}
+
+}  // namespace
+
+SortBuffers::SortBuffers(Arena& arena, int64_t count, uint64_t largest_key)
+    : keys(arena.take<uint64_t>(count)),
+      positions(arena.take<int64_t>(count)),
+      spare_keys(arena.take<uint64_t>(count)),
+      spare_positions(arena.take<int64_t>(count)),
+      count(count),
+      key_bits(static_cast<int>(std::bit_width(largest_key | 1))) {}
+
+SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count, uint64_t largest_key) {
+  SortBuffers buffers(arena, count, largest_key);
+  const int64_t bytes = ceil_div(count, slice_length(threads, count)) * most_digits * 8;
+  buffers.scratch = arena.take<char>(bytes);
+  buffers.scratch_bytes = bytes;
+  return buffers;
+}
+
+void sort(int threads, SortBuffers& buffers) {
+  const int64_t length = slice_length(threads, buffers.count);
+  const int64_t slices = ceil_div(buffers.count, length);
+  const int digit_bits = ceil_div(buffers.key_bits, ceil_div(buffers.key_bits, most_digit_bits));
+  const int64_t digits = int64_t{1} << digit_bits;
+  auto* const cursors = reinterpret_cast<int64_t*>(buffers.scratch);
+
+  for (int shift = 0; shift < buffers.key_bits; shift += digit_bits) {
+    const SortBuffers pass = buffers;
+    const auto digit_of = [=](int64_t i) { return (pass.keys[i] >> shift) & (digits - 1); };
+    parallel_for(threads, pass.count, length, [=](Piece slice) {
+      int64_t* counts = cursors + slice.begin / length * digits;
+      std::fill_n(counts, digits, 0);
+      for (int64_t i = slice.begin; i < slice.end; ++i) ++counts[digit_of(i)];
+    });
+    int64_t start = 0;
+    for (int64_t digit = 0; digit < digits; ++digit) {
+      for (int64_t slice = 0; slice < slices; ++slice) {
+        start += std::exchange(cursors[slice * digits + digit], start);
+      }
+    }
+    parallel_for(threads, pass.count, length, [=](Piece slice) {
+      int64_t* cursor = cursors + slice.begin / length * digits;
+      for (int64_t i = slice.begin; i < slice.end; ++i) {
+        const int64_t place = cursor[digit_of(i)]++;
+        pass.spare_keys[place] = pass.keys[i];
+        pass.spare_positions[place] = pass.positions[i];
+      }
+    });
+    std::swap(buffers.keys, buffers.spare_keys);
+    std::swap(buffers.positions, buffers.spare_positions);
+  }
+}
+
+}  // namespace hotloop

@@ -1,0 +1,89 @@
+// What kernels see of a view: its leading axes as one sequence of items, each an element or a row.
+#pragma once
+
+#include <type_traits>
+
+#include "core/scalar.hpp"
+#include "hotloop/core/view.hpp"
+
+namespace hotloop {
+
+/// Maps an item's row-major number to its offset in bytes. Axes that are evenly spaced have been
+/// merged, so nearly every array costs one multiplication; a slice like x[:, :-1] adds a division.
+class Layout {
+ public:
+  Layout() = default;
+  Layout(const View& view, int leading_axes);
+
+  HOTLOOP_INLINE int64_t offset(int64_t item) const {
+    int64_t bytes = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int axis = 0; axis < inner_axes_; ++axis) {
+      const int64_t outer = item / inner_[axis].extent;
+      bytes += (item - outer * inner_[axis].extent) * inner_[axis].stride;
+      item = outer;
+    }
+    return bytes + item * stride_;
+  }
+
+  /// All strides ORed together: its lowest set bit is the alignment that they keep.
+  uint64_t stride_bits() const;
+
+ private:
+  struct Axis {
+    int64_t extent;
+    int64_t stride;
+  };
+
+  int64_t stride_ = 0;
+  int inner_axes_ = 0;
+  Axis inner_[max_rank - 1] = {};  // Innermost first.
+};
+
+/// `Void` is void or const void. The kernel, which knows the element type, names it in `at`.
+template <class Void>
+struct Strided {
+  Void* data = nullptr;
+  Layout layout;
+
+  template <class T>
+  HOTLOOP_INLINE auto* at(int64_t item) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+    using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
+    return reinterpret_cast<Element*>(static_cast<Byte*>(data) + layout.offset(item));
+  }
+
+  /// Every item's address is a multiple of this number's lowest set bit.
+  uint64_t address_bits() const { return reinterpret_cast<uintptr_t>(data) | layout.stride_bits(); }
+};
+
+using Source = Strided<const void>;
+using Sink = Strided<void>;
+
+template <class Void>
+Strided<Void> elements_of(const BasicView<Void>& view) {
+  return {view.data, Layout(view, view.rank())};
+}
+
+template <class Void>
+Strided<Void> rows_of(const BasicView<Void>& view) {
+  return {view.data, Layout(view, view.rank() - 1)};
+}
+
+/// An int32 or int64 array. The width is a run-time flag, which a memory-bound kernel never feels.
+struct Indices {
+  Source source;
+  int64_t count;
+  bool wide;
+
+  explicit Indices(const View& view)
+      : source(elements_of(view)), count(view.size()), wide(view.dtype == DType::int64) {}
+
+  HOTLOOP_INLINE int64_t operator[](int64_t item) const {
+    return wide ? *source.at<int64_t>(item) : *source.at<int32_t>(item);
+  }
+};
+
+}  // namespace hotloop

@@ -1,0 +1,183 @@
+// Chooses one pivot in each row and column so that the product of their sizes is greatest. That is
+// an assignment problem on the costs -log|a|, solved by shortest augmenting paths.
+//
+// Scaling rows or columns changes neither this choice nor the accuracy of elimination with fixed
+// pivots, so the dual variables, which would give a scaling, are not kept.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "core/strided.hpp"
+#include "sparse/analysis.hpp"
+
+namespace hotloop::sparse {
+namespace {
+
+// The cost of an entry that is zero: far above any double's, so it is a pivot only if it must be.
+constexpr double cost_of_zero = 1e4;
+
+// The diagonal counts as twice its size. Leaving it breaks a symmetric pattern and adds fill, which
+// a slightly larger pivot does not repay.
+constexpr double diagonal_bonus = 0.693;
+
+// Averaged over the samples, so that an entry must be large in all of them.
+std::vector<double> entry_costs(const Pattern& pattern, const View& samples) {
+  const Source values = elements_of(samples);
+  const int64_t nnz = std::ssize(pattern.sources);
+  const int64_t count = samples.rank() == 1 ? 1 : samples.shape[0];
+  std::vector<double> costs(pattern.columns.size());
+  for (int32_t row = 0; row < pattern.n; ++row) {
+    for (int32_t entry = pattern.row_start[row]; entry < pattern.row_start[row + 1]; ++entry) {
+      double total = 0;
+      int64_t finite = 0;
+      for (int64_t sample = 0; sample < count; ++sample) {
+        double value = 0;
+        for (int32_t i = pattern.source_start[entry]; i < pattern.source_start[entry + 1]; ++i) {
+          value += *values.at<double>(sample * nnz + pattern.sources[i]);
+        }
+        if (!std::isfinite(value)) continue;
+        total += value == 0 ? cost_of_zero : -std::log(std::abs(value));
+        ++finite;
+      }
+      costs[entry] = (finite > 0 ? total / static_cast<double>(finite) : cost_of_zero) -
+                     (pattern.columns[entry] == row ? diagonal_bonus : 0);
+    }
+  }
+  return costs;
+}
+
+class Assignment {
+ public:
+  Assignment(const Pattern& pattern, std::vector<double> costs)
+      : pattern_(pattern),
+        costs_(std::move(costs)),
+        row_price_(pattern.n, infinity<double>),
+        column_price_(pattern.n, infinity<double>),
+        column_of_(pattern.n, none),
+        row_of_(pattern.n, none),
+        distance_(pattern.n, infinity<double>),
+        reached_from_(pattern.n),
+        settled_(pattern.n) {
+    // Prices that leave every row and column an entry of slack 0. Most rows just take theirs.
+    for_each_entry([&](int32_t row, int32_t, double cost) {
+      row_price_[row] = lesser(row_price_[row], cost);
+    });
+    for_each_entry([&](int32_t row, int32_t column, double cost) {
+      column_price_[column] = lesser(column_price_[column], cost - row_price_[row]);
+    });
+    for_each_entry([&](int32_t row, int32_t column, double cost) {
+      if (!is_matched(row) && row_of_[column] == none && slack(row, column, cost) == 0) {
+        column_of_[row] = column;
+        row_of_[column] = row;
+      }
+    });
+  }
+
+  bool is_matched(int32_t row) const { return column_of_[row] != none; }
+  const std::vector<int32_t>& row_of() const { return row_of_; }
+
+  /// Matches one more row, by Dijkstra's search for the nearest free column. False if none can be
+  /// reached.
+  bool augment(int32_t start) {
+    int32_t free = none;
+    for (relax(start, 0); free == none && !queue_.empty();) {
+      std::ranges::pop_heap(queue_, std::greater{});
+      const Candidate nearest = queue_.back();
+      queue_.pop_back();
+      if (settled_[nearest.column]) continue;
+      settled_[nearest.column] = true;
+      if (nearest.taken) {
+        relax(row_of_[nearest.column], nearest.distance);
+      } else {
+        free = nearest.column;
+      }
+    }
+    if (free == none) return false;
+
+    // New prices keep every slack non-negative, and make it 0 along the path.
+    const double length = distance_[free];
+    row_price_[start] += length;
+    for (const int32_t column : touched_) {
+      if (settled_[column] && column != free) {
+        column_price_[column] -= length - distance_[column];
+        row_price_[row_of_[column]] += length - distance_[column];
+      }
+      distance_[column] = infinity<double>;
+      settled_[column] = false;
+    }
+    touched_.clear();
+    queue_.clear();
+
+    for (int32_t column = free; column != none;) {
+      const int32_t row = reached_from_[column];
+      row_of_[column] = row;
+      std::swap(column, column_of_[row]);
+    }
+    return true;
+  }
+
+ private:
+  static constexpr int32_t none = -1;
+
+  struct Candidate {
+    double distance;
+    bool taken;  // Among equals a free column comes first, which ends the search early.
+    int32_t column;
+    auto operator<=>(const Candidate&) const = default;
+  };
+
+  template <class Visit>
+  void for_each_entry(Visit visit) const {
+    for (int32_t row = 0; row < pattern_.n; ++row) {
+      for (int32_t entry = pattern_.row_start[row]; entry < pattern_.row_start[row + 1]; ++entry) {
+        visit(row, pattern_.columns[entry], costs_[entry]);
+      }
+    }
+  }
+
+  double slack(int32_t row, int32_t column, double cost) const {
+    return greater(0.0, cost - row_price_[row] - column_price_[column]);
+  }
+
+  void relax(int32_t row, double so_far) {
+    for (int32_t entry = pattern_.row_start[row]; entry < pattern_.row_start[row + 1]; ++entry) {
+      const int32_t column = pattern_.columns[entry];
+      const double distance = so_far + slack(row, column, costs_[entry]);
+      if (settled_[column] || distance >= distance_[column]) continue;
+      if (distance_[column] == infinity<double>) touched_.push_back(column);
+      distance_[column] = distance;
+      reached_from_[column] = row;
+      queue_.push_back({distance, row_of_[column] != none, column});
+      std::ranges::push_heap(queue_, std::greater{});
+    }
+  }
+
+  const Pattern& pattern_;
+  std::vector<double> costs_;
+  std::vector<double> row_price_;
+  std::vector<double> column_price_;
+  std::vector<int32_t> column_of_;
+  std::vector<int32_t> row_of_;
+
+  // One search's state, by column. Only what it touched is reset.
+  std::vector<double> distance_;
+  std::vector<int32_t> reached_from_;
+  std::vector<bool> settled_;
+  std::vector<int32_t> touched_;
+  std::vector<Candidate> queue_;
+};
+
+}  // namespace
+
+std::vector<int32_t> match_pivots(const Call& call, const Pattern& pattern, const View& samples) {
+  Assignment assignment(pattern, entry_costs(pattern, samples));
+  for (int32_t row = 0; row < pattern.n; ++row) {
+    if (!assignment.is_matched(row) && !assignment.augment(row)) {
+      call.fail("the pattern is structurally singular: no column is left to pivot row ", row,
+                " on");
+    }
+  }
+  return assignment.row_of();
+}
+
+}  // namespace hotloop::sparse
