@@ -1,0 +1,127 @@
+// Arrays in and out, through DLPack.
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+
+#include "bindings.hpp"
+#include "core/gpu.hpp"
+
+namespace hotloop::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+constexpr int dtype_count = static_cast<int>(DType::complex128) + 1;
+
+nb::dlpack::dtype to_dlpack(DType dtype) {
+  const Code code = dtype == DType::boolean    ? Code::Bool
+                    : dtype <= DType::int64    ? Code::Int
+                    : dtype <= DType::uint64   ? Code::UInt
+                    : dtype == DType::bfloat16 ? Code::Bfloat
+                    : dtype <= DType::float64  ? Code::Float
+                                               : Code::Complex;
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
+
+template <class Matches>
+DType find_dtype(Matches matches) {
+  for (int i = 0; i < dtype_count; ++i) {
+    if (matches(static_cast<DType>(i))) return static_cast<DType>(i);
+  }
+  throw TypeError("its element type is not supported");
+}
+
+Device device_of(const nb::ndarray<nb::ro>& array) {
+  switch (array.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value: return Device::cpu();
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value: return Device::cuda(array.device_id());
+    default: throw TypeError("it is on neither the CPU nor a CUDA device");
+  }
+}
+
+// NumPy's bfloat16 cannot cross DLPack, so it comes as uint16 with a flag.
+Array import_array(nb::handle source, bool bfloat16) {
+  nb::ndarray<nb::ro> array;
+  if (!nb::try_cast(source, array, false)) {
+    throw TypeError("its element type, byte order or strides cannot be shared through DLPack");
+  }
+  Dims shape;
+  Dims strides;
+  for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
+    shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
+    strides.push_back(array.stride(axis));
+  }
+  const DType dtype =
+      bfloat16 ? DType::bfloat16
+               : find_dtype([&](DType each) { return to_dlpack(each) == array.dtype(); });
+  return {{const_cast<void*>(array.data()), dtype, shape, strides, device_of(array)}, array};
+}
+
+// Dense memory on a GPU, in the order of the legacy default stream.
+Array allocate(int device, const std::vector<std::size_t>& extents, std::string_view dtype_name) {
+  const DType dtype = find_dtype([&](DType each) { return dtype_name == name_of(each); });
+  Dims shape;
+  for (const std::size_t extent : extents) shape.push_back(static_cast<std::int64_t>(extent));
+  // Never empty, so that a device that cannot be used is always noticed.
+  const std::int64_t bytes =
+      Dims{std::max<std::int64_t>(shape.product(), 1), size_of(dtype)}.product();
+  auto buffer = std::make_unique<Buffer>(Device::cuda(device), bytes, Stream{});
+  const MutableView view = buffer->view(dtype, shape);
+  const nb::capsule owner(buffer.release(),
+                          [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  return {view, nb::ndarray<nb::ro>(view.data, extents.size(), extents.data(), owner, nullptr,
+                                    to_dlpack(dtype), nb::device::cuda::value, device)};
+}
+
+nb::tuple shape_of(const Array& array) {
+  nb::list extents;
+  for (const std::int64_t extent : array.view.shape) extents.append(extent);
+  return nb::tuple(extents);
+}
+
+// The same elements as a batch of one.
+Array batched(const Array& array) {
+  Array result = array;
+  result.view.shape = {1};
+  result.view.strides = {0};
+  for (int axis = 0; axis < array.view.rank(); ++axis) {
+    result.view.shape.push_back(array.view.shape[axis]);
+    result.view.strides.push_back(array.view.strides[axis]);
+  }
+  return result;
+}
+
+auto export_array(const Array& array) {
+  const nb::ndarray<nb::ro>& owner = array.owner;
+  return nb::ndarray<nb::array_api>(
+      array.view.data, owner.ndim(), reinterpret_cast<const std::size_t*>(owner.shape_ptr()),
+      nb::find(&array), owner.stride_ptr(), owner.dtype(), owner.device_type(), owner.device_id());
+}
+
+}  // namespace
+
+void bind_array(nb::module_& module) {
+  nb::class_<Array>(module, "Array")
+      .def_prop_ro("shape", shape_of)
+      .def_prop_ro("dtype", [](const Array& array) { return name_of(array.view.dtype); })
+      .def_prop_ro("gpu",
+                   [](const Array& array) {
+                     return array.view.device.is_cuda() ? array.view.device.index : -1;
+                   })
+      .def("batched", batched)
+      .def("export", export_array);
+  module.def("import_array", import_array);
+  module.def("allocate", allocate);
+  module.def("copy", [](const Array& from, const Array& to, nb::handle call) {
+    run(call, [&](const Context& context) { copy(from.view, to.view, context.stream); });
+  });
+  module.def("wait_for_default_stream", [](int device) {
+    const nb::gil_scoped_release release;
+    const gpu::Scope scope(device);
+    gpu::wait(scope.backend(nullptr));
+  });
+}
+
+}  // namespace hotloop::python

@@ -1,0 +1,41 @@
+// What the binding files share. The typed Python package turns the caller's arrays into Array
+// objects and allocates the outputs; a binding only releases the GIL and calls the library.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <cstdint>
+
+#include "hotloop/core.hpp"
+
+namespace hotloop::python {
+
+namespace nb = nanobind;
+
+/// A view that keeps its memory alive. Whether it may be written is checked before it is made.
+struct Array {
+  MutableView view;
+  nb::ndarray<nb::ro> owner;
+};
+
+/// From hotloop._call.Call: its stream, and its framework's allocator. Needs the GIL; the context
+/// does not.
+Context context_of(nb::handle call);
+
+/// Runs `work(context)` without the GIL.
+template <class Work>
+auto run(nb::handle call, Work work) {
+  const Context context = context_of(call);
+  const nb::gil_scoped_release release;
+  return work(context);
+}
+
+void bind_array(nb::module_& module);
+void bind_rows(nb::module_& module);
+void bind_loss(nb::module_& module);
+void bind_sparse(nb::module_& module);
+void bind_lbfgs(nb::module_& module);
+void bind_match(nb::module_& module);
+
+}  // namespace hotloop::python

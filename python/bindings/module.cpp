@@ -1,0 +1,74 @@
+// The module hotloop._core: errors, warnings and process-wide calls.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+
+namespace hotloop::python {
+namespace {
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const IndexError& error) {
+    PyErr_SetString(PyExc_IndexError, error.what());
+  } catch (const MemoryError& error) {
+    PyErr_SetString(PyExc_MemoryError, error.what());
+  }
+}
+
+void warn(const char* message) {
+  const nb::gil_scoped_acquire acquire;
+  // Two levels up is the caller of the package's function.
+  if (PyErr_WarnEx(PyExc_RuntimeWarning, message, 2) != 0) throw nb::python_error();
+}
+
+nb::dict describe() {
+  const Info found = info();
+  nb::list gpus;
+  for (const GpuInfo& gpu : found.gpus) {
+    gpus.append(nb::make_tuple(gpu.index, gpu.name, gpu.compute_capability, gpu.memory_bytes));
+  }
+  nb::dict fields;
+  fields["version"] = found.version;
+  fields["instruction_set"] = found.instruction_set;
+  fields["threads"] = found.threads;
+  fields["openmp"] = found.openmp;
+  fields["cuda_version"] = found.cuda_version;
+  fields["gpus"] = gpus;
+  fields["why_no_gpu"] = found.why_no_gpu;
+  return fields;
+}
+
+}  // namespace
+
+Context context_of(nb::handle call) {
+  return {.stream = reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(call.attr("stream"))),
+          .allocate = [call](std::size_t bytes) {
+            const nb::gil_scoped_acquire acquire;
+            return nb::cast<const Array&>(call.attr("scratch")(bytes)).view.data;
+          }};
+}
+
+}  // namespace hotloop::python
+
+NB_MODULE(_core, module) {
+  using namespace hotloop::python;
+  nb::register_exception_translator(translate);
+  hotloop::set_warning_handler(warn);
+
+  module.def("info", describe);
+  module.def("synchronize", hotloop::synchronize, nb::call_guard<nb::gil_scoped_release>());
+  module.def("set_threads", hotloop::set_threads);
+  module.def("threads", hotloop::threads);
+  bind_array(module);
+  bind_rows(module);
+  bind_loss(module);
+  bind_sparse(module);
+  bind_lbfgs(module);
+  bind_match(module);
+}

@@ -1,0 +1,27 @@
+"""Fast, checked inner loops for GPUs and CPUs.
+
+Operations take NumPy, PyTorch or CuPy arrays, or those of `to_device`. They run where the arrays
+are, on the framework's current stream, and return the kind of array that went in.
+"""
+
+from hotloop import lbfgs, loss, match, rows, sparse
+from hotloop._device_array import DeviceArray
+from hotloop._runtime import Gpu, Info, info, set_threads, synchronize, threads
+from hotloop._transfer import to_device, to_host
+
+__all__ = [
+    "DeviceArray",
+    "Gpu",
+    "Info",
+    "info",
+    "lbfgs",
+    "loss",
+    "match",
+    "rows",
+    "set_threads",
+    "sparse",
+    "synchronize",
+    "threads",
+    "to_device",
+    "to_host",
+]

@@ -1,0 +1,121 @@
+"""Argument handling for one call. Shapes, types and overlap are checked in C++."""
+
+import numbers
+from collections.abc import Callable
+from enum import Enum
+from typing import TypeVar
+
+from hotloop import _core
+from hotloop._frameworks import Array, Shape, framework_of
+
+_Choice = TypeVar("_Choice", bound=Enum)
+
+
+class Options:
+    """Checks the arguments that are not arrays, naming the operation in its errors."""
+
+    __slots__ = ("operation",)
+
+    def __init__(self, operation: str) -> None:
+        self.operation = operation
+
+    def choice(self, name: str, value: str, choices: type[_Choice]) -> _Choice:
+        try:
+            return choices[value]
+        except (KeyError, TypeError):
+            allowed = ", ".join(map(repr, choices.__members__))
+            raise ValueError(
+                f"{self.operation}: {name} must be one of {allowed}, got {value!r}"
+            ) from None
+
+    def only(self, name: str, value: object, supported: object) -> None:
+        """Refuses every value but one."""
+        if value != supported:
+            raise ValueError(
+                f"{self.operation}: only {name}={supported!r} is supported, got {value!r}"
+            )
+
+    def number(self, name: str, value: float) -> float:
+        if not isinstance(value, float | numbers.Real):
+            raise TypeError(
+                f"{self.operation}: {name} must be a number, got {type(value).__name__}"
+            )
+        return float(value)
+
+    def integer(self, name: str, value: int, bits: int = 32) -> int:
+        if not isinstance(value, int | numbers.Integral):
+            raise TypeError(
+                f"{self.operation}: {name} must be an integer, got {type(value).__name__}"
+            )
+        if not -(1 << bits - 1) <= int(value) < 1 << bits - 1:
+            raise ValueError(f"{self.operation}: {name} must fit in {bits} bits, got {value}")
+        return int(value)
+
+    def gpu_index(self, device: object) -> int:
+        """The index in "cuda" or "cuda:1", or -1 for "cpu". A torch.device will do."""
+        kind, colon, index = str(device).partition(":")
+        if kind == "cpu" and not colon:
+            return -1
+        if kind == "cuda" and (not colon or (index.isascii() and index.isdigit())):
+            return self.integer("device", int(index or 0))
+        raise ValueError(
+            f"{self.operation}: device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}"
+        )
+
+
+class Call(Options):
+    """The first array decides the framework, device and stream of the outputs and the workspace."""
+
+    __slots__ = ("_scratch", "first", "framework", "gpu", "stream")
+
+    def __init__(self, operation: str, name: str, array: Array, *, written: bool = False) -> None:
+        self.operation = operation
+        try:
+            self.framework = framework = framework_of(array)
+            self.first = framework.write(array) if written else framework.read(array)
+        except (TypeError, ValueError) as error:
+            raise self._about(name, error) from None
+        self.gpu = self.first.gpu
+        self.stream = framework.stream(self.gpu) if self.gpu >= 0 else 0
+
+    def read(self, name: str, array: Array, *, written: bool = False) -> _core.Array:
+        try:
+            framework = framework_of(array)
+            view = framework.write(array) if written else framework.read(array)
+        except (TypeError, ValueError) as error:
+            raise self._about(name, error) from None
+        if framework.name != self.framework.name and self.gpu >= 0 and view.gpu >= 0:
+            # Each framework has its own current stream, and nothing would order the two.
+            raise TypeError(
+                f"{self.operation}: {name} is a {framework.name} array among {self.framework.name} "
+                "arrays; on a GPU, convert it with from_dlpack"
+            )
+        return view
+
+    def empty(self, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
+        """A new output, and its view."""
+        array = self.framework.empty(self.gpu, shape, dtype)
+        try:
+            return array, self.framework.read(array)
+        except ValueError as error:
+            raise self._about("the result", error) from None
+
+    def output(self, out: Array | None, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
+        """The caller's `out` if there is one, or else a new output; and its view."""
+        if out is None:
+            return self.empty(shape, dtype)
+        return out, self.read("out", out, written=True)
+
+    def changed(self, array: Array | None) -> None:
+        """To be called once an array of the caller's has been written."""
+        if array is not None:
+            framework_of(array).mark_changed(array)
+
+    def scratch(self, size: int) -> _core.Array:
+        """Called from C++ for a workspace, which lives as long as this call."""
+        self._scratch = self.empty((size,), "uint8")[1]
+        return self._scratch
+
+    def _about(self, name: str, error: Exception) -> Exception:
+        kind: Callable[[str], Exception] = TypeError if isinstance(error, TypeError) else ValueError
+        return kind(f"{self.operation}: cannot use {name}: {error}")

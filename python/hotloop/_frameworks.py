@@ -1,0 +1,166 @@
+"""What differs between NumPy, PyTorch, CuPy and DeviceArray.
+
+No framework is imported here: one is looked up only once its array has been passed in.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hotloop import _core
+from hotloop._device_array import DeviceArray
+
+Array: TypeAlias = Any
+"""A NumPy, PyTorch or CuPy array, or a DeviceArray."""
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Framework(ABC):
+    """The methods raise TypeError or ValueError with a reason; the caller names the argument."""
+
+    name: str
+
+    @abstractmethod
+    def read(self, array: Array) -> _core.Array: ...
+
+    def write(self, array: Array) -> _core.Array:
+        return self.read(array)
+
+    @abstractmethod
+    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array: ...
+
+    def stream(self, gpu: int) -> int:
+        return 0
+
+    def dense(self, array: Array) -> Array:
+        """The array itself if it is row-major with no gaps, or else such a copy."""
+        return array
+
+    def mark_changed(self, array: Array) -> None:  # noqa: B027
+        """Tells the framework that an array of the caller's has been written."""
+
+
+class NumPy(Framework):
+    """Also takes lists and scalars, as inputs."""
+
+    name = "NumPy"
+
+    def read(self, array: Array) -> _core.Array:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError("its mask would be ignored; pass array.filled(...)")
+        array = np.asarray(array)
+        if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
+            return _core.import_array(array.view(np.uint16), True)
+        return _core.import_array(array, False)
+
+    def write(self, array: Array) -> _core.Array:
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"it is written, so it must be an array, got {type(array).__name__}")
+        if not array.flags.writeable:
+            raise ValueError("it is written, but the array is read-only")
+        return self.read(array)
+
+    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
+        if dtype == "bfloat16":
+            import ml_dtypes
+
+            return np.empty(shape, ml_dtypes.bfloat16)
+        return np.empty(shape, dtype)
+
+    def dense(self, array: Array) -> Array:
+        return np.asanyarray(array, order="C")
+
+
+class Torch(Framework):
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        # Tensor.__dlpack__ and torch.cuda.current_stream each cost several microseconds.
+        self._to_dlpack = torch.utils.dlpack.to_dlpack
+        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+    def read(self, array: Array) -> _core.Array:
+        if array.is_neg() or array.is_conj():
+            array = array.resolve_neg().resolve_conj()
+        try:
+            capsule = self._to_dlpack(array)
+        except (RuntimeError, BufferError) as error:
+            raise TypeError(f"it is not a plain strided tensor ({error})") from None
+        return _core.import_array(capsule, False)
+
+    def write(self, array: Array) -> _core.Array:
+        if array.is_neg() or array.is_conj():
+            raise ValueError("it is written, but is a lazily negated or conjugated view")
+        return self.read(array)
+
+    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
+        torch = self._torch
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=gpu if gpu >= 0 else "cpu")
+
+    def stream(self, gpu: int) -> int:
+        if self._raw_stream is not None:
+            return int(self._raw_stream(gpu))
+        return int(self._torch.cuda.current_stream(gpu).cuda_stream)
+
+    def dense(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def mark_changed(self, array: Array) -> None:
+        # So that autograd refuses to use a tensor that it saved before the change.
+        self._torch.autograd.graph.increment_version(array)
+
+
+class CuPy(Framework):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def read(self, array: Array) -> _core.Array:
+        # -1 asks for no ordering: the work goes on CuPy's own stream.
+        with array.device:
+            return _core.import_array(array.__dlpack__(stream=-1), False)
+
+    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
+        with self._cupy.cuda.Device(gpu):
+            return self._cupy.empty(shape, dtype)
+
+    def stream(self, gpu: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(gpu).ptr)
+
+    def dense(self, array: Array) -> Array:
+        with array.device:
+            return self._cupy.asarray(array, order="C")
+
+
+class Own(Framework):
+    name = "hotloop"
+
+    def read(self, array: DeviceArray) -> _core.Array:
+        return array._array
+
+    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
+        return DeviceArray(_core.allocate(gpu, shape, dtype))
+
+
+NUMPY = NumPy()
+OWN = Own()
+_by_type: dict[type, Framework] = {np.ndarray: NUMPY, DeviceArray: OWN}
+
+
+def framework_of(array: Array) -> Framework:
+    return _by_type.get(type(array)) or _by_type.setdefault(type(array), _recognise(array))
+
+
+def _recognise(array: Array) -> Framework:
+    if isinstance(array, np.ndarray | np.generic | list | tuple | range | int | float):
+        return NUMPY
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        return Torch()
+    if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
+        return CuPy()
+    raise TypeError(f"expected a NumPy, PyTorch, CuPy or hotloop array, got {type(array).__name__}")

@@ -1,0 +1,24 @@
+"""The `hotloop` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from hotloop.cli import demo, info
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="hotloop", description="Fast, checked inner loops for GPUs and CPUs."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    demo.register(commands.add_parser("demo", help="do four real jobs and check the answers"))
+    info.register(commands.add_parser("info", help="say what was built and what was found"))
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (ValueError, RuntimeError, MemoryError) as error:
+        print(f"hotloop: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
