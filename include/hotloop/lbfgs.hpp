@@ -51,9 +51,9 @@ struct Options {
   /// Converged when the projected gradient's infinity norm is at most this.
   double gtol = 1e-5;
 
-  /// Converged when two searches in a row can lower f by no more than ftol |f|, or than rounding x
-  /// would change it. The default is four machine epsilons, since float32 often cannot reach gtol
-  /// even at the right answer. 0 turns the test off.
+  /// Converged when five searches together, or one along the gradient, can lower f by no more than
+  /// ftol |f| plus what rounding x would change it by. The default is four machine epsilons, since
+  /// float32 often cannot reach gtol even at the right answer. 0 turns the test off.
   std::optional<double> ftol = {};
 
   /// Converged when a step moves no variable by more than this. 0 turns the test off.

@@ -30,7 +30,8 @@ class Options:
 
     def only(self, name: str, value: object, supported: object) -> None:
         """Refuses every value but one."""
-        if value != supported:
+        # NumPy's float64 dtype compares equal to None.
+        if value is not supported and (supported is None or value != supported):
             raise ValueError(
                 f"{self.operation}: only {name}={supported!r} is supported, got {value!r}"
             )

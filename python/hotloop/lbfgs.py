@@ -97,9 +97,9 @@ def minimize(
     axis. `bounds` is (lower, upper); each broadcasts to x0, and may be None. Lists and numbers are
     rounded to x0's type. `fun` is only evaluated inside the bounds.
 
-    A problem has converged when its projected gradient is within `gtol`; or two searches in a row
-    lower f by no more than `ftol` times its size (by default four machine epsilons); or a step moves
-    no variable by more than `xtol`. A tolerance of 0 turns the last two off.
+    A problem has converged when its projected gradient is within `gtol`; or five searches together
+    lower f by no more than `ftol` times its size (by default four machine epsilons); or a step
+    moves no variable by more than `xtol`. A tolerance of 0 turns the last two off.
 
     This waits for the device after each evaluation, so it cannot be captured in a CUDA graph.
     """
@@ -137,19 +137,25 @@ def minimize(
 def _read_bounds(call: Call, bounds: object) -> tuple[_core.Array | None, _core.Array | None]:
     if bounds is None:
         return None, None
-    # A list is refused: SciPy's list of (min, max) pairs for two variables would be misread.
-    if not isinstance(bounds, tuple) or len(bounds) != 2:
+    # Stricter than it need be, so that SciPy's (min, max) pairs for two variables are not misread.
+    if (
+        not isinstance(bounds, tuple)
+        or len(bounds) != 2
+        or any(isinstance(b, tuple) for b in bounds)
+    ):
         raise TypeError(
-            "lbfgs.minimize: bounds must be one tuple (lower, upper), not a pair for each variable"
+            "lbfgs.minimize: bounds must be one tuple (lower, upper) of numbers, lists or arrays, "
+            "not a pair for each variable"
         )
 
     def read(name: str, bound: Array | None) -> _core.Array | None:
         if bound is None:
             return None
         view = call.read(name, bound)
-        plain = isinstance(bound, int | float | list | tuple | np.generic)
-        if plain or (isinstance(bound, np.ndarray) and call.gpu < 0):
-            return upload(call, np.asarray(bound).astype(call.first.dtype, casting="same_kind"))
+        plain = isinstance(bound, int | float | list | np.generic)
+        convertible = plain or (isinstance(bound, np.ndarray) and call.gpu < 0)
+        if convertible and np.isrealobj(bound) and call.first.dtype in ("float32", "float64"):
+            return upload(call, np.asarray(bound, call.first.dtype))
         return view
 
     return read("lower", bounds[0]), read("upper", bounds[1])

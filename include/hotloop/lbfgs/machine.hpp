@@ -27,9 +27,10 @@ struct Progress {
   Status status;
   int iterations;
   int evaluations;
-  int flat_searches;  ///< In a row, that could lower f by no more than `negligible`.
-  T negligible;
-  T grad_norm;  ///< At the current point.
+  int flat_searches;  ///< Since f last fell by enough to count,
+  T mark;             ///< to this.
+  T negligible;       ///< A decrease in f that is not worth a search.
+  T grad_norm;        ///< At the current point.
   T best_f;
   T best_grad_norm;
   LineSearch<T> search;
@@ -79,6 +80,8 @@ class Machine {
 
  private:
   static constexpr T min_curvature = T(1e-30);
+  // Flat searches before ftol is met. With fewer, a pause in a narrow valley passes for its end.
+  static constexpr int patience = 5;
 
   enum class Outcome : char { accept, retry, give_up };
 
@@ -142,7 +145,8 @@ class Machine {
     // Already past the minimum, with nothing worth having before it.
     if (limits_.ftol > 0 && reading.finite && !reading.clamped && reading.sample.slope >= 0 &&
         -reading.predicted <= p_.negligible) {
-      p_.flat_searches += ring_.empty() ? 2 : 1;  // Along the gradient, there is no more to try.
+      p_.flat_searches +=
+          ring_.empty() ? patience : 1;  // Along the gradient, there is no more to try.
       return Outcome::give_up;
     }
     if (search.advance(reading.sample, lower)) return Outcome::retry;
@@ -170,9 +174,10 @@ class Machine {
 
     // A step that a bound or a spent search cut short says nothing about being near a minimum.
     const bool telling = !first && !reading.clamped && !p_.settling;
-    const bool flat = limits_.ftol > 0 && p_.search.origin.f - reading.sample.f <= p_.negligible;
+    const bool flat = limits_.ftol > 0 && p_.mark - reading.sample.f <= p_.negligible;
     p_.flat_searches = telling && flat ? p_.flat_searches + 1 : 0;
-    if (reading.grad_norm <= limits_.gtol || p_.flat_searches >= 2 ||
+    if (p_.flat_searches == 0) p_.mark = reading.sample.f;
+    if (reading.grad_norm <= limits_.gtol || p_.flat_searches >= patience ||
         (telling && limits_.xtol > 0 && reading.moved <= limits_.xtol)) {
       converge(reading.sample.f);
     } else if (p_.iterations >= limits_.max_iter) {
@@ -182,7 +187,7 @@ class Machine {
 
   // The search found nothing. The pairs may be to blame, so the gradient gets a turn.
   HOTLOOP_INLINE void give_up() {
-    if (p_.flat_searches >= 2) return converge(p_.search.origin.f);
+    if (p_.flat_searches >= patience) return converge(p_.search.origin.f);
     if (ring_.empty()) return finish(Status::stalled);
     ring_.clear();
   }
@@ -209,8 +214,7 @@ class Machine {
     });
     // Rounding x changes f by about epsilon times this, which matters where the minimum is near 0.
     const T sensitivity = team_.sum(sensitivities);
-    p_.negligible =
-        limits_.ftol * magnitude(f) + lesser(limits_.ftol, 4 * epsilon<T>) * sensitivity;
+    p_.negligible = limits_.ftol * magnitude(f) + epsilon<T> * sensitivity;
     p_.search =
         LineSearch<T>::begin(f, team_.sum(slopes), 8 * epsilon<T> * (magnitude(f) + sensitivity),
                              (1 + 4 * epsilon<T>) / team_.max(urgency));

@@ -1,0 +1,1 @@
+"""Benchmarks for every family: `python -m bench`. docs/performance.md gives the method."""

@@ -1,0 +1,105 @@
+"""What a benchmark case is, and how it is timed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+
+_BUDGET_SECONDS = 0.5
+_FEWEST_RUNS, _MOST_RUNS = 3, 30
+# Below this, a launch costs as much as the work, so calls are timed in a graph.
+_SHORTEST_DIRECT_SECONDS = 50e-6
+_CALLS_IN_A_GRAPH = 32
+_FLUSH_BYTES = 256 << 20
+
+
+class WrongAnswerError(Exception):
+    pass
+
+
+def require(condition: object, what: str) -> None:
+    """Every result is checked before its time is reported."""
+    if not condition:
+        raise WrongAnswerError(what)
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds for one call."""
+
+    hotloop: float
+    peers: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    measure: Callable[[], Timings]
+
+
+class Bench:
+    """One device, and the timers for it."""
+
+    def __init__(self, device: str, matrices: Path | None) -> None:
+        self.device = torch.device(device)
+        self.on_gpu: bool = self.device.type == "cuda"
+        self.matrices = matrices
+        if self.on_gpu:
+            torch.cuda.set_device(self.device.index or 0)
+            self._flushed = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self.device)
+
+    def time(self, work: Work, *, flush: bool = False, waits: bool = False) -> float:
+        """The median time of a call, after a warm-up. `flush` empties a GPU's L2 before each."""
+        work()
+        if not self.on_gpu or waits:
+            return self._median(lambda: self._wall_time(work))
+        seconds = self._median(lambda: self._event_time(work, flush))
+        return seconds if seconds >= _SHORTEST_DIRECT_SECONDS else self.time_in_graph(work)
+
+    def time_in_graph(self, work: Work) -> float:
+        """The median time of a call among many in one CUDA graph. The CPU just makes the calls."""
+        if not self.on_gpu:
+            return self.time(work)
+        work()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(_CALLS_IN_A_GRAPH):
+                work()
+        graph.replay()
+        return self._median(lambda: self._event_time(graph.replay, False)) / _CALLS_IN_A_GRAPH
+
+    def time_copy(self, like: torch.Tensor) -> float:
+        """A plain copy of a tensor: the floor for work that reads and writes it once."""
+        target = torch.empty_like(like)
+        return self.time(lambda: target.copy_(like), flush=True)
+
+    def _wall_time(self, work: Work) -> float:
+        start = time.perf_counter()
+        work()
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def _event_time(self, work: Work, flush: bool) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Keeps the GPU busy while the host enqueues, so that Python's time is not counted.
+        torch.cuda._sleep(300_000)
+        if flush:
+            self._flushed.zero_()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    @staticmethod
+    def _median(sample: Callable[[], float]) -> float:
+        times = [sample() for _ in range(_FEWEST_RUNS)]
+        while len(times) < _MOST_RUNS and sum(times) < _BUDGET_SECONDS:
+            times.append(sample())
+        return statistics.median(times)

@@ -1,0 +1,35 @@
+find_package(GTest QUIET)
+if(NOT TARGET GTest::gmock)
+  message(FATAL_ERROR "hotloop's C++ tests need GoogleTest: install libgtest-dev and libgmock-dev "
+                      "(Debian, Ubuntu), gmock-devel (Fedora) or gmock (conda-forge)")
+endif()
+
+add_executable(hotloop_tests
+  harness/allocations.cpp harness/promises.cpp harness/trial.cpp
+  main.cpp core_test.cpp harness_test.cpp rows_test.cpp loss_test.cpp sparse_test.cpp
+  lbfgs_history_test.cpp lbfgs_minimize_test.cpp match_test.cpp)
+hotloop_internal(hotloop_tests)
+target_include_directories(hotloop_tests PRIVATE .)
+target_compile_options(hotloop_tests PRIVATE -O1) # The tests take longer to compile than to run.
+target_link_libraries(hotloop_tests PRIVATE hotloop GTest::gmock)
+if(HOTLOOP_CUDA_VERSION)
+  target_sources(hotloop_tests PRIVATE harness/stream.cpp)
+  target_link_libraries(hotloop_tests PRIVATE CUDA::cudart_static)
+else()
+  target_sources(hotloop_tests PRIVATE harness/no_stream.cpp)
+endif()
+
+# A test's name ends in its device. The CPU's are run once for each instruction set.
+foreach(isa IN LISTS HOTLOOP_ISAS)
+  add_test(NAME cpu_${isa} COMMAND hotloop_tests --gtest_filter=-*/cuda)
+  set_tests_properties(cpu_${isa} PROPERTIES ENVIRONMENT HOTLOOP_ISA=${isa} SKIP_RETURN_CODE 77)
+  add_test(NAME symbols_${isa}
+    COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+            "-DOBJECTS=$<TARGET_OBJECTS:hotloop_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/symbols.cmake)
+endforeach()
+add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*/cuda)
+set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)
+
+add_test(NAME installed_package
+  COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples
+          -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)

@@ -1,0 +1,16 @@
+# Fails if one instruction set's objects define code under a name that another's could define too.
+# The linker would keep one copy, and a baseline caller might get AVX-512.
+set(isas baseline avx2 avx512)
+list(FIND isas ${ISA} number)
+execute_process(COMMAND ${NM} --demangle --defined-only ${OBJECTS}
+  OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX REPLACE "[][;]" "_" listing "${listing}")
+string(REGEX MATCHALL " [TW] [^\n]*" symbols "${listing}")
+if(NOT symbols)
+  message(FATAL_ERROR "nm listed no code")
+endif()
+list(FILTER symbols EXCLUDE REGEX "::${ISA}::|\\(hotloop::Isa\\)${number}|__clang_call_terminate")
+if(symbols)
+  list(JOIN symbols "\n" symbols)
+  message(FATAL_ERROR "These names do not say that they are ${ISA} code:\n${symbols}")
+endif()

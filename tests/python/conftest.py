@@ -1,0 +1,74 @@
+"""Fixtures that run a test on every kind of array that is available here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import hotloop
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`kind(array)` copies a NumPy array into this framework, on this device."""
+
+    convert: Callable
+    on_gpu: bool
+
+    def __call__(self, values, dtype=None):
+        return self.convert(np.array(values, dtype))
+
+    def owns(self, array):
+        model = self(np.zeros(1))
+        return type(array) is type(model) and str(array.device) == str(model.device)
+
+
+def need_gpu():
+    if not hotloop.info().gpus:
+        pytest.skip(f"no GPU: {hotloop.info().why_no_gpu}")
+
+
+@pytest.fixture
+def gpu():
+    need_gpu()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        need_gpu()
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "numpy",
+        "hotloop-cuda",
+        "cupy-cuda",
+        pytest.param("torch-cpu", marks=pytest.mark.torch),
+        pytest.param("torch-cuda", marks=pytest.mark.torch),
+    ]
+)
+def kind(request):
+    framework, _, device = request.param.partition("-")
+    if device == "cuda":
+        need_gpu()
+    if framework == "torch":
+        import torch
+
+        return Kind(lambda array: torch.tensor(array, device=device), device == "cuda")
+    if framework == "cupy":
+        return Kind(pytest.importorskip("cupy").asarray, True)
+    return Kind(hotloop.to_device, True) if framework == "hotloop" else Kind(np.array, False)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def no_unreported_errors():
+    yield
+    hotloop.synchronize()

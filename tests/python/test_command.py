@@ -1,0 +1,59 @@
+"""The `hotloop` command, and the README's example."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import hotloop
+from hotloop.cli import main
+from hotloop.examples import Report, bigram, inverse_kinematics, power_flow, stereo
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_info_says_what_was_found(capsys):
+    assert main(["info"]) == 0
+    printed, info = capsys.readouterr().out, hotloop.info()
+    assert info.instruction_set in printed
+    assert (info.gpus[0].name if info.gpus else info.why_no_gpu) in printed
+
+
+def test_the_demo_passes_its_checks(device, capsys):
+    assert main(["demo", "--device", device]) == 0
+    verdicts = [
+        line for line in capsys.readouterr().out.splitlines() if line.split()[-1:] == ["ok"]
+    ]
+    assert len(verdicts) == 4
+    assert sum(f" {device} " in line for line in verdicts) >= 3
+
+
+def test_the_demo_fails_if_a_check_does(monkeypatch, capsys):
+    for example in (bigram, inverse_kinematics, power_flow, stereo):
+        report = Report("job", "cpu", "size", 1, "check", passed=example is not power_flow)
+        monkeypatch.setattr(example, "run", lambda device, report=report: report)
+    assert main(["demo"]) == 1
+    assert capsys.readouterr().out.count("FAILED") == 1
+
+
+@pytest.mark.parametrize(("device", "words"), [("cuda:63", "cannot use"), ("tpu", "must be")])
+def test_a_bad_device_gets_one_line(capsys, device, words):
+    assert main(["demo", "--device", device]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "rich", None)
+    assert main(["demo"]) == 1
+    assert "[demo] extra" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/operations.md"])
+def test_the_samples_print_what_they_say(page, capsys):
+    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert samples
+    exec("\n".join(samples), {})
+    promised = re.findall(r"^print\(.*\)  # (.*)$", "\n".join(samples), re.MULTILINE)
+    assert capsys.readouterr().out.splitlines() == promised

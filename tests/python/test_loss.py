@@ -1,0 +1,58 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import hotloop
+from hotloop import loss, to_host
+
+
+def reference(logits, targets):
+    """Each row's loss and gradient, in float64."""
+    log_probs = log_softmax(logits.astype("f8"), axis=-1)
+    onehot = np.arange(logits.shape[-1]) == targets[..., None]
+    counted = (targets >= 0)[..., None]
+    return -(log_probs * onehot).sum(-1), (np.exp(log_probs) - onehot) * counted
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_loss_and_gradient(kind, random, reduction):
+    logits, targets = random.normal(size=(2, 3, 50)).astype("f4"), random.integers(50, size=(2, 3))
+    targets[0, 1] = -7
+    value, gradient = loss.cross_entropy_with_grad(
+        kind(logits), kind(targets), reduction=reduction, ignore_index=-7, scale=3
+    )
+    assert kind.owns(value)
+    assert kind.owns(gradient)
+    losses, gradients = reference(logits, targets)
+    divisor = 5 if reduction == "mean" else 1
+    expected = losses if reduction == "none" else losses.sum() / divisor
+    assert to_host(value).shape == np.shape(expected)
+    np.testing.assert_allclose(to_host(value), expected, rtol=1e-6)
+    np.testing.assert_allclose(to_host(gradient), 3 * gradients / divisor, rtol=1e-5)
+
+
+def test_the_logits_are_overwritten_only_when_asked(kind, random):
+    values, targets = random.normal(size=(4, 9)).astype("f4"), kind([0, 1, 2, 3])
+    logits = kind(values)
+    _, separate = loss.cross_entropy_with_grad(logits, targets)
+    np.testing.assert_array_equal(to_host(logits), values)
+    assert loss.cross_entropy_with_grad(logits, targets, out=logits)[1] is logits
+    np.testing.assert_array_equal(to_host(logits), to_host(separate))
+
+
+def test_numpys_bfloat16(device, random):
+    logits, targets = random.normal(size=(4, 99)).astype(ml_dtypes.bfloat16), np.arange(4)
+    _, gradient = loss.cross_entropy_with_grad(
+        hotloop.to_device(logits, device), hotloop.to_device(targets, device), reduction="sum"
+    )
+    assert to_host(gradient).dtype == ml_dtypes.bfloat16
+    np.testing.assert_allclose(
+        to_host(gradient).astype("f8"), reference(logits, targets)[1], rtol=2**-8 + 1e-5
+    )
+
+
+def test_the_usual_shift_by_one_token_needs_no_copy(random):
+    logits, tokens = random.normal(size=(3, 5, 20)).astype("f4"), random.integers(20, size=(3, 5))
+    value, _ = loss.cross_entropy_with_grad(logits[:, :-1], tokens[:, 1:])
+    assert value == pytest.approx(reference(logits[:, :-1], tokens[:, 1:])[0].mean(), rel=1e-6)

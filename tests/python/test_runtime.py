@@ -1,0 +1,84 @@
+"""Threads, instruction sets, transfers and the process as a whole."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import hotloop
+from hotloop import to_host
+
+
+def python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+def test_importing_and_cpu_calls_load_no_driver_or_framework():
+    done = python(
+        "import sys, hotloop\n"
+        "hotloop.rows.gather([[1.0]], [0]); hotloop.synchronize()\n"
+        "assert not {'torch', 'cupy', 'scipy', 'rich'} & set(sys.modules)\n"
+        "assert sys.platform != 'linux' or 'libcuda.so' not in open('/proc/self/maps').read()"
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_instruction_set_can_be_forced():
+    code = "import hotloop; print(hotloop.info().instruction_set)"
+    assert python(code, HOTLOOP_ISA="baseline").stdout == "baseline\n"
+    assert "HOTLOOP_ISA must be baseline, avx2 or avx512" in python(code, HOTLOOP_ISA="sse").stderr
+
+
+def test_the_thread_count_can_be_set():
+    default = hotloop.threads()
+    hotloop.set_threads(5)
+    assert hotloop.info().threads == (5 if hotloop.info().openmp else 1)
+    hotloop.set_threads(0)
+    assert hotloop.threads() == default
+
+
+def test_a_gpu_that_is_not_there_is_an_error():
+    info = hotloop.info()
+    assert bool(info.gpus) != bool(info.why_no_gpu)
+    with pytest.raises(RuntimeError, match="cannot use cuda:63"):
+        hotloop.to_device(np.empty(0), "cuda:63")
+
+
+def test_transfers_make_copies(kind, device):
+    values = np.arange(12, dtype="i2").reshape(3, 4).T
+    source = kind(values)
+    moved = hotloop.to_device(source, device)
+    assert moved is not source
+    np.testing.assert_array_equal(to_host(moved), values, strict=True)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_device_array_is_never_read_by_accident():
+    array = hotloop.to_device([1, 0])
+    assert (array.shape, array.dtype, array.device) == ((2,), "int64", "cuda:0")
+    for use in (np.asarray, bool, lambda a: a == 0):
+        with pytest.raises(TypeError, match="to_host"):
+            use(array)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_cupy_shares_a_device_array_and_lends_its_stream():
+    cupy = pytest.importorskip("cupy")
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        table = cupy.from_dlpack(hotloop.to_device(np.eye(3)))
+        ids, out = cupy.array([2]), cupy.zeros((1, 3))
+        stream.begin_capture()
+        hotloop.rows.gather(table, ids, out=out)
+        graph = stream.end_capture()
+        assert not out.any()
+        graph.launch()
+        assert out.tolist() == [[0, 0, 1]]
