@@ -99,8 +99,8 @@ class Plan:
 def analyze(indptr: Array, indices: Array, values: Array) -> Plan:
     """Chooses pivots and an order of elimination for a square CSR pattern.
 
-    `values` is float64 [nnz], or a few samples [S, nnz]. Unsorted columns, stored zeros and repeated
-    entries (which are summed) are fine. A malformed or structurally singular pattern raises
+    `values` is float64 [nnz], or a few samples [S, nnz]. Unsorted columns, stored zeros and
+    repeats (which are summed) are fine. A malformed or structurally singular pattern raises
     ValueError, naming a row. This is host work: arrays on a GPU are copied back, which waits.
     """
 

@@ -151,11 +151,17 @@ __device__ void select(const Nearest& job, const Walk& walk, int32_t y, int patc
   }
   const float floor = job.cosine_floor();
   const int queries = lesser(job.complete(tile_queries), job.query.width - walk.query_x);
-  const float* const query_norms = job.query.norms + y * job.query.pitch + walk.query_x;
   uint64_t* const best = job.best + int64_t{y} * job.query.width + walk.query_x;
 
-  for (int i = gpu::Block::rank() / gpu::warp_size; i < queries; i += warps) {
-    const float query_norm = query_norms[i];
+  // Lane l looks after the warp's l-th query, which keeps global memory out of the loop.
+  const int first = gpu::Block::rank() / gpu::warp_size;
+  const int my_query = first + gpu::Warp::rank() * warps;
+  const float my_norm =
+      my_query < queries ? job.query.norms[y * job.query.pitch + walk.query_x + my_query] : 0;
+  uint64_t my_winner = 0;
+#pragma unroll 3
+  for (int i = first; i < queries; i += warps) {
+    const float query_norm = __shfl_sync(~0U, my_norm, i / warps);
     const float* diagonal = &shared.tile[i][gpu::Warp::rank()];
     float sums[keys_per_lane] = {};
     for (int tap = 0; tap < patch; ++tap, diagonal += tile_keys + 1) {
@@ -166,14 +172,13 @@ __device__ void select(const Nearest& job, const Walk& walk, int32_t y, int patc
 #pragma unroll
     for (int k = 0; k < keys_per_lane; ++k) {
       const float merit = job.merit(sums[k], query_norm, key_norms[k], floor);
-      if (is_finite(merit))
-        mine = greater(
-            mine, Nearest::candidate(Nearest::rank_of(merit), static_cast<int32_t>(positions[k])));
+      const uint32_t rank = is_finite(merit) ? Nearest::rank_of(merit) : 0;
+      mine = greater(mine, Nearest::candidate(rank, static_cast<int32_t>(positions[k])));
     }
-    if (const uint64_t winner = gpu::warp_max(mine); winner != 0 && gpu::Warp::rank() == 0) {
-      gpu::atomic_raise(best + i, winner);
-    }
+    const uint64_t winner = gpu::warp_max(mine);
+    if (i == my_query) my_winner = winner;
   }
+  if (my_winner >> 32 != 0) gpu::atomic_raise(best + my_query, my_winner);
 }
 
 template <bool Folded, bool Distance>

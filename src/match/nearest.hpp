@@ -93,7 +93,12 @@ struct Nearest {
   /// What is maximised, from a patch pair's sum. NaN where the key is no patch, or is not finite.
   template <class Floats>
   HOTLOOP_INLINE Floats merit(Floats sum, float query_norm, Floats key_norm, float floor) const {
+#ifdef __CUDA_ARCH__
+    // Two units in the last place, with none of the exact division's branches.
+    if (metric == Metric::cosine) return __fdividef(sum, query_norm * key_norm + floor);
+#else
     if (metric == Metric::cosine) return sum / (query_norm * key_norm + floor);
+#endif
     return (metric == Metric::l2 ? -sum : sum) + zero_if_finite(key_norm) + zero_if_finite(sum);
   }
 

@@ -1,6 +1,7 @@
-// The output is treated as one flat run of words, the widest that the alignment allows, so warps
-// are full at any dim. A thread reads its ids, then its words, then writes: several loads in flight
-// and two round trips to memory. It moves each row once each way, and is bound by bandwidth.
+// A block copies a tile: as many whole rows as fit, or a piece of one long row. First a thread for
+// each row turns its id into two addresses. Then the tile is one flat run of words, the widest that
+// the alignment allows, so warps are full at any dim; a thread issues all its loads before any
+// store. Each row moves once each way, and bandwidth is the bound.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/launch.cuh"
 #include "rows/gather.hpp"
@@ -9,70 +10,82 @@ namespace hotloop::rows {
 namespace {
 
 constexpr int block_threads = 256;
-// More loads in flight hide more latency, but their registers cost resident warps.
-constexpr int words_per_thread = 4;
-constexpr int tile_words = block_threads * words_per_thread;
+constexpr int most_tile_rows = 2 * block_threads;
 
-// How far, in rows and words, a thread's next word is from its last: spares a division for each.
-struct Walk {
+// More loads in flight hide more latency, but their registers cost resident warps.
+template <class Word>
+constexpr int words_per_thread = lesser<int>(64 / sizeof(Word), 16);
+
+struct Tiling {
   int64_t row_words;
-  int64_t rows;
-  int64_t words;
+  uint32_t pieces;      // Tiles to a row.
+  uint32_t width;       // Words of each row in a tile.
+  uint32_t rows;        // Rows in a tile.
+  uint32_t reciprocal;  // 2^31 / width, rounded up.
+
+  __device__ uint32_t row_of(uint32_t word) const { return __umulhi(2 * word, reciprocal); }
 };
 
 template <class Word>
-__device__ Word filled_with(int byte) {
-  Word word;
-  memset(&word, byte, sizeof word);
-  return word;
-}
+struct Routes {
+  const Word* from[most_tile_rows];  // Null for a row that is filled with `fill` instead.
+  Word* to[most_tile_rows];          // Null for a row that is left alone.
+  std::uint8_t fill[most_tile_rows];
+};
 
 template <class Word>
 __global__ void __launch_bounds__(block_threads)
-    gather_words(const __grid_constant__ Gather job, Walk walk, gpu::FaultReporter faults) {
-  int64_t rows[words_per_thread];
-  int64_t columns[words_per_thread];
-  int64_t ids[words_per_thread];
-  Word words[words_per_thread];
+    gather_tiles(const __grid_constant__ Gather job, Tiling tiling, gpu::FaultReporter faults) {
+  __shared__ Routes<Word> routes;
+  const int64_t first_row = int64_t{blockIdx.x / tiling.pieces} * tiling.rows;
+  const int64_t first_column = int64_t{blockIdx.x % tiling.pieces} * tiling.width;
+  const auto rows = static_cast<uint32_t>(lesser<int64_t>(tiling.rows, job.ids.count - first_row));
 
-  const int64_t first = int64_t{blockIdx.x} * tile_words + threadIdx.x;
-  int64_t row = first / walk.row_words;
-  int64_t column = first - row * walk.row_words;
-#pragma unroll
-  for (int k = 0; k < words_per_thread; ++k) {
-    rows[k] = row;
-    columns[k] = column;
-    ids[k] = row < job.ids.count ? job.ids[row] : -1;
-    const bool wraps = column + walk.words >= walk.row_words;
-    row += walk.rows + (wraps ? 1 : 0);
-    column += walk.words - (wraps ? walk.row_words : 0);
+  for (uint32_t row = threadIdx.x; row < rows; row += block_threads) {
+    const int64_t id = job.ids[first_row + row];
+    const bool bad = id >= job.table_rows;
+    if (bad) faults.report(first_row + row, id, job.table_rows);
+    routes.from[row] = id < 0 || bad ? nullptr : job.table.at<Word>(id) + first_column;
+    routes.to[row] =
+        id < 0 && job.keep_padding ? nullptr : job.out.at<Word>(first_row + row) + first_column;
+    routes.fill[row] = bad && job.floating ? 0xFF : 0;  // All ones is a NaN in every floating type.
   }
+  __syncthreads();
 
+  // Only a tile of one row can be narrower than `width`.
+  const uint32_t count =
+      rows * static_cast<uint32_t>(lesser<int64_t>(tiling.width, tiling.row_words - first_column));
+  Word words[words_per_thread<Word>];
 #pragma unroll
-  for (int k = 0; k < words_per_thread; ++k) {
-    // A bad id's row is all ones, which is a NaN in every floating type.
-    words[k] = filled_with<Word>(ids[k] >= 0 && job.floating ? 0xFF : 0);
-    if (ids[k] >= 0 && ids[k] < job.table_rows && job.row_bytes > 0) {
-      words[k] = job.table.at<Word>(ids[k])[columns[k]];
-    }
+  for (int k = 0; k < words_per_thread<Word>; ++k) {
+    const uint32_t word = k * block_threads + threadIdx.x;
+    const uint32_t row = tiling.row_of(word);
+    const Word* from = word < count ? routes.from[row] : nullptr;
+    if (from != nullptr) words[k] = __ldg(from + (word - row * tiling.width));
   }
-
 #pragma unroll
-  for (int k = 0; k < words_per_thread; ++k) {
-    if (rows[k] >= job.ids.count || (ids[k] < 0 && job.keep_padding)) continue;
-    if (ids[k] >= job.table_rows && columns[k] == 0) faults.report(rows[k], ids[k], job.table_rows);
-    if (job.row_bytes > 0) job.out.at<Word>(rows[k])[columns[k]] = words[k];
+  for (int k = 0; k < words_per_thread<Word>; ++k) {
+    const uint32_t word = k * block_threads + threadIdx.x;
+    const uint32_t row = tiling.row_of(word);
+    if (word >= count || routes.to[row] == nullptr) continue;
+    if (routes.from[row] == nullptr) memset(&words[k], routes.fill[row], sizeof(Word));
+    __stcs(routes.to[row] + (word - row * tiling.width), words[k]);
   }
 }
 
 template <class Word>
 void launch_with(const Cuda& gpu, const Gather& job) {
-  // An empty row still gets a thread, to check its id.
-  const int64_t row_words = greater<int64_t>(job.row_bytes / sizeof(Word), 1);
-  const Walk walk{row_words, block_threads / row_words, block_threads % row_words};
-  gpu::launch(gpu, gather_words<Word>,
-              {ceil_div(job.ids.count * row_words, tile_words), block_threads}, job, walk,
-              gpu::fault_reporter(gpu, gather_site));
+  constexpr int64_t tile_words = int64_t{block_threads} * words_per_thread<Word>;
+  const int64_t row_words = job.row_bytes / int64_t{sizeof(Word)};
+  // An empty row still gets a tile, to check its id.
+  const int64_t width = greater<int64_t>(lesser(row_words, tile_words), 1);
+  const int64_t pieces = greater<int64_t>(ceil_div(row_words, width), 1);
+  const int64_t rows = lesser<int64_t>(tile_words / width, most_tile_rows);
+  const Tiling tiling{row_words, static_cast<uint32_t>(pieces), static_cast<uint32_t>(width),
+                      static_cast<uint32_t>(rows),
+                      static_cast<uint32_t>(ceil_div(int64_t{1} << 31, width))};
+  gpu::launch(gpu, gather_tiles<Word>, {ceil_div(job.ids.count, rows) * pieces, block_threads}, job,
+              tiling, gpu::fault_reporter(gpu, gather_site));
 }
 
 }  // namespace
@@ -81,7 +94,7 @@ void run(const Cuda& gpu, const Gather& job, Arena& arena) {
   if (arena.sizing()) return;
   const uint64_t bits = job.table.address_bits() | job.out.address_bits() | job.row_bytes;
   if (bits % 16 == 0) return launch_with<uint4>(gpu, job);
-  if (bits % 8 == 0) return launch_with<uint64_t>(gpu, job);
+  if (bits % 8 == 0) return launch_with<uint2>(gpu, job);
   if (bits % 4 == 0) return launch_with<uint32_t>(gpu, job);
   if (bits % 2 == 0) return launch_with<std::uint16_t>(gpu, job);
   launch_with<std::uint8_t>(gpu, job);

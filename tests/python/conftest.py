@@ -1,5 +1,6 @@
 """Fixtures that run a test on every kind of array that is available here."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -72,3 +73,9 @@ def random():
 def no_unreported_errors():
     yield
     hotloop.synchronize()
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"{count} x {reason}")

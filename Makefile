@@ -1,0 +1,76 @@
+# make run         the demo; ARGS="info" runs another subcommand
+# make test        the C++ and Python tests; needs no GPU and no PyTorch
+# make test-torch  those, and the PyTorch tests
+# make lint        clang-format, clang-tidy, ruff and mypy
+# make bench       the benchmark; ARGS go to `python -m bench`
+#
+# `run` has an environment of its own, .venv. The others share build/venv and build/dev.
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find cmake include src python -type f -not -path '*/__pycache__/*')
+CPP_TESTS := $(shell find tests/cpp -type f)
+DEV := $(CURDIR)/build/venv/bin
+
+.PHONY: run test test-torch lint bench clean
+.DELETE_ON_ERROR:
+
+# The kernels take longer to compile than all the rest, so they are left out if no GPU can run them.
+RUN_CUDA := $(if $(filter GPU,$(shell nvidia-smi -L 2>/dev/null)),AUTO,OFF)
+
+run: .venv/installed-cuda-$(RUN_CUDA)
+	@.venv/bin/hotloop $(or $(ARGS),demo)
+
+.venv/installed-cuda-%: $(SOURCES) | .venv/bin/pip
+	@echo 'Building hotloop ($(if $(filter OFF,$*),for the CPU: no GPU was found,with CUDA if nvcc is found)); this takes a minute or two.'
+	@rm -f .venv/installed-cuda-*
+	.venv/bin/pip install --quiet -C cmake.define.HOTLOOP_CUDA=$* '.[demo]'
+	@touch $@
+
+.venv/bin/pip:
+	@tools/make_venv.sh '$(PYTHON)' .venv
+
+test: build/dev/installed
+	@tools/run_tests.sh build/dev $(DEV)/python -m 'not torch'
+	@echo 'Skipped the PyTorch tests: make test-torch runs them.'
+
+test-torch: build/dev/installed build/venv/has-torch
+	@tools/run_tests.sh build/dev $(DEV)/python
+
+bench: build/dev/installed build/venv/has-torch
+	$(DEV)/python -m bench $(ARGS)
+
+lint: build/dev/installed build/venv/has-lint
+	$(DEV)/ruff format --check --quiet
+	$(DEV)/ruff check --quiet
+	$(DEV)/mypy
+	PATH='$(DEV)':"$$PATH" $(DEV)/python tools/lint_cpp.py build/dev --jobs $(JOBS)
+
+# One build makes the library, its tests and the Python module.
+build/dev/installed: $(SOURCES) $(CPP_TESTS) build/venv/has-test
+	PATH='$(DEV)':"$$PATH" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) \
+		CMAKE_PREFIX_PATH="$$(tools/find_googletest.sh build/googletest):$$CMAKE_PREFIX_PATH" \
+		$(DEV)/pip install --quiet --no-build-isolation '.[demo]' -C build-dir=build/dev \
+		-C build.targets=all -C cmake.define.HOTLOOP_TESTS=ON \
+		-C cmake.define.HOTLOOP_WERROR=$(if $(CI),ON,OFF) \
+		-C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+	@touch $@
+
+build/venv/has-test build/venv/has-lint: build/venv/has-%: pyproject.toml | build/venv/bin/pip
+	$(DEV)/pip install --quiet --group $*
+	@touch $@
+
+# With no GPU, PyTorch's CPU build saves some gigabytes, if its index can be reached.
+build/venv/has-torch: | build/venv/bin/pip
+	$(DEV)/python -c 'import torch' 2>/dev/null || { [ $(RUN_CUDA) = OFF ] && \
+		$(DEV)/pip install --quiet --retries 0 --timeout 10 --index-url https://download.pytorch.org/whl/cpu torch 2>/dev/null; } || \
+		$(DEV)/pip install --quiet torch
+	@touch $@
+
+build/venv/bin/pip:
+	@tools/make_venv.sh '$(PYTHON)' build/venv $(VENV_FLAGS)
+
+clean:
+	rm -rf .venv build

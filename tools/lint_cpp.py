@@ -1,0 +1,81 @@
+"""Runs clang-format and clang-tidy on every C++ and CUDA file, with a build folder's flags."""
+
+import argparse
+import json
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDERS = ("include", "src", "python", "tests", "examples")
+SUFFIXES = (".cpp", ".hpp", ".cu", ".cuh")
+
+
+def read_flags(build: Path) -> dict[Path, list[str]]:
+    """The flags that change what a file means. A CPU kernel's are from its widest build."""
+    flags = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        words = shlex.split(
+            entry["command"].replace("-isystem ", "-isystem").replace("-isystem=", "-isystem")
+        )
+        kept = [word for word in words[1:] if word.startswith(("-I", "-isystem", "-D", "-m"))]
+        if entry["file"].endswith(".cu"):
+            kept += cuda_flags(build)
+        flags[Path(entry["file"]).resolve()] = kept
+    return flags
+
+
+def cuda_flags(build: Path) -> list[str]:
+    found = re.search(r"CUDAToolkit_BIN_DIR:PATH=(.*)", (build / "CMakeCache.txt").read_text())
+    if found is None:
+        sys.exit(f"{build} has CUDA files but no CUDA toolkit")
+    toolkit = Path(found[1]).parent
+    return [
+        *("-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"),
+        f"--cuda-path={toolkit}",
+        f"-isystem{toolkit}/include/cccl",
+    ]
+
+
+def tidy(file: Path, flags: list[str]) -> str:
+    """What clang-tidy has against a file; empty if nothing."""
+    command = ["clang-tidy", "--quiet", str(file), "--", "-std=c++20", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return (done.stdout + done.stderr or f"{file}: failed\n") if done.returncode else ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--only", default="", help="a regular expression for the paths")
+    arguments = parser.parse_args()
+
+    everything = (path for folder in FOLDERS for path in sorted((ROOT / folder).rglob("*")))
+    files = [f for f in everything if f.suffix in SUFFIXES and re.search(arguments.only, str(f))]
+    if subprocess.run(["clang-format", "--dry-run", "--Werror", *files], check=False).returncode:
+        return 1
+
+    # Headers are checked through the files that include them. Files that this build left out get
+    # the core's flags, unless they need a CUDA that is not there.
+    flags = read_flags(arguments.build)
+    fallback = [*flags[ROOT / "src/core/call.cpp"], f"-I{ROOT}/tests/cpp"]
+    units = [file for file in files if file.suffix in (".cpp", ".cu")]
+    if ROOT / "src/core/no_gpu.cpp" in flags:
+        needing = [f for f in units if f.suffix == ".cu" or '"core/cuda/' in f.read_text()]
+        print(f"Skipped clang-tidy on {len(needing)} files, since this build has no CUDA.")
+        units = [file for file in units if file not in needing]
+
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        findings = [
+            f for f in pool.map(lambda file: tidy(file, flags.get(file, fallback)), units) if f
+        ]
+    print("".join(findings) + f"clang-tidy: {len(units)} files, {len(findings)} with findings")
+    return 1 if findings else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
