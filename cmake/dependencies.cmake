@@ -50,6 +50,7 @@ if(HOTLOOP_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES OFF) # library.cmake passes -gencode itself.
     enable_language(CUDA)
     find_package(CUDAToolkit REQUIRED)
+    file(WRITE ${PROJECT_BINARY_DIR}/cuda_toolkit.txt ${CUDAToolkit_BIN_DIR}/..) # For the linter.
     set(HOTLOOP_CUDA_VERSION ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR})
   elseif(HOTLOOP_CUDA STREQUAL AUTO)
     message(WARNING "hotloop: building for the CPU only, because ${no_cuda}")

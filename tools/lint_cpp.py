@@ -29,10 +29,7 @@ def read_flags(build: Path) -> dict[Path, list[str]]:
 
 
 def cuda_flags(build: Path) -> list[str]:
-    found = re.search(r"CUDAToolkit_BIN_DIR:PATH=(.*)", (build / "CMakeCache.txt").read_text())
-    if found is None:
-        sys.exit(f"{build} has CUDA files but no CUDA toolkit")
-    toolkit = Path(found[1]).parent
+    toolkit = (build / "cuda_toolkit.txt").read_text().strip()
     return [
         *("-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"),
         f"--cuda-path={toolkit}",

@@ -47,6 +47,7 @@ nb::dict describe() {
 }  // namespace
 
 Context context_of(nb::handle call) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks hand out streams as integers.
   return {.stream = reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(call.attr("stream"))),
           .allocate = [call](std::size_t bytes) {
             const nb::gil_scoped_acquire acquire;

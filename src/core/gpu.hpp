@@ -17,7 +17,7 @@ void survey(Info& info);
 class Scope {
  public:
   explicit Scope(int device);
-  ~Scope();
+  ~Scope();  // NOLINT(performance-trivially-destructible): only without CUDA.
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 

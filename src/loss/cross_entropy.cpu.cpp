@@ -33,7 +33,7 @@ Softmax exponentiate(const T* logits, int64_t classes, Scratch scratch) {
     simd::Vec<float> sums{};
     simd::for_each_vector<float>(length, [&](auto at) {
       // Memory would otherwise stand idle through the arithmetic.
-      __builtin_prefetch(block + at.index + simd::prefetch_bytes / sizeof(T));
+      __builtin_prefetch(reinterpret_cast<const char*>(block + at.index) + simd::prefetch_bytes);
       const auto exponentials = simd::exp_nonpositive(at.load(block, -infinity<float>) - max);
       at.store(scratch.exponentials + start, exponentials);
       sums += exponentials;

@@ -58,7 +58,8 @@ class Loader {
     if (rows_left_ > 0) {
       copy<tile_queries>(job_.query, query_, stage.queries);
       copy<tile_keys>(job_.key, key_, stage.keys);
-      if ((done_ += stage_depth) >= depth_) {
+      done_ += stage_depth;
+      if (done_ >= depth_) {
         done_ = 0;
         --rows_left_;
         query_ = next_row(job_.query, query_);

@@ -261,9 +261,9 @@ TEST_P(Sparse, PlansAreIndependentAndCanBeShared) {
   const std::vector plans{matrices[0].analyze(), matrices[1].analyze()};
   const Array x = normal(DType::float64, {6, 30}, 3);
   Trial({device()}).stream();  // Made once, before there are threads.
-  std::vector<std::jthread> threads;
-  for (int thread = 0; thread < 3; ++thread) {
-    threads.emplace_back([&] {
+  std::vector<std::jthread> threads(3);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
       for (const int which : {0, 1, 0, 1}) {
         const Array values = matrices[which].batch(6, 0.1);
         const Scenario scenario = solving(plans[which], values, matrices[which].times(values, x));

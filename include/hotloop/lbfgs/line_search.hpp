@@ -77,7 +77,7 @@ struct LineSearch {
                                          (low.slope / scale) * (high.slope / scale));
       fraction = (root + mean - low.slope) / (2 * root + high.slope - low.slope);
     }
-    if (!(fraction > 0 && fraction < 1)) return T(0.5);
+    if (!(magnitude(fraction - T(0.5)) <= T(0.5))) return T(0.5);
     return lesser(greater(fraction, low.t == 0 ? T(0.02) : T(0.1)), T(0.9));
   }
 };

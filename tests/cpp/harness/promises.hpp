@@ -41,9 +41,11 @@ class OnEachDevice : public testing::TestWithParam<Device> {
 
 std::string device_name(const testing::TestParamInfo<Device>& info);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type's name.
 #define HOTLOOP_TEST_ON_EACH_DEVICE(Suite) \
   using Suite = OnEachDevice;              \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Device::cpu(), Device::cuda()), device_name)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// Matches a callable that throws `Exception` with these words in its message.
 template <class Exception>
