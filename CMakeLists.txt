@@ -4,7 +4,7 @@ project(hotloop VERSION 0.1.0 LANGUAGES CXX)
 set(HOTLOOP_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc works")
 set(HOTLOOP_CUDA_TARGETS "80;90" CACHE STRING "GPUs that get machine code; the rest compile PTX")
 option(HOTLOOP_TESTS "Build the C++ tests" OFF)
-option(HOTLOOP_PYTHON "Build the Python module" ${SKBUILD})
+option(HOTLOOP_PYTHON "Build the Python module" OFF)
 option(HOTLOOP_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -19,9 +19,10 @@ include(cmake/dependencies.cmake)
 include(cmake/library.cmake)
 
 hotloop_sources(
-  HOST core/buffer.cpp core/call.cpp core/dtype.cpp core/fault.cpp core/info.cpp core/isa.cpp
-       core/overlap.cpp core/parallel.cpp core/sort.cpp core/strided.cpp core/view.cpp
-  CUDA core/cuda/device.cpp core/cuda/fault.cpp core/cuda/memory.cpp core/cuda/sort.cu
+  HOST core/buffer.cpp core/call.cpp core/copy.cpp core/dtype.cpp core/fault.cpp core/info.cpp
+       core/isa.cpp core/overlap.cpp core/parallel.cpp core/sort.cpp core/strided.cpp core/view.cpp
+  CUDA core/cuda/copy.cu core/cuda/device.cpp core/cuda/fault.cpp core/cuda/memory.cpp
+       core/cuda/sort.cu
   NO_CUDA core/no_gpu.cpp)
 hotloop_sources(
   HOST rows/gather.cpp rows/scatter_add.cpp
@@ -32,8 +33,9 @@ hotloop_sources(
   CPU loss/cross_entropy.cpu.cpp
   CUDA loss/cross_entropy.cu)
 hotloop_sources(
-  HOST sparse/analyze.cpp sparse/pattern.cpp sparse/matching.cpp sparse/ordering.cpp
-       sparse/symbolic.cpp sparse/plan.cpp sparse/solve.cpp
+  HOST sparse/analyze.cpp sparse/pattern.cpp sparse/matching.cpp sparse/minimum_degree.cpp
+       sparse/ordering.cpp sparse/symbolic.cpp sparse/scheduling.cpp sparse/plan.cpp
+       sparse/solve.cpp sparse/recovery.cpp
   CPU sparse/solve.cpu.cpp
   CUDA sparse/solve.cu)
 hotloop_sources(

@@ -1,21 +1,25 @@
 """plan.solve with its error check: float64, each entry varied by 10% for each system."""
 
+import ctypes
+import os
+import statistics
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.io
 import scipy.sparse
 import torch
-from scipy.sparse.linalg import splu
 
 from bench.harness import Bench, Case, Timings, require
-from hotloop import sparse
+from hotloop import sparse, threads
 
 # Polar Newton Jacobians of the MATPOWER cases, and the batch for each.
 _JACOBIANS = {"jac_case118": 4096, "jac_case1354pegase": 1024, "jac_case9241pegase": 256}
-_SCIPY_SAMPLE = 16
 
 
 def tridiagonal() -> Any:
@@ -37,6 +41,27 @@ def backward_error(matrix: Any, values: torch.Tensor, x: torch.Tensor, rhs: torc
     return float(((residual / norms).abs().amax(1) / scale).max())
 
 
+@cache
+def load_klu() -> ctypes.CDLL | None:
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = f"{folder}/klu.so", Path(__file__).with_name("klu.cpp")
+        command = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-fopenmp"]
+        built = subprocess.run([*command, source, "-lklu", "-o", library], capture_output=True)
+        if built.returncode == 0:
+            return ctypes.CDLL(library)
+    print("KLU is left out: it needs SuiteSparse (libsuitesparse-dev on Debian)")
+    return None
+
+
+def time_klu(klu: ctypes.CDLL, matrix: Any, values: torch.Tensor, rhs: torch.Tensor) -> float:
+    x = rhs.clone()
+    arrays = matrix.indptr.astype("i4"), matrix.indices.astype("i4"), values.numpy(), x.numpy()
+    klu.time_klu.restype = ctypes.c_double
+    seconds = klu.time_klu(matrix.shape[0], *(a.ctypes for a in arrays), len(x), threads())
+    require(backward_error(matrix, values, x, rhs) <= 1e-6, "KLU's answer")
+    return float(seconds)
+
+
 def solve(bench: Bench, load: Callable[[], Any], batch: int) -> Timings:
     matrix = scipy.sparse.csr_array(load())
     plan = sparse.analyze(matrix.indptr, matrix.indices, matrix.data)
@@ -47,20 +72,19 @@ def solve(bench: Bench, load: Callable[[], Any], batch: int) -> Timings:
     require(result.ok.all(), "every system is solved")
     require(backward_error(matrix, values, result.x, rhs) <= 1.01e-12, "backward error")
 
-    def scipy_sample() -> None:
-        for data, side in zip(values.numpy()[:_SCIPY_SAMPLE], rhs.numpy(), strict=False):
-            splu(scipy.sparse.csr_array((data, matrix.indices, matrix.indptr)).tocsc()).solve(side)
-
     peers = {}
-    if not bench.on_gpu:
-        name = f"SciPy splu, scaled from {_SCIPY_SAMPLE} systems"
-        peers[name] = bench.time(scipy_sample) * batch / _SCIPY_SAMPLE
+    if not bench.on_gpu and (klu := load_klu()):
+        peers["KLU"] = statistics.median(time_klu(klu, matrix, values, rhs) for _ in range(5))
     return Timings(bench.time(lambda: plan.solve(values, rhs, out=result.x)), peers)
 
 
 def analyze(bench: Bench, load: Callable[[], Any]) -> Timings:
     matrix = scipy.sparse.csr_array(load())
-    work = partial(sparse.analyze, matrix.indptr, matrix.indices, matrix.data)
+
+    def work() -> sparse.Plan:
+        """For a GPU, this includes scheduling and the upload."""
+        return sparse.analyze(matrix.indptr, matrix.indices, matrix.data).to(str(bench.device))
+
     require(work().solve(matrix.data[None], np.ones((1, matrix.shape[0]))).ok.all(), "the plan")
     return Timings(bench.time(work, waits=True))
 
@@ -71,9 +95,14 @@ def cases(bench: Bench) -> Iterator[Case]:
             f"sparse.solve tridiagonal 100 x {batch}", partial(solve, bench, tridiagonal, batch)
         )
     yield Case("sparse.solve 30 x 30 grid x 1024", partial(solve, bench, five_point_grid, 1024))
+    if bench.on_gpu:
+        yield Case(
+            "sparse.solve tridiagonal 100 x 655360", partial(solve, bench, tridiagonal, 655_360)
+        )
     if bench.matrices is None:
         return
     for name, batch in _JACOBIANS.items():
         load = partial(scipy.io.mmread, bench.matrices / f"{name}.mtx", spmatrix=False)
-        yield Case(f"sparse.solve {name} x {batch}", partial(solve, bench, load, batch))
+        for size in (batch, 10 * batch) if bench.on_gpu else (batch,):
+            yield Case(f"sparse.solve {name} x {size}", partial(solve, bench, load, size))
     yield Case(f"sparse.analyze {name}", partial(analyze, bench, load))

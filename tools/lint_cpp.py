@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ("include", "src", "python", "tests", "examples")
+FOLDERS = ("include", "src", "python", "tests", "examples", "bench")
 SUFFIXES = (".cpp", ".hpp", ".cu", ".cuh")
 
 
@@ -65,6 +65,10 @@ def main() -> int:
         needing = [f for f in units if f.suffix == ".cu" or '"core/cuda/' in f.read_text()]
         print(f"Skipped clang-tidy on {len(needing)} files, since this build has no CUDA.")
         units = [file for file in units if file not in needing]
+
+    if not Path("/usr/include/suitesparse/klu.h").exists():
+        print("Skipped clang-tidy on bench/klu.cpp, since SuiteSparse is not installed.")
+        units = [file for file in units if file.name != "klu.cpp"]
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
         findings = [

@@ -27,8 +27,8 @@ class History {
   History(const View& x0, const View& g0, const HistoryOptions& options = {},
           const Context& context = {});
 
-  /// With s = x - x_prev and y = g - g_prev, stores the pair if it is finite and
-  /// s.y > max(epsilon |s| |y|, min_curvature), and then writes d = -H g, where H starts from
+  /// With s = x - x_prev and y = g - g_prev, stores the pair if s.s, y.y and s.y / y.y are finite
+  /// and s.y > max(epsilon |s| |y|, min_curvature), and then writes d = -H g, where H starts from
   /// (s.y / y.y) I of the newest stored pair. With no pair, or if rounding spoils the direction,
   /// d = -g; so for a finite, nonzero g, d always points downhill. Needs no workspace.
   void step(const View& x, const View& g, const MutableView& d, const Context& context = {});

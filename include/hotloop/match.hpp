@@ -34,9 +34,11 @@ struct NearestOptions {
 ///
 /// The float64 score of the key that is returned is within 5e-6 of the best: absolutely for cosine,
 /// relative to the product of the patch norms for dot, and relative to the best distance for l2.
-/// That holds at any overall scale; values below 1e-30 times a map's largest may count as zero.
-/// Among identical patches, the first in row-major order wins. A score that is not finite never
-/// wins, and a query with no other gets (-1, -1) and NaN.
+/// That holds at any overall scale, within three limits: values below 1e-30 times a map's largest
+/// may count as zero, or for l2 differences below the lesser of that and 1e-9; a distance above
+/// 1e57 counts as infinite; and the score that is stored may overflow float32. Among identical
+/// patches, the first in row-major order wins. A score that is not finite never wins, and a query
+/// with no other gets (-1, -1) and NaN.
 ///
 /// A map may have up to 2^30 positions.
 void nearest(const View& query, const View& key, const MutableView& field, const MutableView& score,

@@ -3,11 +3,17 @@
 // analyze() chooses the pivots once, from sample values. Every system is then factored in that
 // order, with no search, which is what makes a batch fast; and since that order may not suit every
 // system, every answer is checked.
+//
+// Values are float64, float32, complex128 or complex64, and the right-hand sides and x have the
+// same type. `values` is [B, nnz], in the order of the pattern's indices, and `rhs` is [B, n] or
+// [B, k, n]. Either may have a batch of 1, which is broadcast. All strides are free. A system's
+// bits depend neither on its neighbours nor on the size of the batch.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "hotloop/core.hpp"
 
@@ -21,23 +27,41 @@ enum class Status : std::int32_t {
   solved,
   /// Refinement did not get there. x is the best that was seen.
   inaccurate,
-  /// A pivot was zero, or x overflowed: A is singular, or needs other pivots. x is NaN.
+  /// A pivot was zero, or x overflowed. Without recovery, A may only need other pivots. x is NaN.
   singular,
   /// A or r holds NaN or infinity. x is NaN.
   not_finite,
+  /// Left out by SolveOptions::active.
+  skipped,
 };
 
+/// Whether to solve with A, its transpose, or its conjugate transpose.
+enum class Transpose : std::uint8_t { none, plain, conjugate };
+
 struct SolveOptions {
-  double tolerance = 1e-12;
-  int max_refinements = 5;  ///< Only systems that miss the tolerance are refined.
+  Transpose transpose = Transpose::none;
+
+  /// By default 1e-12 in double precision and 1e-5 in single.
+  std::optional<double> tolerance = {};
+
+  /// Only systems that miss the tolerance are refined, and only while they improve.
+  int max_refinements = 5;
+
+  /// Boolean [B]: the systems to solve. The others get x = 0, unless `keep_skipped`.
+  std::optional<View> active = {};
+  bool keep_skipped = false;
+
+  /// Solves the systems that are still inaccurate or singular again, one by one on the host, in
+  /// double precision with partial pivoting. This allocates, and waits for the device.
+  bool recover = false;
 };
 
 /// Where a solve puts its answers. A system's status and error are those of its worst right-hand
-/// side; the error is NaN where x is.
+/// side; the error is NaN where there is no x.
 struct Result {
-  MutableView x;               ///< float64 [B, n] or [B, k, n], following the right-hand sides.
+  MutableView x;               ///< [B, n] or [B, k, n], following the right-hand sides.
   MutableView status;          ///< int32 [B], holding Status values.
-  MutableView backward_error;  ///< float64 [B].
+  MutableView backward_error;  ///< [B], real, in the precision of the values.
 };
 
 struct Stats {
@@ -45,47 +69,85 @@ struct Stats {
   std::int64_t nnz;               ///< Stored entries of A, repeats included.
   std::int64_t fill;              ///< Entries of L and U together.
   std::int64_t operations;        ///< Multiply-adds to factor one system.
-  std::int64_t levels;            ///< Rounds of pivots that must follow one another.
-  std::int64_t bytes_per_system;  ///< Workspace for each system that is being worked on.
+  std::int64_t levels;            ///< The height of the elimination tree.
+  std::int64_t bytes_per_system;  ///< Of one system's factors, in float64.
 };
 
-/// The outcome of analysis. It serves any batch size on any device. Copies share their contents,
+struct AnalyzeOptions {
+  /// int32 or int64 [n]: the columns, in the order to eliminate them. By default an order is chosen
+  /// that keeps both the fill and the elimination tree's height low.
+  std::optional<View> permutation = {};
+};
+
+class Factors;
+
+/// The outcome of analysis. It serves any batch size, type and device. Copies share their contents,
 /// and threads may share one.
 class Plan {
  public:
   const Stats& stats() const;
 
-  /// Uploads the plan, and waits. The first solve on a GPU does this by itself, so it is needed
-  /// only if that solve is being captured.
+  /// Schedules the plan for a GPU, uploads it, and waits. Its first use there does this by itself,
+  /// so it is needed only if that use is being captured.
   const Plan& to(Device device) const;
 
-  /// Factors and solves. `values` is float64 [B, nnz], in the order of the pattern's indices, and
-  /// `rhs` is float64 [B, n] or [B, k, n]. Either may have a batch of 1, which is broadcast. All
-  /// strides are free.
+  /// Factors and solves, keeping nothing.
   void solve(const View& values, const View& rhs, const Result& result,
              const SolveOptions& options = {}, const Context& context = {}) const;
 
-  /// Stops growing with the batch once the device is full.
+  /// Room for the factors of the systems that the device works on at once, and at most about 4 GiB.
+  /// A larger batch goes through it in slices.
   std::size_t solve_workspace(const View& values, const View& rhs, const Result& result,
                               const SolveOptions& options = {}) const;
 
+  /// Factors, and keeps the factors. This allocates. A failure shows in the statuses of a solve.
+  Factors factor(const View& values, const Context& context = {}) const;
+
  private:
   struct State;
+  struct Request;
   explicit Plan(std::shared_ptr<State> state) : state_(std::move(state)) {}
-  friend Plan analyze(const View& indptr, const View& indices, const View& values);
+  friend class Factors;
+  friend Plan analyze(const View&, const View&, const View&, const AnalyzeOptions&);
 
   std::shared_ptr<State> state_;
+};
+
+/// The factors of a batch, with a copy of its values to check answers against. It serves one call
+/// at a time.
+class Factors {
+ public:
+  /// Replaces them, in the same memory, with those of values of the same shape, type and device.
+  /// Needs no workspace.
+  void refactor(const View& values, const Context& context = {});
+
+  void solve(const View& rhs, const Result& result, const SolveOptions& options = {},
+             const Context& context = {}) const;
+
+  std::size_t solve_workspace(const View& rhs, const Result& result,
+                              const SolveOptions& options = {}) const;
+
+ private:
+  friend class Plan;
+  Factors(Plan plan, const View& values);
+
+  Plan plan_;
+  DType dtype_;
+  Dims shape_;
+  Buffer values_;
+  Buffer cells_;
 };
 
 /// Analyses a square CSR pattern. This is host work, and the arrays must be on the CPU.
 ///
 ///   indptr   [n + 1], int32 or int64
 ///   indices  [nnz], int32 or int64; unsorted and repeated columns are fine, and repeats are summed
-///   values   float64 [nnz] or [samples, nnz]: typical values, from which the pivots are chosen
+///   values   [nnz] or [samples, nnz]: typical values, from which the pivots are chosen
 ///
 /// A stored zero is part of the pattern, and zero diagonals are ordinary. A malformed or
-/// structurally singular pattern throws ValueError, naming a row. So does one whose factors would
-/// have more than 2^31 entries.
-Plan analyze(const View& indptr, const View& indices, const View& values);
+/// structurally singular pattern throws ValueError, naming a row. So do more than 2^29 entries, and
+/// factors of more than 2^31.
+Plan analyze(const View& indptr, const View& indices, const View& values,
+             const AnalyzeOptions& options = {});
 
 }  // namespace hotloop::sparse

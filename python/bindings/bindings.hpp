@@ -6,6 +6,7 @@
 #include <nanobind/ndarray.h>
 
 #include <cstdint>
+#include <optional>
 
 #include "hotloop/core.hpp"
 
@@ -18,6 +19,10 @@ struct Array {
   MutableView view;
   nb::ndarray<nb::ro> owner;
 };
+
+inline std::optional<View> view_of(const std::optional<Array>& array) {
+  return array ? std::optional<View>(array->view) : std::nullopt;
+}
 
 /// From hotloop._call.Call: its stream, and its framework's allocator. Needs the GIL; the context
 /// does not.

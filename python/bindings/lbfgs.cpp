@@ -9,10 +9,6 @@
 namespace hotloop::python {
 namespace {
 
-std::optional<View> view_of(const std::optional<Array>& array) {
-  return array ? std::optional<View>(array->view) : std::nullopt;
-}
-
 // `evaluate` is lent the trial points for the length of its call, and returns f and g.
 void minimize(const nb::callable& evaluate, const Array& x0, const std::vector<Array>& outputs,
               int history, double gtol, std::optional<double> ftol, double xtol, int max_iter,

@@ -59,6 +59,8 @@ Context context_of(nb::handle call) {
 
 NB_MODULE(_core, module) {
   using namespace hotloop::python;
+  // A plan that a compiled graph still holds at exit is no leak, and nothing for a user to see.
+  nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   hotloop::set_warning_handler(warn);
 

@@ -43,6 +43,11 @@ class Options:
             )
         return float(value)
 
+    def flag(self, name: str, value: bool) -> bool:
+        if value not in (False, True):
+            raise TypeError(f"{self.operation}: {name} must be True or False, got {value!r}")
+        return bool(value)
+
     def integer(self, name: str, value: int, bits: int = 32) -> int:
         if not isinstance(value, int | numbers.Integral):
             raise TypeError(
@@ -75,7 +80,7 @@ class Call(Options):
             self.framework = framework = framework_of(array)
             self.first = framework.write(array) if written else framework.read(array)
         except (TypeError, ValueError) as error:
-            raise self._about(name, error) from None
+            raise self._about(name, array, error) from None
         self.gpu = self.first.gpu
         self.stream = framework.stream(self.gpu) if self.gpu >= 0 else 0
 
@@ -84,7 +89,7 @@ class Call(Options):
             framework = framework_of(array)
             view = framework.write(array) if written else framework.read(array)
         except (TypeError, ValueError) as error:
-            raise self._about(name, error) from None
+            raise self._about(name, array, error) from None
         if framework.name != self.framework.name and self.gpu >= 0 and view.gpu >= 0:
             # Each framework has its own current stream, and nothing would order the two.
             raise TypeError(
@@ -99,7 +104,7 @@ class Call(Options):
         try:
             return array, self.framework.read(array)
         except ValueError as error:
-            raise self._about("the result", error) from None
+            raise self._about("the result", array, error) from None
 
     def output(self, out: Array | None, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
         """The caller's `out` if there is one, or else a new output; and its view."""
@@ -117,6 +122,7 @@ class Call(Options):
         self._scratch = self.empty((size,), "uint8")[1]
         return self._scratch
 
-    def _about(self, name: str, error: Exception) -> Exception:
+    def _about(self, name: str, array: Array, error: Exception) -> Exception:
         kind: Callable[[str], Exception] = TypeError if isinstance(error, TypeError) else ValueError
-        return kind(f"{self.operation}: cannot use {name}: {error}")
+        dtype = f" ({array.dtype})" if hasattr(array, "dtype") else ""
+        return kind(f"{self.operation}: cannot use {name}{dtype}: {error}")

@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from hotloop._call import Call
 
@@ -47,23 +47,22 @@ def cross_entropy_with_grad(
     /,
 ) -> None: ...
 
+_Outputs: TypeAlias = tuple[Array, Array, Array]
+_Options: TypeAlias = tuple[int, float | None, int, Array | None, bool, bool]
+
+class Factors:
+    def refactor(self, values: Array, call: Call, /) -> None: ...
+    def solve(self, rhs: Array, outputs: _Outputs, options: _Options, call: Call, /) -> None: ...
+
 class Plan:
     def stats(self) -> tuple[int, int, int, int, int, int]: ...
     def upload(self, gpu: int, /) -> None: ...
+    def factor(self, values: Array, call: Call, /) -> Factors: ...
     def solve(
-        self,
-        values: Array,
-        rhs: Array,
-        x: Array,
-        status: Array,
-        error: Array,
-        tolerance: float,
-        max_refinements: int,
-        call: Call,
-        /,
+        self, values: Array, rhs: Array, outputs: _Outputs, options: _Options, call: Call, /
     ) -> None: ...
 
-def analyze(indptr: Array, indices: Array, values: Array, /) -> Plan: ...
+def analyze(indptr: Array, indices: Array, values: Array, permutation: Array | None, /) -> Plan: ...
 
 class History:
     def __init__(

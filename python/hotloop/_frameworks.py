@@ -51,7 +51,7 @@ class NumPy(Framework):
     def read(self, array: Array) -> _core.Array:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError("its mask would be ignored; pass array.filled(...)")
-        array = np.asarray(array)
+        array = np.asarray(array, np.int64 if isinstance(array, list) and not array else None)
         if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
             return _core.import_array(array.view(np.uint16), True)
         return _core.import_array(array, False)

@@ -27,7 +27,7 @@ def to_host(array: Array) -> NDArray[Any]:
 
 def _copy(operation: str, array: Array, framework: Framework, gpu: int) -> Array:
     call = Call(operation, "array", array)
-    source = call.read("array", call.framework.dense(array))
+    source = call.first
     target = framework.empty(gpu, source.shape, source.dtype)
     _core.copy(source, framework.read(target), call)
     return target
@@ -35,7 +35,7 @@ def _copy(operation: str, array: Array, framework: Framework, gpu: int) -> Array
 
 def upload(call: Call, array: NDArray[Any]) -> _core.Array:
     """Host values, as an array of the call's framework and device."""
-    source = NUMPY.read(NUMPY.dense(array))
+    source = NUMPY.read(array)
     view = call.empty(source.shape, source.dtype)[1]
     _core.copy(source, view, call)
     return view

@@ -53,7 +53,8 @@ class History:
 
 class Status(IntEnum):
     converged = 0
-    """A tolerance was met: x is stationary, not necessarily the global minimum."""
+    """A tolerance was met. That finds a local minimum at best; and `ftol` only says that progress
+    has stopped, which variables of very different sizes can bring about early."""
     max_iter = 1
     """The iterations ran out."""
     stalled = 2
@@ -95,7 +96,7 @@ def minimize(
     `fun(x)` gets a fresh [B, n] array of all the rows, in order, and returns (f [B], g [B, n]) of
     the same kind, type and device. If `x0` is [n], `fun` gets [1, n], and the result has no batch
     axis. `bounds` is (lower, upper); each broadcasts to x0, and may be None. Lists and numbers are
-    rounded to x0's type. `fun` is only evaluated inside the bounds.
+    rounded inward to x0's type. `fun` is only evaluated inside the bounds.
 
     A problem has converged when its projected gradient is within `gtol`; or five searches together
     lower f by no more than `ftol` times its size (by default four machine epsilons); or a step
@@ -148,17 +149,44 @@ def _read_bounds(call: Call, bounds: object) -> tuple[_core.Array | None, _core.
             "not a pair for each variable"
         )
 
-    def read(name: str, bound: Array | None) -> _core.Array | None:
-        if bound is None:
-            return None
-        view = call.read(name, bound)
-        plain = isinstance(bound, int | float | list | np.generic)
-        convertible = plain or (isinstance(bound, np.ndarray) and call.gpu < 0)
-        if convertible and np.isrealobj(bound) and call.first.dtype in ("float32", "float64"):
-            return upload(call, np.asarray(bound, call.first.dtype))
-        return view
+    lower, upper = (
+        _on_host(call, name, bound) for name, bound in zip(("lower", "upper"), bounds, strict=True)
+    )
+    lower, upper = _rounded_inward(lower, upper, call.first.dtype)
 
-    return read("lower", bounds[0]), read("upper", bounds[1])
+    def read(name: str, given: Array | None, rounded: Array | None) -> _core.Array | None:
+        if rounded is not None:
+            return upload(call, rounded)
+        return None if given is None else call.read(name, given)
+
+    return read("lower", bounds[0], lower), read("upper", bounds[1], upper)
+
+
+def _on_host(call: Call, name: str, bound: Array | None) -> Array | None:
+    """The bound in float64, if it is to be converted to x0's type and device."""
+    plain = isinstance(bound, int | float | list | np.generic)
+    if not (plain or (isinstance(bound, np.ndarray) and call.gpu < 0)):
+        return None
+    real = not call.read(name, bound).dtype.startswith("complex")
+    return np.asarray(bound, float) if real and call.first.dtype in ("float32", "float64") else None
+
+
+def _rounded_inward(lower: Array | None, upper: Array | None, dtype: str) -> list[Array | None]:
+    """Rounding to nearest could put a bound, and so an evaluation, on the wrong side of a pole."""
+    try:  # Equal ends fix a variable, at the nearest value.
+        fixed = lower is not None and upper is not None and lower == upper
+    except ValueError:  # They do not broadcast, which is reported later, by name.
+        fixed = False
+
+    def toward(bound: Array, sign: float) -> Array:
+        with np.errstate(over="ignore"):
+            nearest = bound.astype(dtype)
+        outside = (sign * nearest < sign * bound) & np.logical_not(fixed)
+        return np.where(outside, np.nextafter(nearest, np.array(sign * np.inf, dtype)), nearest)
+
+    return [
+        None if bound is None else toward(bound, sign) for bound, sign in ((lower, 1), (upper, -1))
+    ]
 
 
 def _read_evaluation(call: Call, returned: object) -> tuple[_core.Array, _core.Array]:

@@ -52,6 +52,9 @@ Packed::Packed(const View& map, const NearestOptions& options)
       radius(options.patch / 2),
       pitch(round_up(greater(width + radius, 1), run_alignment)),
       length(greater(height + radius, 1) * pitch),
+      // A distance that overflows only loses, as it should. Shrinking the map to spare it could
+      // make every other distance vanish beside one no-data value of 3e38.
+      least_scaling(options.metric == Metric::l2 ? -32 : -126),
       // Cosine's 1e-9 is scaled along with the maps, and must stay a float. It outweighs whatever
       // would need more.
       most_scaling(options.metric == Metric::cosine ? 64 : 127) {}

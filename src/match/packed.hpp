@@ -28,8 +28,9 @@ struct Packed {
   int32_t width;
   int32_t radius;
   int32_t pitch;
-  int32_t length;        ///< Positions in one cycle.
-  int32_t most_scaling;  ///< The largest power of two to multiply by.
+  int32_t length;         ///< Positions in one cycle.
+  int32_t least_scaling;  ///< The range of the power of two.
+  int32_t most_scaling;
 
   uint32_t* peak = nullptr;  ///< The bits of the largest finite magnitude.
   float* values = nullptr;   ///< [channels, plane()]
@@ -63,7 +64,8 @@ struct Packed {
 
   HOTLOOP_INLINE float scale() const {
     const int32_t peak_exponent = static_cast<int32_t>(*peak >> 23) - 127;
-    return bits_as<float>((lesser(48 - peak_exponent, most_scaling) + 127) << 23);
+    return bits_as<float>((greater(lesser(48 - peak_exponent, most_scaling), least_scaling) + 127)
+                          << 23);
   }
 
   /// Fills one position of every channel, and its energy.

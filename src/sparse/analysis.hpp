@@ -1,25 +1,31 @@
 // The stages of analysis, in order. Each has a file of its name.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "core/call.hpp"
-#include "sparse/schedule.hpp"
+#include "sparse/program.hpp"
 
 namespace hotloop::sparse {
 
 template <class T>
 using Owned = std::vector<T>;
 
-using HostSchedule = BasicSchedule<Owned>;
+using HostStructure = BasicStructure<Owned>;
+
+template <class Index>
+using HostPrograms = BasicPrograms<Owned, Index>;
+
+inline constexpr int32_t none = -1;
 
 /// A checked CSR pattern, with each row's columns sorted and distinct.
 struct Pattern {
   int32_t n = 0;
-  std::vector<int32_t> row_start;     ///< [n + 1]
-  std::vector<int32_t> columns;       ///< One for each distinct entry.
-  std::vector<int32_t> source_start;  ///< Into `sources`, for each distinct entry and one more.
-  std::vector<int32_t> sources;       ///< [nnz] Positions in the caller's arrays.
+  std::vector<int32_t> row_start;    ///< [n + 1]
+  std::vector<int32_t> columns;      ///< One for each distinct entry.
+  std::vector<int32_t> sources;      ///< Where each first comes in the caller's arrays.
+  std::vector<int32_t> next_repeat;  ///< [nnz] Where each of those comes again, or none.
 };
 
 /// pattern.cpp
@@ -28,30 +34,38 @@ Pattern read_pattern(const Call& call, const View& indptr, const View& indices);
 /// matching.cpp: for each column, the row that holds its pivot.
 std::vector<int32_t> match_pivots(const Call& call, const Pattern& pattern, const View& samples);
 
-/// The neighbours of each vertex. Here: the pattern of A + A', once each row has been
-/// moved to its pivot's column.
+/// The neighbours of each vertex, itself included. Here: the pattern of A + A', once each row has
+/// been moved to its pivot's column.
 struct Graph {
   std::vector<int32_t> start;
   std::vector<int32_t> neighbours;
+
+  int32_t size() const { return static_cast<int32_t>(start.size()) - 1; }
+
+  std::span<const int32_t> around(int32_t vertex) const {
+    return {neighbours.begin() + start[vertex], neighbours.begin() + start[vertex + 1]};
+  }
 };
 
-/// ordering.cpp
+/// minimum_degree.cpp
 Graph pivot_graph(const Pattern& pattern, const std::vector<int32_t>& pivot_row);
+std::vector<int32_t> minimum_degree_order(const Graph& graph);
 
-/// ordering.cpp: the columns in an order of elimination that keeps the fill low.
-std::vector<int32_t> order_for_fill(const Graph& graph);
+/// ordering.cpp: the columns, in the order of elimination that is cheapest to carry out.
+std::vector<int32_t> choose_order(const Graph& graph);
 
 /// symbolic.cpp
-HostSchedule build_schedule(const Call& call, const Pattern& pattern,
-                            const std::vector<int32_t>& pivot_row, const Graph& graph,
-                            const std::vector<int32_t>& order);
+HostStructure build_structure(const Call& call, const Pattern& pattern,
+                              const std::vector<int32_t>& pivot_row, const Graph& graph,
+                              const std::vector<int32_t>& order);
 
-/// The inverse of a permutation.
-inline std::vector<int32_t> inverse(const std::vector<int32_t>& permutation) {
-  std::vector<int32_t> result(permutation.size());
-  for (std::size_t i = 0; i < permutation.size(); ++i)
-    result[permutation[i]] = static_cast<int32_t>(i);
-  return result;
+/// scheduling.cpp, run when a plan first meets a GPU.
+HostPrograms<int32_t> schedule(const HostStructure& structure);
+HostPrograms<std::uint16_t> narrowed(const HostPrograms<int32_t>& programs);
+
+inline std::span<const Link> links_of(const HostStructure& structure, int32_t row) {
+  return {structure.links.begin() + structure.row_start[row],
+          structure.links.begin() + structure.row_start[row + 1]};
 }
 
 }  // namespace hotloop::sparse

@@ -1,15 +1,37 @@
+#include "core/strided.hpp"
 #include "sparse/analysis.hpp"
 #include "sparse/plan.hpp"
 
 namespace hotloop::sparse {
+namespace {
 
-Plan analyze(const View& indptr, const View& indices, const View& values) {
+std::vector<int32_t> read_permutation(Call& call, const View& permutation, int32_t n) {
+  call.reads("permutation", permutation).dtype({DType::int32, DType::int64}).shape({n});
+  const Indices columns(permutation);
+  std::vector<int32_t> order;
+  std::vector<bool> seen(n);
+  for (int32_t i = 0; i < n; ++i) {
+    const int64_t column = columns[i];
+    if (column < 0 || column >= n || seen[column]) {
+      call.fail("permutation must name each of the ", n, " columns once, but permutation[", i,
+                "] is ", column);
+    }
+    seen[column] = true;
+    order.push_back(static_cast<int32_t>(column));
+  }
+  return order;
+}
+
+}  // namespace
+
+Plan analyze(const View& indptr, const View& indices, const View& values,
+             const AnalyzeOptions& options) {
   Call call("sparse.analyze");
   call.reads("indptr", indptr).dtype({DType::int32, DType::int64}).rank(1, "[n + 1]");
   call.reads("indices", indices).dtype({DType::int32, DType::int64}).rank(1, "[nnz]");
   const int64_t nnz = indices.size();
   call.reads("values", values)
-      .dtype({DType::float64})
+      .dtype({DType::float64, DType::float32, DType::complex128, DType::complex64})
       .rank(1, 2, "[nnz] or [samples, nnz]")
       .shape(values.rank() == 1 ? Dims{nnz} : Dims{greater<int64_t>(values.shape[0], 1), nnz});
   if (call.device().is_cuda()) call.fail("the arrays must be on the cpu, got ", call.device());
@@ -17,9 +39,11 @@ Plan analyze(const View& indptr, const View& indices, const View& values) {
   const Pattern pattern = read_pattern(call, indptr, indices);
   const std::vector<int32_t> pivot_row = match_pivots(call, pattern, values);
   const Graph graph = pivot_graph(pattern, pivot_row);
-  const std::vector<int32_t> order = order_for_fill(graph);
+  const std::vector<int32_t> order = options.permutation
+                                         ? read_permutation(call, *options.permutation, pattern.n)
+                                         : choose_order(graph);
   return Plan(
-      std::make_shared<Plan::State>(build_schedule(call, pattern, pivot_row, graph, order)));
+      std::make_shared<Plan::State>(build_structure(call, pattern, pivot_row, graph, order)));
 }
 
 }  // namespace hotloop::sparse

@@ -1,173 +1,236 @@
-// One team's whole job: assemble, factor, solve, check, refine and report.
+// One team's whole job, written once for both back ends: assemble, factor, solve, check, refine and
+// report. The best x so far lives in the output, so a system needs no storage but its cells.
 //
-// The systems of a team take the same steps, but a system that is finished keeps what it has, so
-// its bits never depend on its neighbours. Beyond what lu.hpp lists, a Team supplies:
+// A GPU's team is a block with one system. The CPU's is a thread with a system in each vector lane;
+// those take the same steps, but one that is finished writes no more, so its bits never depend on
+// its neighbours. A Team supplies:
 //
-//   read(array, side, i), write(array, side, i, value)    the caller's arrays, for its systems
-//   once(body)      body() on one member for each system
-//   max(value)      over the members, system by system
-//   any(condition)  over the members and the systems
+//   Scalar, Value                an element of the caller's arrays; one of them for each system
+//   nodes                        the node cells; when factoring, the pairs follow them
+//   each(count, body)            body(i) for each i, shared among the members; then a barrier
+//   each(count, fetch, use)      the same for use(i, fetch(i)), with several fetches in flight
+//   walk(begin, end, fetch, use) that again, on one member alone and with no barrier
+//   value(source)                one of the caller's values
+//   read<T>(array, side, i)      the caller's arrays of T, for its systems
+//   write<T>(array, side, i, value, where)
+//   is_active()                  which of its systems are to be solved
+//   factor(), forward(), backward()    on the cells; factor() includes forward()
+//   max(sizes), any(condition)   over the members; over the systems
 #pragma once
 
-#include "sparse/lu.hpp"
+#include "sparse/number.hpp"
 #include "sparse/solve.hpp"
 
 namespace hotloop::sparse {
 
+/// Infinity norms. The last two have each row divided by its 1-norm in A.
+template <class Real>
+struct Sizes {
+  Real input;  ///< Of A's row norms and r together: only whether it is finite matters.
+  Real x;
+  Real rhs;
+  Real residual;
+};
+
 template <class Team>
 class CheckedSolve {
  public:
+  using T = typename Team::Scalar;
   using Value = typename Team::Value;
-  using Condition = decltype(Value{} < Value{});
+  using Real = RealOf<Value>;
+  using Condition = decltype(Real{} < Real{});
 
   HOTLOOP_INLINE CheckedSolve(const Team& team, const Solve& job)
-      : team_(team), job_(job), schedule_(job.schedule) {}
+      : team_(team), job_(job), n_(job.plan.structure.n) {}
 
   HOTLOOP_INLINE void run() const {
-    Value input_size = assemble();
-    Lu<Team>(team_, schedule_).factor();
+    const Condition active = team_.is_active();
+    const bool factoring_only = job_.task == Solve::Task::factor;
+    bool factored = job_.task == Solve::Task::solve;
+    if (!factored && team_.any(active)) assemble();
 
-    Value error{};
-    Value status = code(Status::solved);
-    for (int64_t side = 0; side < job_.sides; ++side) {
-      const Value rhs_size = load(side);
-      const Verdict verdict = solve(side, rhs_size);
-      team_.each(0, schedule_.n, [&](int32_t i) {
-        team_.write(job_.x, side, schedule_.column_of[i], at(Schedule::best, i));
-        input_size = greater(input_size, size(team_.read(job_.rhs, side, i)));
-      });
-      error = greater(error, verdict.error);
-      status = verdict.solved ? status : code(Status::inaccurate);
+    Real error{};
+    Real status = code(Status::solved);
+    for (int64_t side = 0; (factoring_only || side < job_.sides) && team_.any(active); ++side) {
+      // The first solve is the first refinement of x = 0. A system goes on only while it improves.
+      Verdict best{};
+      Condition wanted = active;
+      for (int pass = 0; pass <= job_.max_refinements && team_.any(wanted); ++pass) {
+        if (!factoring_only) load_residual(side, pass == 0);
+        factored ? team_.forward() : team_.factor();
+        factored = true;
+        if (factoring_only) return;
+        team_.backward();
+        if (pass > 0) team_.each(n_, [&](int32_t i) { unknown(i) += x(side, i); });
+
+        const Verdict trial = judge(side);
+        const Condition solved = trial.status == code(Status::solved);
+        const Condition better =
+            pass == 0 ? wanted : wanted && (solved || trial.error < best.error);
+        team_.each(
+            n_, [&](int32_t i) { return unknown(i); },
+            [&](int32_t i, Value value) {
+              team_.template write<T>(job_.x, side, i, conjugated(value), better);
+            });
+        best = {better ? trial.error : best.error, better ? trial.status : best.status};
+        wanted = better && trial.status == code(Status::inaccurate);
+      }
+      error = greater(error, best.error);
+      status = greater(status, best.status);
     }
-    status = error < infinity<double> ? status : code(Status::singular);
-    status = team_.max(input_size) < infinity<double> ? status : code(Status::not_finite);
-
-    const Condition failed = status > code(Status::inaccurate);
-    if (team_.any(failed)) erase(failed);
-    team_.once([&] {
-      team_.write(job_.status, 0, 0, status);
-      team_.write(job_.backward_error, 0, 0, failed ? every(not_a_number<double>) : error);
-    });
+    report(active, active ? status : code(Status::skipped), error);
   }
 
  private:
-  // A small backward error is not enough: a singular system can get one from a huge x.
-  static constexpr double most_relative_residual = 1e-3;
+  using R = RealOf<T>;
 
   struct Verdict {
-    Value error;  // Infinite if x is not finite.
-    Condition solved;
+    Real error;  // Infinite if x is not finite.
+    Real status;
   };
 
-  HOTLOOP_INLINE static Value every(double value) { return Value{} + value; }
-  HOTLOOP_INLINE static Value code(Status status) { return every(static_cast<int>(status)); }
+  HOTLOOP_INLINE static Real every(R value) { return Real{} + value; }
+  HOTLOOP_INLINE static Real code(Status status) { return every(static_cast<int>(status)); }
 
-  // The absolute value, with NaN counted as infinite so that a maximum cannot lose it.
-  HOTLOOP_INLINE static Value size(Value value) {
-    return lesser(every(infinity<double>), magnitude(value));
+  // NaN counts as infinite, so that a maximum cannot lose it.
+  HOTLOOP_INLINE static void raise(Real& size, Real value) {
+    size = greater(size, lesser(every(infinity<R>), value));
   }
 
-  HOTLOOP_INLINE Value& at(Schedule::Vector vector, int32_t i) const {
-    return team_[schedule_.slot(vector, i)];
+  // A^H x = r is solved as A^T conj(x) = conj(r).
+  HOTLOOP_INLINE Value conjugated(Value value) const {
+    return conjugate_if(job_.transpose == Transpose::conjugate, value);
   }
 
-  // Calls visit(entry, value) along a row of A, with repeated entries summed.
-  template <class Visit>
-  HOTLOOP_INLINE void for_row(int32_t i, Visit visit) const {
-    Value value{};
-    for (int32_t e = schedule_.entry_start[i]; e < schedule_.entry_start[i + 1]; ++e) {
-      const Entry entry = schedule_.entries[e];
-      value += team_.read(job_.values, 0, entry.source);
-      if (entry.slot < 0) continue;
-      visit(entry, value);
-      value = Value{};
+  // The nodes' vector: by pivot, by the caller's equation, and by the caller's unknown.
+  HOTLOOP_INLINE Value& vector(int32_t pivot) const { return team_.nodes[pivot].upper; }
+  HOTLOOP_INLINE Value& equation(int32_t i) const { return vector(job_.equations().pivot_of[i]); }
+  HOTLOOP_INLINE Value& unknown(int32_t i) const { return vector(job_.unknowns().pivot_of[i]); }
+
+  HOTLOOP_INLINE Value rhs(int64_t side, int32_t i) const {
+    return conjugated(team_.template read<T>(job_.rhs, side, i));
+  }
+  HOTLOOP_INLINE Value x(int64_t side, int32_t i) const {
+    return conjugated(team_.template read<T>(job_.x, side, i));
+  }
+
+  // An entry of A, given the value of the first of its repeats.
+  HOTLOOP_INLINE Value with_repeats(int32_t source, Value value) const {
+    const Structure& structure = job_.plan.structure;
+    while (structure.has_repeats && source >= 0 && structure.next_repeat[source] >= 0) {
+      source = structure.next_repeat[source];
+      value += team_.value(source);
     }
+    return value;
   }
 
-  // Puts A into the factors' storage. Returns the largest row norm that this member saw.
-  HOTLOOP_INLINE Value assemble() const {
-    team_.each(0, 2 * schedule_.pairs, [&](int32_t slot) { team_[slot] = Value{}; });
-    Value largest_norm{};
-    team_.each(0, schedule_.n, [&](int32_t i) {
-      Value norm{};
-      for_row(i, [&](Entry entry, Value value) {
-        team_[entry.slot] = value;
-        norm += magnitude(value);
-      });
-      at(Schedule::row_norms, i) = norm;
-      largest_norm = greater(largest_norm, size(norm));
-    });
-    return largest_norm;
+  // Calls visit(a, x) along an equation, where x is `other(pivot)`.
+  template <class Other, class Visit>
+  HOTLOOP_INLINE void along(int32_t i, Other other, Visit visit) const {
+    struct Fetched {
+      int32_t source;
+      Value a;
+      Value x;
+    };
+    const Lines& lines = job_.equations();
+    team_.walk(
+        lines.start[i], lines.start[i + 1],
+        [&](int32_t e) {
+          const Entry entry = lines.entries[e];
+          return Fetched{entry.source, team_.value(entry.source), other(entry.other)};
+        },
+        [&](int32_t, const Fetched& each) { visit(with_repeats(each.source, each.a), each.x); });
   }
 
-  // Starts from x = 0, whose residual is r. Returns the scaled norm of r.
-  HOTLOOP_INLINE Value load(int64_t side) const {
-    Value rhs_size{};
-    team_.each(0, schedule_.n, [&](int32_t i) {
-      const Value r = team_.read(job_.rhs, side, schedule_.row_of[i]);
-      at(Schedule::work, i) = r;
-      at(Schedule::best, i) = Value{};
-      rhs_size = greater(rhs_size, size(r / at(Schedule::row_norms, i)));
-    });
-    return team_.max(rhs_size);
+  HOTLOOP_INLINE void assemble() const {
+    const Structure& structure = job_.plan.structure;
+    team_.each(
+        structure.cells(),
+        [&](int32_t cell) {
+          const Origin origin = structure.origins[cell];
+          return Cell<Value>{origin.lower < 0 ? Value{} : team_.value(origin.lower),
+                             origin.upper < 0 ? Value{} : team_.value(origin.upper)};
+        },
+        [&](int32_t cell, Cell<Value> first) {
+          if (structure.has_repeats) {
+            const Origin origin = structure.origins[cell];
+            first = {with_repeats(origin.lower, first.lower),
+                     with_repeats(origin.upper, first.upper)};
+          }
+          team_.nodes[cell] = first;
+        });
   }
 
-  // Tries best + work as x, and leaves its residual in work.
-  HOTLOOP_INLINE Verdict try_correction(int64_t side, Value rhs_size) const {
-    Value x_size{};
-    team_.each(0, schedule_.n, [&](int32_t i) {
-      at(Schedule::trial, i) = at(Schedule::best, i) + at(Schedule::work, i);
-      x_size = greater(x_size, size(at(Schedule::trial, i)));
+  HOTLOOP_INLINE void load_residual(int64_t side, bool x_is_zero) const {
+    if (x_is_zero) {
+      return team_.each(
+          n_, [&](int32_t i) { return rhs(side, i); },
+          [&](int32_t i, Value value) { equation(i) = value; });
+    }
+    team_.each(n_, [&](int32_t i) {
+      Value residual = rhs(side, i);
+      along(
+          i, [&](int32_t pivot) { return x(side, job_.unknowns().line_of[pivot]); },
+          [&](Value a, Value x) { residual -= a * x; });
+      equation(i) = residual;
     });
-    Value residual_size{};
-    team_.each(0, schedule_.n, [&](int32_t i) {
-      Value residual = team_.read(job_.rhs, side, schedule_.row_of[i]);
-      for_row(i, [&](Entry entry, Value value) {
-        residual -= value * at(Schedule::trial, entry.column);
-      });
-      at(Schedule::work, i) = residual;
-      residual_size = greater(residual_size, size(residual / at(Schedule::row_norms, i)));
+  }
+
+  // How well the nodes' vector solves the system.
+  HOTLOOP_INLINE Verdict judge(int64_t side) const {
+    Sizes<Real> sizes{};
+    team_.each(n_, [&](int32_t i) {
+      Value residual = rhs(side, i);
+      const Real rhs_size = modulus(residual);
+      Real norm{};
+      along(
+          i, [&](int32_t pivot) { return vector(pivot); },
+          [&](Value a, Value x) {
+            residual -= a * x;
+            norm += modulus(a);
+          });
+      const Real scale = 1 / norm;
+      raise(sizes.input, norm + zero_if_finite(rhs_size));
+      raise(sizes.x, modulus(vector(i)));
+      raise(sizes.rhs, rhs_size * scale);
+      raise(sizes.residual, modulus(residual) * scale);
     });
-    x_size = team_.max(x_size);
-    residual_size = team_.max(residual_size);
+    sizes = team_.max(sizes);
 
     // Halved, so that the sum of two finite sizes cannot overflow and make the error look like 0.
-    const Value scale = x_size / 2 + rhs_size / 2;
-    Value error = residual_size == 0 ? Value{} : size(residual_size / scale / 2);
-    error = scale < infinity<double> ? error : every(infinity<double>);
-    return {error, error < infinity<double> && error <= job_.options.tolerance &&
-                       residual_size <= most_relative_residual * rhs_size};
+    const Real half = sizes.x / 2 + sizes.rhs / 2;
+    Real error{};
+    raise(error, (sizes.residual == 0 ? Real{} : sizes.residual / half / 2) + zero_if_finite(half));
+    const Condition solved =
+        error <= R(job_.tolerance) && sizes.residual <= R(most_relative_residual) * sizes.rhs;
+    Real status = solved ? code(Status::solved) : code(Status::inaccurate);
+    status = error < infinity<R> ? status : code(Status::singular);
+    return {error, sizes.input < infinity<R> ? status : code(Status::not_finite)};
   }
 
-  // The first solve is the first refinement of x = 0. A system goes on only while it improves.
-  HOTLOOP_INLINE Verdict solve(int64_t side, Value rhs_size) const {
-    Verdict best{every(infinity<double>), {}};
-    Condition wanted = Value{} == 0;
-    for (int refinements = 0;; ++refinements) {
-      Lu<Team>(team_, schedule_).substitute();
-      const Verdict trial = try_correction(side, rhs_size);
-      const Condition better = wanted && (trial.solved || trial.error < best.error);
-      team_.each(0, schedule_.n, [&](int32_t i) {
-        at(Schedule::best, i) = better ? at(Schedule::trial, i) : at(Schedule::best, i);
-      });
-      best = {better ? trial.error : best.error, better ? trial.solved : best.solved};
-      wanted = better && !trial.solved;
-      if (refinements == job_.options.max_refinements || !team_.any(wanted)) return best;
+  HOTLOOP_INLINE void report(Condition active, Real status, Real error) const {
+    const Condition answered = status <= code(Status::inaccurate);
+    const Condition blanked = job_.keep_skipped ? active && !answered : !answered;
+    Value blank{};
+    if constexpr (is_complex<T>) {
+      blank.re = blank.im = active ? every(not_a_number<R>) : Real{};
+    } else {
+      blank = active ? every(not_a_number<R>) : Real{};
     }
-  }
-
-  HOTLOOP_INLINE void erase(Condition failed) const {
-    for (int64_t side = 0; side < job_.sides; ++side) {
-      team_.each(0, schedule_.n, [&](int32_t i) {
-        team_.write(job_.x, side, i,
-                    failed ? every(not_a_number<double>) : team_.read(job_.x, side, i));
-      });
+    for (int64_t side = 0; side < job_.sides && team_.any(blanked); ++side) {
+      team_.each(n_, [&](int32_t i) { team_.template write<T>(job_.x, side, i, blank, blanked); });
     }
+    team_.each(1, [&](int32_t) {
+      const Condition always = Real{} == 0;
+      team_.template write<Status>(job_.status, 0, 0, status, always);
+      team_.template write<R>(job_.backward_error, 0, 0, answered ? error : every(not_a_number<R>),
+                              always);
+    });
   }
 
   const Team& team_;
   const Solve& job_;
-  const Schedule& schedule_;
+  const int32_t n_;
 };
 
 }  // namespace hotloop::sparse

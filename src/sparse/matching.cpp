@@ -21,9 +21,10 @@ constexpr double cost_of_zero = 1e4;
 constexpr double diagonal_bonus = 0.693;
 
 // Averaged over the samples, so that an entry must be large in all of them.
+template <class T>
 std::vector<double> entry_costs(const Pattern& pattern, const View& samples) {
   const Source values = elements_of(samples);
-  const int64_t nnz = std::ssize(pattern.sources);
+  const int64_t nnz = std::ssize(pattern.next_repeat);
   const int64_t count = samples.rank() == 1 ? 1 : samples.shape[0];
   std::vector<double> costs(pattern.columns.size());
   for (int32_t row = 0; row < pattern.n; ++row) {
@@ -31,12 +32,13 @@ std::vector<double> entry_costs(const Pattern& pattern, const View& samples) {
       double total = 0;
       int64_t finite = 0;
       for (int64_t sample = 0; sample < count; ++sample) {
-        double value = 0;
-        for (int32_t i = pattern.source_start[entry]; i < pattern.source_start[entry + 1]; ++i) {
-          value += *values.at<double>(sample * nnz + pattern.sources[i]);
+        T sum = 0;
+        for (int32_t i = pattern.sources[entry]; i != none; i = pattern.next_repeat[i]) {
+          sum += *values.at<T>(sample * nnz + i);
         }
+        const double value = std::abs(sum);
         if (!std::isfinite(value)) continue;
-        total += value == 0 ? cost_of_zero : -std::log(std::abs(value));
+        total += value == 0 ? cost_of_zero : -std::log(value);
         ++finite;
       }
       costs[entry] = (finite > 0 ? total / static_cast<double>(finite) : cost_of_zero) -
@@ -117,8 +119,6 @@ class Assignment {
   }
 
  private:
-  static constexpr int32_t none = -1;
-
   struct Candidate {
     double distance;
     bool taken;  // Among equals a free column comes first, which ends the search early.
@@ -170,7 +170,10 @@ class Assignment {
 }  // namespace
 
 std::vector<int32_t> match_pivots(const Call& call, const Pattern& pattern, const View& samples) {
-  Assignment assignment(pattern, entry_costs(pattern, samples));
+  std::vector<double> costs;
+  with_dtype<float, double, std::complex<float>, std::complex<double>>(
+      samples.dtype, [&]<class T>(T) { costs = entry_costs<T>(pattern, samples); });
+  Assignment assignment(pattern, std::move(costs));
   for (int32_t row = 0; row < pattern.n; ++row) {
     if (!assignment.is_matched(row) && !assignment.augment(row)) {
       call.fail("the pattern is structurally singular: no column is left to pivot row ", row,

@@ -1,36 +1,140 @@
-// A fill-reducing order, by approximate minimum degree. The only file that sees Eigen.
-#include <Eigen/OrderingMethods>
-#include <Eigen/SparseCore>
+// Chooses the order of elimination.
+//
+// Minimum degree gives little fill but a tall tree, and a GPU pays a barrier for every level: it
+// takes a tridiagonal matrix end to end. Eliminating in rounds, each a set of low-degree vertices
+// no two of which touch, gives a short tree for a little more fill; on that matrix it is cyclic
+// reduction. Each is tried, and the cheapest wins.
+#include <algorithm>
+#include <numeric>
+#include <optional>
 
-#include "sparse/analysis.hpp"
+#include "sparse/elimination.hpp"
 
 namespace hotloop::sparse {
+namespace {
 
-Graph pivot_graph(const Pattern& pattern, const std::vector<int32_t>& pivot_row) {
-  std::vector<Eigen::Triplet<char, int32_t>> edges;
-  for (int32_t vertex = 0; vertex < pattern.n; ++vertex) {
-    const int32_t row = pivot_row[vertex];
-    for (int32_t entry = pattern.row_start[row]; entry < pattern.row_start[row + 1]; ++entry) {
-      edges.emplace_back(vertex, pattern.columns[entry]);
-      edges.emplace_back(pattern.columns[entry], vertex);
-    }
-  }
-  Eigen::SparseMatrix<char, Eigen::ColMajor, int32_t> matrix(pattern.n, pattern.n);
-  matrix.setFromTriplets(edges.begin(), edges.end());
-  return {{matrix.outerIndexPtr(), matrix.outerIndexPtr() + pattern.n + 1},
-          {matrix.innerIndexPtr(), matrix.innerIndexPtr() + matrix.nonZeros()}};
+// What a level and a stored pair cost, in multiply-adds.
+constexpr int64_t level_cost = 400;
+constexpr int64_t pair_cost = 6;
+
+// Rounds work on the filled graph itself, so they take about as long as a factorisation. Past this
+// much arithmetic they are not tried.
+constexpr int64_t most_work_for_rounds = 20'000'000;
+
+// How far above the lowest degree a round reaches. Further gives fewer rounds and more fill.
+struct Reach {
+  double factor;
+  int32_t extra;
+};
+
+constexpr Reach reaches[] = {{1.2, 1}, {1.5, 2}, {2, 3}};
+
+// Nothing if it is more work than rounds are tried for.
+std::optional<int64_t> cost_of(const Graph& graph, const std::vector<int32_t>& order) {
+  const Elimination elimination(graph, order);
+  int64_t work = 0;
+  std::vector<int64_t> below(order.size());
+  const bool modest = elimination.for_each_pair([&](int32_t, int32_t column) {
+    work += pair_cost + 2 * below[column]++ + 1;  // A column of c pairs takes c^2 multiply-adds.
+    return work <= most_work_for_rounds;
+  });
+  if (!modest) return std::nullopt;
+  return work + level_cost * height_of(elimination.parents());
 }
 
-std::vector<int32_t> order_for_fill(const Graph& graph) {
-  const auto n = std::ssize(graph.start) - 1;
-  if (n == 0) return {};
-  using Matrix = Eigen::SparseMatrix<char, Eigen::ColMajor, int32_t>;
-  const std::vector<char> values(graph.neighbours.size());
-  const Matrix matrix = Eigen::Map<const Matrix>(n, n, std::ssize(values), graph.start.data(),
-                                                 graph.neighbours.data(), values.data());
-  Eigen::PermutationMatrix<Eigen::Dynamic, Eigen::Dynamic, int32_t> order;
-  Eigen::AMDOrdering<int32_t>()(matrix.selfadjointView<Eigen::Lower>(), order);
-  return {order.indices().data(), order.indices().data() + n};
+class Rounds {
+ public:
+  explicit Rounds(const Graph& graph)
+      : adjacent_(graph.size()),
+        remaining_(graph.size()),
+        state_(graph.size()),
+        seen_(graph.size()) {
+    std::iota(remaining_.begin(), remaining_.end(), 0);
+    for (const int32_t vertex : remaining_) {
+      adjacent_[vertex].assign(graph.around(vertex).begin(), graph.around(vertex).end());
+      std::erase(adjacent_[vertex], vertex);
+    }
+  }
+
+  /// Gives up once it has done more than `budget` work.
+  std::optional<std::vector<int32_t>> order(Reach reach, int64_t budget) && {
+    while (!remaining_.empty()) {
+      pick(reach);
+      std::erase_if(remaining_, [&](int32_t vertex) { return state_[vertex] == eliminated; });
+      for (const int32_t vertex : remaining_) {
+        if (std::exchange(state_[vertex], open) == touched) absorb(vertex);
+        if (++work_ > budget) return std::nullopt;
+      }
+    }
+    return std::move(order_);
+  }
+
+ private:
+  enum State : std::uint8_t { open, touched, eliminated };
+
+  int32_t degree(int32_t vertex) const { return static_cast<int32_t>(adjacent_[vertex].size()); }
+
+  void pick(Reach reach) {
+    int32_t lowest = largest<int32_t>;
+    for (const int32_t vertex : remaining_) lowest = lesser(lowest, degree(vertex));
+    std::vector<std::pair<int32_t, int32_t>> candidates;
+    for (const int32_t vertex : remaining_) {
+      if (degree(vertex) <= lowest * reach.factor + reach.extra)
+        candidates.emplace_back(degree(vertex), vertex);
+    }
+    std::ranges::sort(candidates);
+    for (const auto& [degree, vertex] : candidates) {
+      if (state_[vertex] != open) continue;
+      state_[vertex] = eliminated;
+      order_.push_back(vertex);
+      for (const int32_t neighbour : adjacent_[vertex]) state_[neighbour] = touched;
+    }
+  }
+
+  // Replaces each eliminated neighbour by that neighbour's neighbours.
+  void absorb(int32_t vertex) {
+    merged_.clear();
+    seen_[vertex] = ++stamp_;
+    const auto add = [&](int32_t other) {
+      ++work_;
+      if (std::exchange(seen_[other], stamp_) != stamp_) merged_.push_back(other);
+    };
+    for (const int32_t neighbour : adjacent_[vertex]) {
+      if (state_[neighbour] == eliminated) {
+        std::ranges::for_each(adjacent_[neighbour], add);
+      } else {
+        add(neighbour);
+      }
+    }
+    adjacent_[vertex] = merged_;
+  }
+
+  std::vector<std::vector<int32_t>> adjacent_;
+  std::vector<int32_t> remaining_;
+  std::vector<State> state_;
+  std::vector<int32_t> seen_;
+  std::vector<int32_t> merged_;
+  std::vector<int32_t> order_;
+  int32_t stamp_ = 0;
+  int64_t work_ = 0;
+};
+
+}  // namespace
+
+std::vector<int32_t> choose_order(const Graph& graph) {
+  std::vector<int32_t> best = minimum_degree_order(graph);
+  const std::optional<int64_t> first_cost = cost_of(graph, best);
+  if (!first_cost) return best;
+  int64_t least_cost = *first_cost;
+  for (const Reach reach : reaches) {
+    auto order = Rounds(graph).order(reach, 8 * lesser(least_cost, most_work_for_rounds));
+    if (!order) continue;
+    if (const std::optional<int64_t> cost = cost_of(graph, *order); cost && *cost < least_cost) {
+      least_cost = *cost;
+      best = std::move(*order);
+    }
+  }
+  return best;
 }
 
 }  // namespace hotloop::sparse

@@ -1,6 +1,5 @@
 // Checks the caller's CSR arrays, and sorts and merges each row's columns.
 #include <algorithm>
-#include <numeric>
 
 #include "core/strided.hpp"
 #include "sparse/analysis.hpp"
@@ -38,28 +37,28 @@ Pattern read_pattern(const Call& call, const View& indptr, const View& indices) 
 
   Pattern pattern;
   pattern.n = static_cast<int32_t>(starts.count - 1);
-  pattern.sources.resize(columns.count);
-  std::iota(pattern.sources.begin(), pattern.sources.end(), 0);
+  pattern.next_repeat.resize(columns.count, none);
   pattern.row_start.push_back(0);
+  std::vector<std::pair<int64_t, int32_t>> stored;  // A row's columns, each with its position.
   for (int32_t row = 0; row < pattern.n; ++row) {
-    const auto begin = static_cast<int32_t>(starts[row]);
-    const auto end = static_cast<int32_t>(starts[row + 1]);
-    std::sort(
-        pattern.sources.begin() + begin, pattern.sources.begin() + end,
-        [&](int32_t a, int32_t b) { return std::pair(columns[a], a) < std::pair(columns[b], b); });
-    for (int32_t i = begin; i < end; ++i) {
-      const int64_t column = columns[pattern.sources[i]];
+    stored.clear();
+    for (int64_t i = starts[row]; i < starts[row + 1]; ++i) stored.emplace_back(columns[i], i);
+    std::ranges::sort(stored);
+    for (std::size_t i = 0; i < stored.size(); ++i) {
+      const auto [column, source] = stored[i];
       if (column < 0 || column >= pattern.n) {
-        call.fail("row ", row, " has column ", column, " at indices[", pattern.sources[i],
+        call.fail("row ", row, " has column ", column, " at indices[", source,
                   "], but the matrix is ", pattern.n, " by ", pattern.n);
       }
-      if (i > begin && column == pattern.columns.back()) continue;
-      pattern.columns.push_back(static_cast<int32_t>(column));
-      pattern.source_start.push_back(i);
+      if (i > 0 && column == stored[i - 1].first) {
+        pattern.next_repeat[stored[i - 1].second] = source;
+      } else {
+        pattern.columns.push_back(static_cast<int32_t>(column));
+        pattern.sources.push_back(source);
+      }
     }
     pattern.row_start.push_back(static_cast<int32_t>(pattern.columns.size()));
   }
-  pattern.source_start.push_back(static_cast<int32_t>(columns.count));
   return pattern;
 }
 

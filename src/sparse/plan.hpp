@@ -1,4 +1,4 @@
-// A plan's contents: the schedule, and its copy on each GPU that has asked for one.
+// A plan's contents: the structure, and its copy on each GPU that has asked for one.
 #pragma once
 
 #include <map>
@@ -10,18 +10,19 @@
 namespace hotloop::sparse {
 
 struct Plan::State {
-  explicit State(HostSchedule schedule);
+  explicit State(HostStructure structure);
 
-  /// The schedule with its arrays on a device. The first time on a GPU, it uploads them and waits.
-  Schedule on_device(Device device, Stream stream);
+  /// The plan with its arrays on a device. The first time on a GPU, it schedules, uploads and
+  /// waits. The CPU needs no programs.
+  Uploaded on_device(Device device, Stream stream);
 
-  const HostSchedule host;
+  const HostStructure host;
   const Stats stats;
 
  private:
   struct Upload {
     Buffer memory;
-    Schedule schedule;
+    Uploaded plan;
   };
 
   std::mutex mutex_;

@@ -1,69 +1,155 @@
+// The fronts of Plan::solve and of Factors.
 #include "sparse/solve.hpp"
 
 #include "sparse/plan.hpp"
+#include "sparse/recovery.hpp"
 
 namespace hotloop::sparse {
 namespace {
 
-constexpr const char* operation = "sparse.Plan.solve";
-
-template <class T, class Void>
-Batched<T> batched(const BasicView<Void>& view) {
-  return {.data = static_cast<T*>(view.data),
+Batched batched(const View& view) {
+  return {.data = const_cast<void*>(view.data),
           .system_stride = view.shape[0] == 1 ? 0 : view.strides[0],
           .side_stride = view.rank() == 3 ? view.strides[1] : 0,
           .stride = view.strides.back()};
 }
 
-// The job, all but its schedule.
-Solve check(Call& call, const Stats& stats, const View& values, const View& rhs,
-            const Result& result, const SolveOptions& options) {
-  call.reads("values", values)
-      .dtype({DType::float64})
+void check_values(Call& call, const char* name, const Stats& stats, const View& values) {
+  call.reads(name, values)
+      .dtype({DType::float64, DType::float32, DType::complex128, DType::complex64})
       .rank(2, "[batch, nnz]")
       .shape({values.shape[0], stats.nnz});
+}
+
+// The job, all but its plan. The values have been checked.
+Solve check_solve(Call& call, const Stats& stats, const View& values, const View& rhs,
+                  const Result& result, const SolveOptions& options) {
   const Argument& sides =
-      call.reads("rhs", rhs).dtype({DType::float64}).rank(2, 3, "[batch, n] or [batch, k, n]");
+      call.reads("rhs", rhs).dtype({values.dtype}).rank(2, 3, "[batch, n] or [batch, k, n]");
   const int64_t systems = values.shape[0] == 1 ? rhs.shape[0] : values.shape[0];
   Dims shape = rhs.shape;
   shape[rhs.rank() - 1] = stats.n;
   if (shape[0] != 1) shape[0] = systems;
   sides.shape(shape);
   shape[0] = systems;
-  call.writes("x", result.x).dtype({DType::float64}).shape(shape);
+  if (options.active)
+    call.reads("active", *options.active).dtype({DType::boolean}).shape({systems});
+
+  const bool single = values.dtype == DType::float32 || values.dtype == DType::complex64;
+  call.writes("x", result.x).dtype({values.dtype}).shape(shape);
   call.writes("status", result.status).dtype({DType::int32}).shape({systems});
-  call.writes("backward_error", result.backward_error).dtype({DType::float64}).shape({systems});
-  if (!(options.tolerance >= 0)) call.fail("tolerance must be 0 or more, got ", options.tolerance);
-  if (options.max_refinements < 0) {
+  call.writes("backward_error", result.backward_error)
+      .dtype({single ? DType::float32 : DType::float64})
+      .shape({systems});
+  const double tolerance = options.tolerance.value_or(single ? 1e-5 : 1e-12);
+  if (!(tolerance >= 0)) call.fail("tolerance must be 0 or more, got ", tolerance);
+  if (options.max_refinements < 0)
     call.fail("max_refinements must be 0 or more, got ", options.max_refinements);
-  }
-  return {.schedule = {},
+
+  return {.dtype = values.dtype,
           .systems = systems,
+          .values = batched(values),
           .sides = rhs.rank() == 3 ? rhs.shape[1] : 1,
-          .values = batched<const double>(values),
-          .rhs = batched<const double>(rhs),
-          .x = batched<double>(result.x),
-          .status = batched<Status>(result.status),
-          .backward_error = batched<double>(result.backward_error),
-          .options = options};
+          .rhs = batched(rhs),
+          .active = options.active ? batched(*options.active) : Batched{},
+          .x = batched(result.x),
+          .status = batched(result.status),
+          .backward_error = batched(result.backward_error),
+          .transpose = options.transpose,
+          .tolerance = tolerance,
+          .max_refinements = options.max_refinements,
+          .keep_skipped = options.keep_skipped};
 }
 
 }  // namespace
 
+// One checked solve, from fresh values or from kept factors.
+struct Plan::Request {
+  State& state;
+  Call call;
+  View values;
+  Solve job;
+
+  Request(const Plan& plan, const View& values, const View& rhs, const Result& result,
+          const SolveOptions& options, const Buffer* kept = nullptr)
+      : state(*plan.state_),
+        call(kept != nullptr ? "sparse.Factors.solve" : "sparse.Plan.solve"),
+        values(values) {
+    check_values(call, kept != nullptr ? "the factored values" : "values", state.stats, values);
+    job = check_solve(call, state.stats, values, rhs, result, options);
+    if (kept == nullptr) return;
+    job.task = Solve::Task::solve;
+    job.kept = kept->data();
+    job.kept_systems = values.shape[0];
+  }
+
+  std::size_t workspace_bytes() {
+    job.plan = state.on_device(Device::cpu(), nullptr);  // Sizing needs only the counts.
+    return call.workspace_bytes(job);
+  }
+
+  void run(const View& rhs, const Result& result, bool recovering, const Context& context) {
+    if (recovering) call.refuse_capture(context.stream);
+    job.plan = state.on_device(call.device(), context.stream);
+    call.run(context, job);
+    if (recovering) recover(state.host, job, values, rhs, result, context.stream);
+  }
+};
+
 void Plan::solve(const View& values, const View& rhs, const Result& result,
                  const SolveOptions& options, const Context& context) const {
-  Call call(operation);
-  Solve job = check(call, stats(), values, rhs, result, options);
-  job.schedule = state_->on_device(call.device(), context.stream);
-  call.run(context, job);
+  Request(*this, values, rhs, result, options).run(rhs, result, options.recover, context);
 }
 
 std::size_t Plan::solve_workspace(const View& values, const View& rhs, const Result& result,
                                   const SolveOptions& options) const {
-  Call call(operation);
-  Solve job = check(call, stats(), values, rhs, result, options);
-  job.schedule = state_->on_device(Device::cpu(), nullptr);  // Sizing follows no pointer.
-  return call.workspace_bytes(job);
+  return Request(*this, values, rhs, result, options).workspace_bytes();
+}
+
+Factors Plan::factor(const View& values, const Context& context) const {
+  Factors factors(*this, values);
+  factors.refactor(values, context);
+  return factors;
+}
+
+Factors::Factors(Plan plan, const View& values)
+    : plan_(std::move(plan)), dtype_(values.dtype), shape_(values.shape) {
+  Call call("sparse.Plan.factor");
+  check_values(call, "values", plan_.stats(), values);
+  const Solve job{.plan = plan_.state_->on_device(Device::cpu(), nullptr),
+                  .dtype = dtype_,
+                  .systems = shape_[0]};
+  cells_ = Buffer(values.device, call.workspace_bytes(KeptSize{job}));
+  values_ = Buffer(values.device, values.size() * size_of(dtype_));
+}
+
+void Factors::refactor(const View& values, const Context& context) {
+  Call call("sparse.Factors.refactor");
+  call.reads("values", values).dtype({dtype_}).shape(shape_);
+  if (values.device != values_.device()) {
+    call.fail("values is on ", values.device, " but the factors are on ", values_.device());
+  }
+  const MutableView own = values_.view(dtype_, shape_);
+  call.run(context, Solve{.task = Solve::Task::factor,
+                          .plan = plan_.state_->on_device(call.device(), context.stream),
+                          .dtype = dtype_,
+                          .systems = shape_[0],
+                          .values = batched(values),
+                          .kept = cells_.data(),
+                          .kept_systems = shape_[0]});
+  copy(values, own, context.stream);
+}
+
+void Factors::solve(const View& rhs, const Result& result, const SolveOptions& options,
+                    const Context& context) const {
+  Plan::Request(plan_, values_.view(dtype_, shape_), rhs, result, options, &cells_)
+      .run(rhs, result, options.recover, context);
+}
+
+std::size_t Factors::solve_workspace(const View& rhs, const Result& result,
+                                     const SolveOptions& options) const {
+  return Plan::Request(plan_, values_.view(dtype_, shape_), rhs, result, options, &cells_)
+      .workspace_bytes();
 }
 
 }  // namespace hotloop::sparse

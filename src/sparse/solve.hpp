@@ -1,40 +1,78 @@
-// A batch of solves, as the back ends see it.
+// A batch of systems, as the back ends see it.
 #pragma once
 
 #include "core/arena.hpp"
 #include "core/backend.hpp"
 #include "hotloop/sparse.hpp"
-#include "sparse/schedule.hpp"
+#include "sparse/program.hpp"
 
 namespace hotloop::sparse {
 
-/// A [systems, sides, length] array with any strides; a stride of 0 broadcasts.
-template <class T>
+/// A [systems, sides, length] array with any strides, in elements; a stride of 0 broadcasts.
 struct Batched {
-  T* data;
-  int64_t system_stride;
-  int64_t side_stride;
-  int64_t stride;
+  void* data = nullptr;
+  int64_t system_stride = 0;
+  int64_t side_stride = 0;
+  int64_t stride = 0;
 
-  HOTLOOP_INLINE T& operator()(int64_t system, int64_t side = 0, int64_t i = 0) const {
-    return data[system * system_stride + side * side_stride + i * stride];
+  template <class T>
+  HOTLOOP_INLINE T& at(int64_t system, int64_t side = 0, int64_t i = 0) const {
+    return static_cast<T*>(data)[system * system_stride + side * side_stride + i * stride];
   }
 };
 
+/// A small backward error is not enough for `solved`: a singular system can get one from a huge x.
+inline constexpr double most_relative_residual = 1e-3;
+
 struct Solve {
-  Schedule schedule;
-  int64_t systems;
-  int64_t sides;  ///< Right-hand sides for each system.
-  Batched<const double> values;
-  Batched<const double> rhs;
-  Batched<double> x;
-  Batched<Status> status;
-  Batched<double> backward_error;
-  SolveOptions options;
+  enum class Task : std::uint8_t { factor_and_solve, factor, solve };
+
+  Task task = Task::factor_and_solve;
+  Uploaded plan = {};
+  DType dtype = {};
+  int64_t systems = 0;
+  Batched values = {};
+
+  /// The memory of a Factors, which each back end lays out as it likes.
+  void* kept = nullptr;
+  int64_t kept_systems = 0;  ///< 1 if they are broadcast.
+
+  int64_t sides = 0;  ///< Right-hand sides for each system.
+  Batched rhs = {};
+  Batched active = {};
+  Batched x = {};
+  Batched status = {};
+  Batched backward_error = {};
+  Transpose transpose = Transpose::none;
+  double tolerance = 0;
+  int max_refinements = 0;
+  bool keep_skipped = false;
+
+  HOTLOOP_INLINE bool transposed() const { return transpose != Transpose::none; }
+
+  /// The lines of A that are the equations, and those that are the unknowns.
+  HOTLOOP_INLINE const Lines& equations() const {
+    return transposed() ? plan.structure.columns : plan.structure.rows;
+  }
+  HOTLOOP_INLINE const Lines& unknowns() const {
+    return transposed() ? plan.structure.rows : plan.structure.columns;
+  }
 };
+
+/// Fewer systems are worked on at once if their factors would pass this.
+inline constexpr int64_t most_workspace_bytes = int64_t{4} << 30;
 
 template <Isa isa>
 void run(Cpu<isa> cpu, const Solve& job, Arena& arena);
 void run(const Cuda& gpu, const Solve& job, Arena& arena);
+
+/// Takes from the arena what a Factors must keep for the job's batch.
+struct KeptSize {
+  const Solve& job;
+};
+
+template <Isa isa>
+void run(Cpu<isa> cpu, const KeptSize& size, Arena& arena);
+void run(const Cuda& gpu, const KeptSize& size, Arena& arena);
 
 }  // namespace hotloop::sparse

@@ -137,6 +137,31 @@ TEST_P(Memory, ARequestTooLargeFailsWithItsSizeAndSpoilsNothing) {
   EXPECT_THAT([&] { buffer.view(DType::float32, {6}); }, throws<ValueError>("does not fit"));
 }
 
+TEST_P(Memory, CopiesFollowStrides) {
+  for (const DType dtype : {DType::bfloat16, DType::float64}) {
+    const Array values = normal(dtype, {3, 4, 5}, 1);
+    const Scenario within = [&](Trial& trial) {
+      const View from = trial.input(values, Strides::any);
+      const MutableView to = trial.output(dtype, values.shape, Strides::any);
+      trial.run([&](const Context& context) { copy(from, to, context.stream); });
+    };
+    const Scenario through_the_host = [&](Trial& trial) {
+      const View from = trial.input(values, Strides::any);
+      const MutableView to = trial.output(dtype, values.shape, Strides::any);
+      Array memory(dtype, values.shape);
+      const MutableView transposed(memory.bytes.data(), dtype, values.shape, {1, 3, 12});
+      trial.run_waiting(0, [&](const Context& context) {
+        copy(from, transposed, context.stream);
+        copy(transposed, to, context.stream);
+      });
+    };
+    for (const Scenario& scenario : {within, through_the_host}) {
+      hold_to_promises(device(), scenario,
+                       [&](const Outputs& out) { EXPECT_TRUE(out[0] == values); });
+    }
+  }
+}
+
 TEST_P(Memory, TheCallersAllocatorIsAskedOnce) {
   run_once({device()}, [](Trial& trial) {
     const MutableView table = trial.in_place(normal(DType::float32, {4, 4}, 1));

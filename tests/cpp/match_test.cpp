@@ -80,7 +80,9 @@ class Judge {
       Score& best = best_.emplace_back(Score{-sign * infinity<double>, 0});
       for (const Patch& other : keys_) {
         const Score score = score_of(patch, other, options);
-        if (std::isfinite(score.value) && sign * score.value > sign * best.value) best = score;
+        const bool finite =
+            options.metric == Metric::l2 ? score.value < 1e57 : std::isfinite(score.value);
+        if (finite && sign * score.value > sign * best.value) best = score;
       }
     }
   }
@@ -189,11 +191,17 @@ TEST_P(Nearest, TellsApartLargeValuesThatDifferALittle) {
 }
 
 TEST_P(Nearest, IsExactAtAnyScale) {
-  for (const double query_scale : {1e-36, 1e-5, 1e30}) {
+  for (const double query_scale : {1e-36, 1e-5, 1e25, 1e32}) {
     for (const double key_scale : {1e-25, 1e-5, 1e36}) {
       expect_exact(device(), noise({4, 4, 5}, 1, query_scale), noise({4, 6, 5}, 2, key_scale));
     }
   }
+}
+
+TEST_P(Nearest, IsNotBlindedByANoDataValue) {
+  Array key = noise({3, 12, 12}, 1);
+  key.set(143, -largest<float>);
+  expect_exact(device(), noise({3, 6, 6}, 2), key);
 }
 
 TEST_P(Nearest, PassesOverWhatIsNotFinite) {

@@ -1,119 +1,10 @@
-#include "hotloop/sparse.hpp"
-
-#include <cmath>
-#include <numeric>
 #include <thread>
 
 #include "core/text.hpp"
-#include "harness/promises.hpp"
+#include "sparse_matrices.hpp"
 
 namespace hotloop::test {
 namespace {
-
-using sparse::Status;
-
-struct Matrix {
-  std::vector<int32_t> indptr{0};
-  std::vector<int32_t> indices;
-  std::vector<double> values;
-
-  int64_t n() const { return std::ssize(indptr) - 1; }
-  int64_t nnz() const { return std::ssize(indices); }
-  void end_row() { indptr.push_back(static_cast<int32_t>(nnz())); }
-
-  void add(int column, double value) {
-    indices.push_back(column);
-    values.push_back(value);
-  }
-
-  sparse::Plan analyze() const {
-    return sparse::analyze({indptr.data(), {n() + 1}}, {indices.data(), {nnz()}},
-                           {values.data(), {nnz()}});
-  }
-
-  /// Copies of the values, each entry varied by up to this share.
-  Array batch(int64_t systems, double variation) const {
-    std::mt19937 random(5);
-    std::uniform_real_distribution<double> change(-1, 1);
-    return generate(DType::float64, {systems, nnz()}, [&](int64_t i) {
-      return values[i % nnz()] * (variation == 0 ? 1 : 1 + variation * change(random));
-    });
-  }
-
-  /// A_b x for each system b and each of its vectors x.
-  Array times(const Array& batch, const Array& x) const {
-    const int64_t per_system = x.size() / greater<int64_t>(x.shape[0], 1);
-    return generate(DType::float64, x.shape, [&](int64_t i) {
-      const int64_t start = batch.shape[0] == 1 ? 0 : i / per_system * nnz();
-      double sum = 0;
-      for (int32_t e = indptr[i % n()]; e < indptr[i % n() + 1]; ++e)
-        sum += batch[start + e] * x[i - i % n() + indices[e]];
-      return sum;
-    });
-  }
-};
-
-Matrix dense(const std::vector<std::vector<double>>& rows) {
-  Matrix matrix;
-  for (const auto& row : rows) {
-    for (int column = 0; const double value : row) matrix.add(column++, value);
-    matrix.end_row();
-  }
-  return matrix;
-}
-
-// A five-point grid; with one row, it is the tridiagonal matrix of the founding case.
-Matrix grid(int height, int width) {
-  Matrix matrix;
-  for (int i = 0; i < height * width; ++i) {
-    if (i >= width) matrix.add(i - width, 1);
-    if (i % width > 0) matrix.add(i - 1, 1);
-    matrix.add(i, 5);
-    if (i % width < width - 1) matrix.add(i + 1, 1);
-    if (i + width < height * width) matrix.add(i + width, 1);
-    matrix.end_row();
-  }
-  return matrix;
-}
-
-// Well conditioned once its rows are scaled and reordered, but with no diagonal to speak of, rows
-// of very different sizes, unsorted columns, repeats and stored zeros.
-Matrix scrambled(int n, int per_row) {
-  std::mt19937 random(n);
-  std::vector<int> pivots(n);
-  std::iota(pivots.begin(), pivots.end(), 0);
-  std::ranges::shuffle(pivots, random);
-  Matrix matrix;
-  for (const int pivot : pivots) {
-    const double scale = std::pow(10, std::uniform_real_distribution<double>(-8, 8)(random));
-    matrix.add(pivot, 1.5 * per_row * scale);
-    for (int k = 0; k < per_row; ++k) {
-      matrix.add(static_cast<int>(random() % n),
-                 k == 0 ? 0 : scale * std::uniform_real_distribution<double>(-1, 1)(random));
-    }
-    matrix.add(pivot, 0.5 * per_row * scale);
-    matrix.end_row();
-  }
-  return matrix;
-}
-
-// The outputs are x, the statuses and the backward errors.
-Scenario solving(const sparse::Plan& plan, const Array& values, const Array& rhs,
-                 const sparse::SolveOptions& options = {}) {
-  return [=](Trial& trial) {
-    Dims shape = rhs.shape;
-    shape[0] = values.shape[0] == 1 ? shape[0] : values.shape[0];
-    const View a = trial.input(values, Strides::any);
-    const View r = trial.input(rhs, Strides::any);
-    const sparse::Result result{trial.output(DType::float64, shape, Strides::any),
-                                trial.output(DType::int32, {shape[0]}, Strides::any),
-                                trial.output(DType::float64, {shape[0]}, Strides::any)};
-    trial.run(plan.solve_workspace(a, r, result),
-              [&](const Context& context) { plan.solve(a, r, result, options, context); });
-  };
-}
-
-Status status_of(const Outputs& out, int64_t system = 0) { return out[1].as<Status>()[system]; }
 
 void expect_solution(const Outputs& out, const Array& x, double tolerance) {
   ASSERT_EQ(out[0].shape, x.shape);
@@ -185,13 +76,44 @@ TEST_P(Sparse, SolvesSeveralRightHandSides) {
 TEST_P(Sparse, SolvesHeavyFillPastTheListsOfTerms) {
   const Matrix matrix = scrambled(700, 8);
   const sparse::Plan plan = matrix.analyze();
-  ASSERT_GT(plan.stats().operations / 2, 2 * ((1 << 20) + 8 * plan.stats().fill));
+  ASSERT_GT(plan.stats().operations / 2, 2 * ((1 << 21) + 3 * plan.stats().fill));
   const Array values = matrix.batch(5, 0.1);
   const Array x = normal(DType::float64, {5, 700}, 3);
   // With no refinement to hide a wrong factor.
   expect_solution(run_once({device(), 0xFF},
                            solving(plan, values, matrix.times(values, x), {.max_refinements = 0})),
                   x, 1e-12);
+}
+
+TEST_P(Sparse, SolvesALargeGridInBoundedMemory) {
+  const Matrix matrix = grid(200, 200);
+  const sparse::Plan plan = matrix.analyze();
+  const Array values = matrix.batch(2, 0.1);
+  const Array x = normal(DType::float64, {2, 40000}, 3);
+  EXPECT_LT(plan.stats().bytes_per_system, 24 << 20);
+  expect_solution(run_once({device()}, solving(plan, values, matrix.times(values, x))), x, 1e-12);
+}
+
+TEST_P(Sparse, SolvesAMatrixWithADenseRowAndColumn) {
+  Matrix arrow;
+  for (int i = 0; i < 600; ++i) arrow.add(i, i == 0 ? 900 : 1);
+  arrow.end_row();
+  for (int i = 1; i < 600; ++i) {
+    arrow.add(0, 1);
+    arrow.add(i, 4);
+    arrow.end_row();
+  }
+  EXPECT_EQ(arrow.analyze().stats().fill, arrow.nnz());
+  expect_solves(device(), arrow, {3, 600});
+}
+
+TEST_P(Sparse, TakesMoreLargeSystemsThanFitAtOnce) {
+  const Matrix matrix = grid(40, 50);
+  const sparse::Plan plan = matrix.analyze();
+  ASSERT_GT(plan.stats().bytes_per_system, 228 << 10);  // More than any GPU's shared memory.
+  const Array values = matrix.batch(300, 0.1);
+  const Array x = normal(DType::float64, {300, 2000}, 3);
+  expect_solution(run_once({device()}, solving(plan, values, matrix.times(values, x))), x, 1e-12);
 }
 
 TEST_P(Sparse, BroadcastsABatchOfOne) {
@@ -299,8 +221,21 @@ TEST(Analysis, CountsFillAndOperations) {
   EXPECT_EQ(stats.fill, 9);
   EXPECT_EQ(stats.operations, 5);
   EXPECT_EQ(stats.levels, 3);
-  EXPECT_EQ(grid(1, 100).analyze().stats().fill, 298);
+  EXPECT_LE(grid(1, 100).analyze().stats().levels, 8);     // End to end, it would be 50 or more.
   EXPECT_LT(grid(50, 50).analyze().stats().fill, 100000);  // The given order would fill 250,000.
+}
+
+TEST(Analysis, FollowsAGivenPermutation) {
+  const Matrix matrix = grid(1, 100);
+  Array order = generate(DType::int64, {100}, [](int64_t i) { return 99 - i; });
+  const auto analyze = [&] {
+    return sparse::analyze({matrix.indptr.data(), {101}}, {matrix.indices.data(), {298}},
+                           {matrix.values.data(), {298}}, {order.view()});
+  };
+  EXPECT_EQ(analyze().stats().levels, 100);
+  EXPECT_EQ(analyze().stats().fill, 298);
+  order.set(7, 0);
+  EXPECT_THAT(analyze, throws<ValueError>("permutation[99] is 0"));
 }
 
 TEST(Analysis, RefusesAMalformedPatternNamingTheRow) {

@@ -65,6 +65,14 @@ def kind(request):
 
 
 @pytest.fixture
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
 def random():
     return np.random.default_rng(0)
 

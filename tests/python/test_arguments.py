@@ -34,8 +34,12 @@ MISTAKES = [
     (lambda t: rows.gather(t, [0.5]), TypeError, "ids must be int32 or int64, got float64"),
     (lambda t: rows.gather(t, None), TypeError, "cannot use ids: expected a NumPy"),
     (lambda t: rows.gather(t, [[0], [0, 1]]), ValueError, "cannot use ids"),
-    (lambda t: rows.gather(t.astype(">f4"), IDS), TypeError, "cannot use table: .*byte order"),
-    (lambda t: rows.gather(t.astype(object), IDS), TypeError, "cannot use table: its element type"),
+    (
+        lambda t: rows.gather(t.astype(">f4"), IDS),
+        TypeError,
+        r"cannot use table \(>f4\): .*byte order",
+    ),
+    (lambda t: rows.gather(t.astype(object), IDS), TypeError, "object.*element type"),
     (lambda t: rows.gather(np.ma.array(t), IDS), TypeError, "mask would be ignored"),
     (lambda t: rows.gather(t, IDS, out=t[2:]), ValueError, "out overlaps table"),
     (
@@ -54,7 +58,7 @@ MISTAKES = [
         ValueError,
         "padding must be one of 'zero', 'keep'",
     ),
-    (lambda t: rows.scatter_add(read_only(t), IDS, t[:2] + 1), ValueError, "table: .*read-only"),
+    (lambda t: rows.scatter_add(read_only(t), IDS, t[:2] + 1), ValueError, "table .*read-only"),
     (lambda t: rows.scatter_add(t.tolist(), IDS, t[:2]), TypeError, "must be an array, got list"),
     (lambda t: rows.scatter_add(t, IDS, t[:2]), ValueError, "source overlaps table"),
     (lambda t: rows.scatter_add(t, IDS, t[:2] + 1, alpha="2"), TypeError, "alpha must be a number"),
@@ -86,6 +90,16 @@ MISTAKES = [
         ValueError,
         "tolerance must be 0 or more",
     ),
+    (lambda t: plan().solve([[1.0]], [[1.0]], pivot=True), TypeError, "keyword argument 'pivot'"),
+    (lambda t: plan().solve([[1.0]], [[1.0]], transpose="T"), ValueError, "transpose must be"),
+    (
+        lambda t: plan().solve([[1.0]], [[1.0]], recover="no"),
+        TypeError,
+        "recover must be True or False",
+    ),
+    (lambda t: plan().solve([[1.0]], [[1.0]], active=[1]), TypeError, "active must be bool"),
+    (lambda t: plan().factor([[1.0]]).refactor([[1.0], [2.0]]), ValueError, r"shape \[1, 1\]"),
+    (lambda t: sparse.solve(t, t), TypeError, "must be SciPy sparse"),
     (lambda t: plan().to("gpu"), ValueError, "device must be 'cpu', 'cuda' or 'cuda:N'"),
     (
         lambda t: sparse.analyze([0, 1], [0], [1.0, 2.0]),
@@ -143,7 +157,6 @@ NOT_SUPPORTED = [
         TypeError,
         "scale must be a number",
     ),
-    (lambda t: plan().solve([[1.0]], [[1.0]], recover=True), TypeError, "recover"),
     (
         lambda t: lbfgs.minimize(never, t, line_search="none"),
         ValueError,

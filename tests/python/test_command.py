@@ -50,7 +50,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "[demo] extra" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operations.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/operations.md", "docs/sparse.md"])
 def test_the_samples_print_what_they_say(page, capsys):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples

@@ -105,3 +105,35 @@ def test_every_status_has_its_name():
 def test_a_faulty_objective_gives_its_error(fun, error, words):
     with pytest.raises(error, match=words):
         lbfgs.minimize(fun, np.ones((3, 2)))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1), ("f4", 1000), ("f8", 1000)])
+def test_a_noisy_objective_still_converges_at_its_minimum(random, dtype, size):
+    a = random.normal(size=(100, 100, 10)).astype(dtype)
+    y = (a @ random.normal(0, size, (100, 10, 1)) + random.normal(size=(100, 100, 1))).astype(dtype)
+
+    def squares(x):
+        residual = a @ x[..., None] - y
+        return (residual**2).sum((1, 2)), 2 * (a.mT @ residual)[..., 0]
+
+    result = lbfgs.minimize(squares, np.zeros((100, 10), dtype))
+    assert result.ok.all()
+    expected = (np.linalg.pinv(a.astype("f8")) @ y)[..., 0]
+    np.testing.assert_allclose(result.x, expected, atol=1e-3 * size)
+
+
+def test_a_flat_start_does_not_hide_a_lower_point():
+    def well(x):
+        depth = 100 * np.exp(-(((x - 0.95) / 0.22) ** 2))
+        return 1000 - depth[:, 0], depth * 2 * (x - 0.95) / 0.22**2
+
+    result = lbfgs.minimize(well, np.zeros(1, "f4"))
+    assert result.ok
+    assert result.x == pytest.approx([0.95], abs=1e-3)
+
+
+def test_bounds_are_rounded_inward():
+    bounds = ([1e-50, 0.7, 0.1], [1, 1, 0.1])
+    result = lbfgs.minimize(lambda x: (x.sum(1), np.ones_like(x)), np.ones(3, "f4"), bounds=bounds)
+    assert (result.x[:2].astype("f8") >= bounds[0][:2]).all()
+    assert result.x == pytest.approx(bounds[0])

@@ -9,14 +9,6 @@ from hotloop import lbfgs, loss, match, rows, sparse
 pytestmark = pytest.mark.torch
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_cross_entropy_equals_pytorchs(torch, device, dtype):
     logits = torch.randn(9, 5003, dtype=getattr(torch, dtype), device=device, requires_grad=True)

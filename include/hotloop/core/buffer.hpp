@@ -39,8 +39,9 @@ class Buffer {
   Device device_;
 };
 
-/// Copies a dense array to another of its shape and type, on any two devices, in the stream's
-/// order. A copy between the CPU and a GPU waits until it is done.
+/// Copies an array to another of its shape and type, on any two devices, in the stream's order.
+/// Strides are free, except between two GPUs. A copy between the CPU and a GPU waits for the
+/// stream.
 void copy(const View& from, const MutableView& to, Stream stream = nullptr);
 
 }  // namespace hotloop

@@ -24,6 +24,7 @@ template <class T>
 struct Progress {
   bool finished;
   bool settling;  ///< The trial is the best of a spent search, and is taken as it is.
+  bool turned;    ///< In this search, the slope turned within a step too short to gain much.
   Status status;
   int iterations;
   int evaluations;
@@ -105,6 +106,9 @@ class Machine {
     return is_blocked(at, x, -g) ? Pack{} : g;
   }
 
+  // The most that noise could be: the last half of f's digits.
+  HOTLOOP_INLINE T doubtful() const { return p_.search.noise / square_root(64 * epsilon<T>); }
+
   HOTLOOP_INLINE Reading read(T f, const T* gradient) const {
     Pack poison{};
     Pack slope{};
@@ -142,15 +146,17 @@ class Machine {
         (search.is_level(reading.sample) || reading.clamped || reading.grad_norm <= limits_.gtol)) {
       return Outcome::accept;
     }
-    // Already past the minimum, with nothing worth having before it.
-    if (limits_.ftol > 0 && reading.finite && !reading.clamped && reading.sample.slope >= 0 &&
-        -reading.predicted <= p_.negligible) {
-      p_.flat_searches +=
-          ring_.empty() ? patience : 1;  // Along the gradient, there is no more to try.
-      return Outcome::give_up;
-    }
-    if (search.advance(reading.sample, lower)) return Outcome::retry;
-    if (!search.made_progress()) return Outcome::give_up;
+    // Past the minimum, with nothing worth having at this point or before it.
+    const auto turned_within = [&](T worth) {
+      return limits_.ftol > 0 && reading.finite && !reading.clamped && reading.sample.slope >= 0 &&
+             -reading.predicted <= worth && search.origin.f - reading.sample.f <= worth;
+    };
+    // An objective that cancels is noisier than its size suggests, and its values then reject every
+    // trial. The slopes still show where the minimum is.
+    const bool pinned = turned_within(p_.negligible);
+    p_.turned = p_.turned || pinned || turned_within(doubtful());
+    if (!pinned && search.advance(reading.sample, lower)) return Outcome::retry;
+    if (pinned || !search.made_progress()) return Outcome::give_up;
     search.t = search.low.t;
     p_.settling = true;
     return Outcome::retry;
@@ -177,9 +183,11 @@ class Machine {
     const bool flat = limits_.ftol > 0 && p_.mark - reading.sample.f <= p_.negligible;
     p_.flat_searches = telling && flat ? p_.flat_searches + 1 : 0;
     if (p_.flat_searches == 0) p_.mark = reading.sample.f;
-    if (reading.grad_norm <= limits_.gtol || p_.flat_searches >= patience ||
+    if (reading.grad_norm <= limits_.gtol ||
         (telling && limits_.xtol > 0 && reading.moved <= limits_.xtol)) {
       converge(reading.sample.f);
+    } else if (p_.flat_searches >= patience) {
+      run_flat(reading.sample.f);
     } else if (p_.iterations >= limits_.max_iter) {
       finish(Status::max_iter);
     }
@@ -187,7 +195,9 @@ class Machine {
 
   // The search found nothing. The pairs may be to blame, so the gradient gets a turn.
   HOTLOOP_INLINE void give_up() {
-    if (p_.flat_searches >= patience) return converge(p_.search.origin.f);
+    // Along the gradient, there is nothing more to try.
+    if (p_.turned) p_.flat_searches += ring_.empty() ? patience : 1;
+    if (p_.flat_searches >= patience) return run_flat(p_.search.origin.f);
     if (ring_.empty()) return finish(Status::stalled);
     ring_.clear();
   }
@@ -218,13 +228,18 @@ class Machine {
     p_.search =
         LineSearch<T>::begin(f, team_.sum(slopes), 8 * epsilon<T> * (magnitude(f) + sensitivity),
                              (1 + 4 * epsilon<T>) / team_.max(urgency));
-    p_.settling = false;
+    p_.settling = p_.turned = false;
   }
 
   HOTLOOP_INLINE void keep(const T* x, T f, T grad_norm) {
     team_.each([&](auto at) { at.store(v_.best, at.load(x)); });
     p_.best_f = f;
     p_.best_grad_norm = grad_norm;
+  }
+
+  // f has stopped falling. That is no minimum if a clearly lower point was seen on the way.
+  HOTLOOP_INLINE void run_flat(T f) {
+    f - p_.best_f > greater(p_.negligible, doubtful()) ? finish(Status::stalled) : converge(f);
   }
 
   HOTLOOP_INLINE void converge(T f) {

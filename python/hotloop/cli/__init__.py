@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hotloop.cli import demo, info
+from hotloop.cli import demo, info, outages, solve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -14,6 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     demo.register(commands.add_parser("demo", help="do four real jobs and check the answers"))
     info.register(commands.add_parser("info", help="say what was built and what was found"))
+    solve.register(commands.add_parser("solve", help="solve sparse systems from files"))
+    outages.register(commands.add_parser("outages", help="study every line outage of a power grid"))
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

@@ -1,84 +1,199 @@
-"""Takes the first Newton step after every line outage of the IEEE 300-bus grid, as one batch.
+"""An N-1 study: the AC power flow after every single line outage, solved as one batch.
 
-Removing a line changes a few values of the power-flow Jacobian but not its pattern, so the pattern
-is analysed once and all the outages are solved together.
+Removing a line changes a few values of the Jacobian but not its pattern. So the pattern is analysed
+once, and each Newton iteration is one batched solve over the outages that are still going.
 """
 
 import time
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 from pypower import api as pypower
-from pypower.idx_brch import F_BUS, T_BUS
+from pypower.idx_brch import BR_STATUS, F_BUS, RATE_A, T_BUS
 from pypower.idx_bus import VA, VM
+from pypower.idx_gen import GEN_BUS, VG
 from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import spsolve
 
 import hotloop
 from hotloop import sparse
-from hotloop.examples import Report
+from hotloop.examples import Report, grid_case
+
+Complexes: TypeAlias = NDArray[np.complex128]
+Floats: TypeAlias = NDArray[np.float64]
+Integers: TypeAlias = NDArray[np.intp]
+
+TOLERANCE = 1e-9  # On the power mismatch, per unit.
+MOST_ITERATIONS = 15
+MOST_ENTRIES = 1 << 25  # Of all the Jacobians in a batch; only a very large grid takes several.
 
 
 class Grid:
-    """A PYPOWER case at its solved operating point."""
+    """A case's network, with its buses and its lines in service numbered from 0."""
 
     def __init__(self, case: dict[str, Any]) -> None:
-        solved, _ = pypower.runpf(case, pypower.ppoption(VERBOSE=0, OUT_ALL=0))
-        case = pypower.ext2int(solved)
-        self.base, self.buses, self.lines = case["baseMVA"], case["bus"], case["branch"]
-        self.voltage = self.buses[:, VM] * np.exp(1j * np.radians(self.buses[:, VA]))
-        self.injection = pypower.makeSbus(self.base, self.buses, case["gen"])
-        _, generators, loads = pypower.bustypes(self.buses, case["gen"])
-        # The unknowns: every angle but the reference's, then the loads' magnitudes.
-        self.unknowns = np.concatenate([generators, loads, len(self.buses) + loads])
+        case = pypower.ext2int(case)
+        self.base, buses, lines, generators = (case[k] for k in ("baseMVA", "bus", "branch", "gen"))
+        if len(generators) == 0:
+            raise ValueError("the grid has no generator in service")
+        self.case_rows = case["order"]["branch"]["status"]["on"]
+        self.bus_numbers = case["order"]["bus"]["i2e"].astype(int)
+        self.ends = lines[:, [F_BUS, T_BUS]].astype(int)
+        self.ratings = lines[:, RATE_A]
+        self.injection = pypower.makeSbus(self.base, buses, generators)
 
-    def is_connected(self, lines: NDArray[np.float64]) -> bool:
-        ends = lines[:, F_BUS].astype(int), lines[:, T_BUS].astype(int)
-        graph = scipy.sparse.coo_array((np.ones(len(lines)), ends), shape=(len(self.buses),) * 2)
+        # The unknowns are every angle but the reference's, then the magnitudes at the loads.
+        _, regulated, loads = pypower.bustypes(buses, generators)
+        self.unknowns = np.concatenate([regulated, loads, len(buses) + loads])
+        magnitude = buses[:, VM].copy()
+        held = ~np.isin(generators[:, GEN_BUS], loads)
+        magnitude[generators[held, GEN_BUS].astype(int)] = generators[held, VG]
+        self.start = magnitude * np.exp(1j * np.radians(buses[:, VA]))
+
+        # Each line adds a 2 x 2 stamp to the admittance matrix, at the entries of its two ends.
+        matrix, from_end, to_end = map(
+            scipy.sparse.csr_array, pypower.makeYbus(self.base, buses, lines)
+        )
+        each = np.arange(len(lines))
+        self.stamps = np.array(
+            [[m[each, end] for end in self.ends.T] for m in (from_end, to_end)]
+        ).transpose(2, 0, 1)
+        stamped = self.ends[:, :, None] * len(buses) + self.ends[:, None, :]
+        keys = np.union1d(stamped, np.arange(len(buses)) * (len(buses) + 1))
+        self.stamp_entries = np.searchsorted(keys, stamped)
+        self.row, self.column = np.divmod(keys, len(buses))
+        self.admittance = matrix[self.row, self.column]
+        self.row_starts = np.searchsorted(self.row, np.arange(len(buses)))
+        self.diagonal = np.flatnonzero(self.row == self.column)
+
+        # The Jacobian picks from four blocks with that pattern: P and Q, by angle and magnitude.
+        numbers = np.arange(1, 4 * len(keys) + 1).reshape(2, 2, -1)
+        blocks = [
+            [scipy.sparse.coo_array((n, (self.row, self.column))) for n in row] for row in numbers
+        ]
+        self.jacobian = scipy.sparse.block_array(blocks, format="csr")[self.unknowns][
+            :, self.unknowns
+        ]
+
+    def is_connected(self, without: int | None = None) -> bool:
+        ends = self.ends if without is None else np.delete(self.ends, without, axis=0)
+        graph = scipy.sparse.coo_array((np.ones(len(ends)), ends.T), shape=(len(self.start),) * 2)
         return bool(connected_components(graph, directed=False)[0] == 1)
 
-    def newton_system(self, lines: NDArray[np.float64]) -> tuple[Any, NDArray[np.float64]]:
-        """The Jacobian and the power mismatch, with only these lines in service."""
-        admittance = pypower.makeYbus(self.base, self.buses, lines)[0]
-        by_magnitude, by_angle = pypower.dSbus_dV(admittance, self.voltage)
-        both = scipy.sparse.hstack([by_angle, by_magnitude])
-        jacobian = scipy.sparse.csr_array(scipy.sparse.vstack([both.real, both.imag]))
-        mismatch = self.injection - self.voltage * np.conj(admittance @ self.voltage)
-        rhs = np.concatenate([mismatch.real, mismatch.imag])
-        return jacobian[self.unknowns][:, self.unknowns], rhs[self.unknowns]
+    def admittances(self, outages: Integers) -> Complexes:
+        """[B, entries]: the admittance matrix with each of these lines taken out."""
+        values = np.tile(self.admittance, (len(outages), 1))
+        systems = np.arange(len(outages))[:, None, None]
+        np.subtract.at(values, (systems, self.stamp_entries[outages]), self.stamps[outages])
+        return values
+
+    def linearise(self, admittances: Complexes, voltages: Complexes) -> tuple[Floats, Floats]:
+        """The Jacobians' values [B, nnz] and the power mismatches [B, n]."""
+        terms = voltages[:, self.row] * np.conj(admittances * voltages[:, self.column])
+        power = np.add.reduceat(terms, self.row_starts, axis=1)
+        by_angle, by_magnitude = -1j * terms, terms / abs(voltages)[:, self.column]
+        by_angle[:, self.diagonal] += 1j * power
+        by_magnitude[:, self.diagonal] += power / abs(voltages)
+        blocks = np.hstack([by_angle.real, by_magnitude.real, by_angle.imag, by_magnitude.imag])
+        miss = self.injection - power
+        return blocks.take(self.jacobian.data - 1, axis=1), np.hstack([miss.real, miss.imag])[
+            :, self.unknowns
+        ]
+
+    def loadings(self, voltages: Complexes) -> Floats:
+        """[B, lines]: the apparent power at a line's busier end over its rating; 0 if unlimited."""
+        at_ends = voltages[:, self.ends]
+        flows = abs(at_ends * np.conj(np.einsum("lij,blj->bli", self.stamps, at_ends))).max(axis=2)
+        loadings: Floats = flows * self.base / np.where(self.ratings > 0, self.ratings, np.inf)
+        return loadings
 
 
-def outage_systems(case: dict[str, Any]) -> tuple[Any, NDArray[np.float64], NDArray[np.float64]]:
-    """A CSR pattern, and the values [B, nnz] and right-hand sides [B, n] of each outage."""
+def newton(
+    grid: Grid, plan: sparse.Plan, admittances: Complexes, start: Complexes, device: str
+) -> Complexes:
+    """[B, buses]: the voltages that balance each network, or NaN where the iteration diverges."""
+    answers = np.full((len(admittances), len(start)), np.nan, complex)
+    going = np.arange(len(admittances))
+    polar = np.tile(np.concatenate([np.angle(start), abs(start)]), (len(going), 1))
+    for _ in range(MOST_ITERATIONS + 1):
+        voltages = polar[going, len(start) :] * np.exp(1j * polar[going, : len(start)])
+        with np.errstate(all="ignore"):
+            values, mismatch = grid.linearise(admittances[going], voltages)
+        balanced = abs(mismatch).max(axis=1) <= TOLERANCE
+        answers[going[balanced]] = voltages[balanced]
+        if balanced.all():
+            break
+        values, mismatch, active = (
+            hotloop.to_device(a, device) for a in (values, mismatch, ~balanced)
+        )
+        result = plan.solve(values, mismatch, active=active, recover=True)
+        polar[np.ix_(going, grid.unknowns)] += hotloop.to_host(result.x)
+        going = going[hotloop.to_host(result.ok)]
+    return answers
+
+
+@dataclass(frozen=True)
+class Study:
+    grid: Grid
+    intact: Complexes  # [buses]: the voltages with every line in service.
+    splitting: Integers  # The lines whose loss would cut the grid in two. They are not solved.
+    outages: Integers  # All the other lines.
+    voltages: Complexes  # [outages, buses]; NaN for one that diverges.
+    loadings: Floats  # [outages, lines]
+
+    @property
+    def diverged(self) -> Integers:
+        return self.outages[np.isnan(self.voltages[:, 0])]
+
+
+def study(case: dict[str, Any], device: str) -> Study:
     grid = Grid(case)
-    remaining = (np.delete(grid.lines, line, axis=0) for line in range(len(grid.lines)))
-    # An outage that splits the grid has a singular Jacobian, and needs a different study.
-    systems = [grid.newton_system(lines) for lines in remaining if grid.is_connected(lines)]
-    pattern = scipy.sparse.csr_array(sum(abs(jacobian) for jacobian, _ in systems))
-    entries = pattern.tocoo()
-    values = np.stack([jacobian[entries.row, entries.col] for jacobian, _ in systems])
-    return pattern, values, np.stack([rhs for _, rhs in systems])
+    if not grid.is_connected():
+        raise ValueError("the grid is in several pieces even with every line in service")
+    # These go first: a split grid's Jacobian is singular, yet its residual can be small.
+    splits = np.array([not grid.is_connected(line) for line in range(len(grid.ends))])
+    outages = np.flatnonzero(~splits)
+
+    sample, _ = grid.linearise(grid.admittance[None], grid.start[None])
+    plan = sparse.analyze(grid.jacobian.indptr, grid.jacobian.indices, sample)
+    (intact,) = newton(grid, plan, grid.admittance[None], grid.start, device)
+    if np.isnan(intact[0]):
+        raise ValueError("the power flow diverges even with every line in service")
+
+    voltages, loadings = [], []
+    for batch in np.array_split(outages, len(outages) * plan.stats.nnz // MOST_ENTRIES + 1):
+        voltages.append(newton(grid, plan, grid.admittances(batch), intact, device))
+        loadings.append(grid.loadings(voltages[-1]))
+        loadings[-1][np.arange(len(batch)), batch] = 0
+    return Study(
+        grid, intact, np.flatnonzero(splits), outages, np.vstack(voltages), np.vstack(loadings)
+    )
+
+
+def by_pypower(case: dict[str, Any], row: int) -> Complexes | None:
+    """PYPOWER's own answer with one row of the branch table out of service, to check against."""
+    changed = case | {"branch": case["branch"].copy()}
+    changed["branch"][row, BR_STATUS] = 0
+    solved, converged = pypower.runpf(changed, pypower.ppoption(VERBOSE=0, OUT_ALL=0))
+    buses = pypower.ext2int(solved)["bus"]
+    return buses[:, VM] * np.exp(1j * np.radians(buses[:, VA])) if converged else None
 
 
 def run(device: str) -> Report:
-    pattern, values, rhs = outage_systems(pypower.case300())
-
+    case = grid_case.load("case118")
     start = time.perf_counter()
-    plan = sparse.analyze(pattern.indptr, pattern.indices, values[:4])
-    result = plan.solve(hotloop.to_device(values, device), hotloop.to_device(rhs, device))
-    steps, solved = hotloop.to_host(result.x), hotloop.to_host(result.ok)
+    found = study(case, device)
     seconds = time.perf_counter() - start
 
-    matrices = (scipy.sparse.csr_array((row, pattern.indices, pattern.indptr)) for row in values)
-    expected = np.stack([spsolve(a, r) for a, r in zip(matrices, rhs, strict=True)])
-    difference = float((abs(steps - expected).max(axis=1) / abs(expected).max(axis=1)).max())
+    expected = np.array([by_pypower(case, row) for row in found.grid.case_rows[found.outages]])
+    difference = float(abs(found.voltages - expected).max())
     return Report(
-        job="line outages (sparse)",
+        job="IEEE 118-bus line outages (sparse)",
         device=device,
-        size=f"{len(values)} systems of {plan.stats.n}",
+        size=f"{len(found.outages)} AC power flows",
         seconds=seconds,
-        check=f"{solved.sum()} solved, within {difference:.0e} of SciPy",
-        passed=bool(solved.all()) and difference < 1e-8,
+        check=f"voltages within {difference:.0e} of PYPOWER's",
+        passed=difference < 1e-6,
     )

@@ -21,16 +21,6 @@ struct Max {
   }
 };
 
-/// Combines the values of the lanes whose numbers differ only in the bits from `Low` up to `High`.
-template <int High, int Low = 1, class T, class Combine>
-__device__ T butterfly(T value, Combine combine, unsigned members = ~0U) {
-#pragma unroll
-  for (int distance = Low; distance < High; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(members, value, distance));
-  }
-  return value;
-}
-
 /// `Size` neighbouring lanes of a warp. Teams in one warp may diverge.
 template <int Size>
 struct Lanes {
@@ -41,7 +31,11 @@ struct Lanes {
 
   template <class T, class Combine>
   __device__ static T reduce(T value, Combine combine) {
-    return butterfly<Size>(value, combine, members());
+#pragma unroll
+    for (int distance = 1; distance < Size; distance *= 2) {
+      value = combine(value, __shfl_xor_sync(members(), value, distance));
+    }
+    return value;
   }
 
  private:
@@ -60,6 +54,15 @@ __device__ inline uint64_t warp_max(uint64_t value) {
   return uint64_t{high} << 32 | low;
 }
 
+/// The same for numbers from +0 to infinity, which order as their bits do.
+__device__ inline double warp_max_nonnegative(double value) {
+  return bits_as<double>(warp_max(bits_as<uint64_t>(value)));
+}
+
+__device__ inline float warp_max_nonnegative(float value) {
+  return bits_as<float>(__reduce_max_sync(~0U, bits_as<uint32_t>(value)));
+}
+
 /// Raises a value that many teams share. The outcome does not depend on their order.
 __device__ inline void atomic_raise(uint64_t* shared, uint64_t value) {
   atomicMax(reinterpret_cast<unsigned long long*>(shared), value);
@@ -72,19 +75,19 @@ struct Block {
   __device__ static int64_t number() { return blockIdx.x; }
   __device__ static void sync() { __syncthreads(); }
 
-  /// With `Interleaved` above 1, that many reductions run at once: thread t is in number
-  /// t % Interleaved. It is also a barrier.
-  template <int Interleaved = 1, class T, class Combine>
+  /// A barrier that different warps may reach from different places in the code.
+  __device__ static void arrive_and_wait() { __barrier_sync(0); }
+
+  /// It is also a barrier.
+  template <class T, class Combine>
   __device__ static T reduce(T value, Combine combine) {
-    __shared__ T of_warp[warp_size][Interleaved];
-    value = butterfly<warp_size, Interleaved>(value, combine);
+    __shared__ T of_warp[warp_size];
+    value = Warp::reduce(value, combine);
     __syncthreads();  // The previous reduction may still be reading.
-    if (Warp::rank() < Interleaved) of_warp[rank() / warp_size][Warp::rank()] = value;
+    if (Warp::rank() == 0) of_warp[rank() / warp_size] = value;
     __syncthreads();
-    value = of_warp[0][rank() % Interleaved];
-    for (int warp = 1; warp < size() / warp_size; ++warp) {
-      value = combine(value, of_warp[warp][rank() % Interleaved]);
-    }
+    value = of_warp[0];
+    for (int warp = 1; warp < size() / warp_size; ++warp) value = combine(value, of_warp[warp]);
     return value;
   }
 };

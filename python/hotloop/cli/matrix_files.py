@@ -1,0 +1,213 @@
+"""Reads matrices and arrays. NumPy and SciPy do the parsing; this tidies what they would stumble on
+and refuses what they would misread. A file's kind is told from its contents, not its name."""
+
+import io
+import math
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.io
+import scipy.sparse
+from numpy.typing import NDArray
+
+from hotloop._files import MOST_BYTES, decode, read_bytes
+
+_REAL = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
+_INTEGER = r"[-+]?\d+"
+_FIELDS = {
+    "real": [_REAL],
+    "double": [_REAL],
+    "complex": [_REAL, _REAL],
+    "integer": [_INTEGER],
+    "unsigned-integer": [_INTEGER],
+    "pattern": [],
+}
+_SYMMETRIES = ("general", "symmetric", "hermitian", "skew-symmetric")
+_FORTRAN_EXPONENT = re.compile(r"d(?<=[\d.]d)(?=[-+]?\d)")
+_NPY, _ZIP = b"\x93NUMPY", b"PK"
+
+
+@dataclass(frozen=True)
+class Table:
+    values: NDArray[Any]
+    by_columns: bool  # Whether its format has a convention that vectors are columns.
+
+
+def read_matrix(path: Path) -> Any:
+    """A square SciPy CSR array, from Matrix Market or .npz."""
+    content = read_bytes(path)
+    if content.startswith(_NPY):
+        raise ValueError("it is a NumPy .npy array; the matrix must be Matrix Market or SciPy .npz")
+    matrix = _read_npz(content) if content.startswith(_ZIP) else _read_market(decode(content))
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"the matrix is {' by '.join(map(str, matrix.shape))}, not square")
+    # Known before anything of that size is allocated.
+    if scipy.sparse.issparse(matrix) and matrix.nnz < matrix.shape[0]:
+        raise ValueError(
+            f"the matrix is structurally singular: {matrix.shape[0]} rows but {matrix.nnz} entries"
+        )
+    # Integers become floats before repeats are summed, so that the sums cannot wrap.
+    return scipy.sparse.csr_array(matrix if matrix.dtype.kind in "fc" else matrix.astype(float))
+
+
+def read_table(path: Path) -> Table:
+    """Numbers, from .npy, Matrix Market or plain text."""
+    content = read_bytes(path)
+    if content.startswith(_ZIP):
+        raise ValueError("it is a zip archive; expected .npy, Matrix Market or text")
+    if content.startswith(_NPY):
+        return Table(_read_npy(content), by_columns=False)
+    text = decode(content)
+    if not re.match(r"\s*%+\s*matrixmarket", text, re.IGNORECASE):
+        return Table(_read_text(text), by_columns=False)
+    table = _read_market(text)
+    if scipy.sparse.issparse(table):
+        _check_size(math.prod(table.shape) * 8)
+        table = table.toarray()
+    return Table(table, by_columns=True)
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"it describes {size} bytes, more than the limit of {MOST_BYTES >> 30} GiB"
+        )
+
+
+def _read_npy(content: bytes) -> NDArray[Any]:
+    file = io.BytesIO(content)
+    old = np.lib.format.read_magic(file) == (1, 0)
+    header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, _, dtype = header(file)
+    if dtype.kind not in "biufc":
+        raise ValueError(f"it holds {dtype}, not numbers")
+    if (size := math.prod(shape) * dtype.itemsize) > len(content) - file.tell():
+        raise ValueError(f"it is truncated: shape {list(shape)} needs {size} bytes")
+    array: NDArray[Any] = np.load(io.BytesIO(content), allow_pickle=False)
+    return array
+
+
+def _read_npz(content: bytes) -> Any:
+    try:
+        _check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
+        if "format" not in np.load(io.BytesIO(content), allow_pickle=False):
+            raise ValueError("it is not a sparse matrix saved by scipy.sparse.save_npz")
+        matrix = scipy.sparse.load_npz(io.BytesIO(content))
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError) as error:
+        raise ValueError(f"it is truncated or damaged ({error})") from None
+    if hasattr(matrix, "check_format"):
+        matrix.check_format(full_check=True)
+    return matrix
+
+
+def _numbered_lines(text: str, comment: str) -> list[tuple[int, str]]:
+    """The lines that hold something, in lower case, with Fortran's D exponents made E."""
+    text = _FORTRAN_EXPONENT.sub("e", re.sub(f"[{comment}].*", "", text).lower())
+    return [
+        (number, line) for number, raw in enumerate(text.split("\n"), 1) if (line := raw.strip())
+    ]
+
+
+def _shown(line: str) -> str:
+    return repr(line if len(line) <= 40 else line[:40] + "...")
+
+
+def _read_market(text: str) -> Any:
+    banner = re.match(r"\s*%+\s*matrixmarket(.*)", text, re.IGNORECASE)
+    if banner is None:
+        raise ValueError("it is not Matrix Market: the first line must start with %%MatrixMarket")
+    words = banner[1].lower().split()
+    if not (
+        len(words) == 4
+        and words[0] == "matrix"
+        and words[1] in ("coordinate", "array")
+        and words[2] in _FIELDS
+        and words[3] in _SYMMETRIES
+    ):
+        raise ValueError(
+            f"its header is not 'matrix FORMAT FIELD SYMMETRY', got {_shown(banner[1].strip())}"
+        )
+    _, layout, field, symmetry = words
+    listed = layout == "coordinate"
+
+    lines = _numbered_lines(text, "%")
+    sizes = lines[0][1].split() if lines else []
+    if len(sizes) != (3 if listed else 2) or not all(s.isascii() and s.isdigit() for s in sizes):
+        raise ValueError("the line of sizes after its header is missing, truncated or malformed")
+    rows, columns = int(sizes[0]), int(sizes[1])
+    if symmetry != "general" and rows != columns:
+        raise ValueError(f"it is {symmetry} but {rows} by {columns}, not square")
+    triangle = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
+    promised = int(sizes[2]) if listed else rows * columns if symmetry == "general" else triangle
+    if len(lines) - 1 != promised:
+        cause = "is truncated" if len(lines) - 1 < promised else "has too many lines"
+        raise ValueError(
+            f"it {cause}: {promised} entries are declared, and {len(lines) - 1} follow"
+        )
+
+    # SciPy's reader stops at the first character that it does not expect, and keeps what it has.
+    parts = [_INTEGER] * (2 if listed else 0) + _FIELDS[field]
+    entry = re.compile(r"\s+".join(parts), re.ASCII)
+    for number, line in lines[1:]:
+        if not entry.fullmatch(line):
+            raise ValueError(
+                f"line {number} is not a {field} entry of {len(parts)} numbers: {_shown(line)}"
+            )
+    body = "\n".join(line for _, line in lines).replace("+", "")
+    tidy = io.BytesIO(f"%%MatrixMarket {' '.join(words)}\n{body}\n".encode())
+    try:
+        matrix = scipy.io.mmread(tidy, spmatrix=False)
+    except (ValueError, OverflowError) as error:
+        at = re.match(r"Line (\d+): (.*)", str(error))
+        if at is None or not 2 <= int(at[1]) <= len(lines) + 1:
+            raise
+        raise ValueError(f"line {lines[int(at[1]) - 2][0]}: {at[2]}") from None
+    if listed and symmetry != "general":
+        _refuse_both_triangles(matrix, promised, symmetry)
+    return matrix
+
+
+def _refuse_both_triangles(matrix: Any, stored: int, symmetry: str) -> None:
+    """The mirror image is added on reading, so an entry that is given twice would be doubled."""
+    rows, columns = matrix.row[:stored], matrix.col[:stored]
+    if (rows < columns).any() and (rows > columns).any():
+        given = set(zip(rows.tolist(), columns.tolist(), strict=True))
+        for i, j in sorted(given):
+            if i < j and (j, i) in given:
+                raise ValueError(
+                    f"it is {symmetry} but lists both ({i + 1}, {j + 1}) and its mirror image"
+                )
+
+
+def _read_text(text: str) -> NDArray[Any]:
+    """Rows of numbers, separated by spaces, tabs, commas or semicolons."""
+    lines = [(number, line.replace('"', "")) for number, line in _numbered_lines(text, "#%")]
+    lines = [(number, line) for number, line in lines if line.strip(",; \t")]
+    if not lines:
+        raise ValueError("it holds no numbers")
+    commas = [(number, line) for number, line in lines if "," in line]
+    mixed = any(";" in line or re.search(r"[^,\s]\s+[^,\s]", line) for _, line in lines)
+    if commas and (
+        mixed or all(re.fullmatch(r"[-+]?\d+,\d+(e[-+]?\d+)?", line) for _, line in commas)
+    ):
+        raise ValueError(
+            f"line {commas[0][0]} may use a decimal comma: {_shown(commas[0][1])}; "
+            "write decimals with a point, and separate whole numbers with spaces"
+        )
+    rows = [re.split(r"\s*[,;]\s*| *\t *| +", line.rstrip(",; \t")) for _, line in lines]
+    values = []
+    for (number, line), row in zip(lines, rows, strict=True):
+        if len(row) != len(rows[0]):
+            raise ValueError(
+                f"line {number} has {len(row)} values, but line {lines[0][0]} has {len(rows[0])}"
+            )
+        try:
+            values.append(np.array(row, complex if "j" in line else float))
+        except ValueError:
+            raise ValueError(f"line {number} is not all numbers: {_shown(line)}") from None
+    return np.stack(values)

@@ -1,0 +1,131 @@
+"""`hotloop solve`: sparse systems from files."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hotloop
+from hotloop import sparse
+from hotloop._files import naming, replacing
+from hotloop.cli import common
+
+if TYPE_CHECKING:
+    from hotloop.cli.matrix_files import Table
+
+_MOST_LISTED = 10
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Solves A x = r, checks every answer, and exits with 1 unless all are solved."
+    )
+    parser.add_argument("matrix", type=Path, help="Matrix Market (also gzipped), or SciPy .npz")
+    parser.add_argument(
+        "--rhs",
+        type=Path,
+        metavar="FILE",
+        help=".npy, .mtx or text: a right-hand side, or one for each system (default: ones)",
+    )
+    parser.add_argument(
+        "--values",
+        type=Path,
+        metavar="FILE",
+        help=".npy, .mtx or text: each system's values, in the order of the matrix's CSR entries",
+    )
+    parser.add_argument("--out", type=Path, metavar="FILE", help="where to write x: .npy, or text")
+    common.add_device_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    with common.needing_extra("cli"):
+        from hotloop.cli.matrix_files import read_matrix, read_table
+
+    with naming(options.matrix):
+        matrix = read_matrix(options.matrix)
+    n = matrix.shape[0]
+    values, rhs, layout = matrix.data[None], np.ones((1, n), np.float32), "vector"
+    if options.values:
+        with naming(options.values):
+            values, _ = _as_rows(read_table(options.values), matrix.nnz, "entries")
+    if options.rhs:
+        with naming(options.rhs):
+            rhs, layout = _as_rows(read_table(options.rhs), n, "rows")
+            if len({len(values), len(rhs)} - {1}) > 1:
+                raise ValueError(f"it has {len(rhs)} right-hand sides for {len(values)} systems")
+    if options.out:
+        _check_output(options)
+
+    # Single precision only if every file is.
+    dtype = np.result_type(
+        *(a.dtype if a.dtype.kind in "fc" else float for a in (values, rhs)), "f4"
+    )
+    dtype = dtype if dtype.char in "fdFD" else np.dtype(complex if dtype.kind == "c" else float)
+    device = common.open_device(options)
+    start = time.perf_counter()
+    with naming(options.matrix):
+        on_device = [hotloop.to_device(array.astype(dtype), device) for array in (rhs, values)]
+        result = sparse.solve(matrix, on_device[0], values=on_device[1])
+    x, status, error = map(hotloop.to_host, (result.x, result.status, result.backward_error))
+    elapsed = common.duration(time.perf_counter() - start)
+
+    print(f"{options.matrix}: {n} by {n}, {matrix.nnz} entries, {dtype}")
+    print(f"{_summary(status, error)}; {elapsed} on {device}, analysis included")
+    failed = np.flatnonzero(status)
+    for system in failed[:_MOST_LISTED]:
+        print(f"system {system}: {_summary(status[[system]], error[[system]]).removeprefix('1 ')}")
+    if options.out and np.isnan(error).all():
+        print(
+            f"hotloop: no system has an answer, so {options.out} was not written", file=sys.stderr
+        )
+    elif options.out:
+        _write(
+            options.out,
+            x[0] if layout == "vector" and len(x) == 1 else x.T if layout == "columns" else x,
+        )
+    return 1 if len(failed) else 0
+
+
+def _as_rows(table: "Table", length: int, unit: str) -> tuple[NDArray[Any], str]:
+    """The table as [systems, length], and whether the file had a vector, rows or columns."""
+    array = table.values
+    if array.size == length and array.ndim <= 2 and length in (*array.shape, 1):
+        return array.reshape(1, length), "vector"
+    if array.ndim == 2 and array.size > 0:
+        if array.shape[0] == length and (table.by_columns or array.shape[1] != length):
+            return array.T, "columns"
+        if array.shape[1] == length:
+            return array, "rows"
+    raise ValueError(f"its shape is {list(array.shape)}, but the matrix has {length} {unit}")
+
+
+def _check_output(options: argparse.Namespace) -> None:
+    with naming(options.out):
+        if options.out.suffix.lower() in (".mtx", ".npz", ".gz"):
+            raise ValueError("x is written as .npy or as plain text, not in this format")
+        if not options.out.parent.is_dir():
+            raise ValueError("its folder does not exist")
+        inputs = (options.matrix, options.rhs, options.values)
+        if options.out.is_file() and any(path and options.out.samefile(path) for path in inputs):
+            raise ValueError("it is also an input, and would be overwritten")
+
+
+def _summary(status: NDArray[Any], error: NDArray[Any]) -> str:
+    counts = ", ".join(f"{(status == s).sum()} {s.name}" for s in sparse.Status if s in status)
+    known = error[~np.isnan(error)]
+    return f"{counts}, backward error {known.max():.1e}" if len(known) else counts
+
+
+def _write(path: Path, x: NDArray[Any]) -> None:
+    with naming(path), replacing(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, x)
+            return
+        delimiter = "," if path.suffix.lower() == ".csv" else " "
+        number = "%.17g%+.17gj" if x.dtype.kind == "c" else "%.17g"
+        np.savetxt(file, x, fmt=[number] * (x.shape[1] if x.ndim == 2 else 1), delimiter=delimiter)

@@ -1,0 +1,30 @@
+// A copy between two arrays on one device, element by element, for any strides.
+#pragma once
+
+#include "core/backend.hpp"
+#include "core/strided.hpp"
+
+namespace hotloop {
+
+struct StridedCopy {
+  Source from;
+  Sink to;
+  int64_t count;
+  int element_bytes;
+
+  HOTLOOP_INLINE void operator()(int64_t i) const {
+    const char* source = from.at<char>(i);
+    char* target = to.at<char>(i);
+    if (element_bytes % 4 != 0) {
+      for (int byte = 0; byte < element_bytes; ++byte) target[byte] = source[byte];
+      return;
+    }
+    for (int word = 0; word < element_bytes / 4; ++word) {
+      reinterpret_cast<uint32_t*>(target)[word] = reinterpret_cast<const uint32_t*>(source)[word];
+    }
+  }
+};
+
+void enqueue(const Cuda& gpu, const StridedCopy& copy);
+
+}  // namespace hotloop

@@ -1,0 +1,96 @@
+// The elimination of a graph's vertices in a given order: its tree, and the fill that it makes.
+#pragma once
+
+#include <utility>
+
+#include "sparse/analysis.hpp"
+
+namespace hotloop::sparse {
+
+class Elimination {
+ public:
+  Elimination(const Graph& graph, std::vector<int32_t> order)
+      : graph_(graph), vertex_of_(std::move(order)), step_of_(size()), parent_(size(), none) {
+    for (int32_t step = 0; step < size(); ++step) step_of_[vertex_of_[step]] = step;
+    std::vector<int32_t> shortcut(size(), none);  // Toward the root, so far.
+    for (int32_t step = 0; step < size(); ++step) {
+      for_each_earlier_neighbour(step, [&](int32_t node) {
+        while (node != none && node != step) {
+          const int32_t above = std::exchange(shortcut[node], step);
+          if (above == none) parent_[node] = step;
+          node = above;
+        }
+      });
+    }
+  }
+
+  int32_t size() const { return static_cast<int32_t>(vertex_of_.size()); }
+  const std::vector<int32_t>& order() const { return vertex_of_; }
+
+  /// Each step's parent in the tree: the first later pivot that its elimination changes.
+  const std::vector<int32_t>& parents() const { return parent_; }
+
+  /// Visits every (row, column) of L, row by row, until `visit` returns false. A row's columns are
+  /// the tree's paths up to it from its entries in A.
+  template <class Visit>
+  bool for_each_pair(Visit visit) const {
+    std::vector<int32_t> seen_in(size(), none);
+    bool going = true;
+    for (int32_t row = 0; going && row < size(); ++row) {
+      seen_in[row] = row;
+      for_each_earlier_neighbour(row, [&](int32_t node) {
+        for (; going && seen_in[node] != row; node = parent_[node]) {
+          seen_in[node] = row;
+          going = visit(row, node);
+        }
+      });
+    }
+    return going;
+  }
+
+  /// The same elimination, reordered so that every subtree is one range of steps.
+  Elimination in_postorder() const {
+    std::vector<int32_t> sizes(size(), 1);
+    for (int32_t step = 0; step < size(); ++step) {
+      if (parent_[step] != none) sizes[parent_[step]] += sizes[step];
+    }
+    // From the roots down, each node takes the end of what is left of its parent's range.
+    std::vector<int32_t> free_end(size());
+    std::vector<int32_t> order(size());
+    int32_t roots_end = size();
+    for (int32_t step = size() - 1; step >= 0; --step) {
+      int32_t& end = parent_[step] == none ? roots_end : free_end[parent_[step]];
+      free_end[step] = end - 1;
+      order[end - 1] = vertex_of_[step];
+      end -= sizes[step];
+    }
+    return {graph_, std::move(order)};
+  }
+
+ private:
+  template <class Visit>
+  void for_each_earlier_neighbour(int32_t step, Visit visit) const {
+    for (const int32_t vertex : graph_.around(vertex_of_[step])) {
+      if (step_of_[vertex] < step) visit(step_of_[vertex]);
+    }
+  }
+
+  const Graph& graph_;
+  std::vector<int32_t> vertex_of_;
+  std::vector<int32_t> step_of_;
+  std::vector<int32_t> parent_;
+};
+
+/// The height of a tree whose children come before their parents.
+inline int32_t height_of(const std::vector<int32_t>& parents) {
+  std::vector<int32_t> heights(parents.size(), 1);
+  int32_t tallest = 0;
+  for (std::size_t node = 0; node < parents.size(); ++node) {
+    if (parents[node] != none)
+      heights[parents[node]] = greater(heights[parents[node]], heights[node] + 1);
+    tallest = greater(tallest, heights[node]);
+  }
+  return tallest;
+}
+
+}  // namespace hotloop::sparse

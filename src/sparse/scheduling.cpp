@@ -1,0 +1,211 @@
+// Writes the programs of program.hpp: lists each cell's terms, and gives each record the earliest
+// step at which all that it reads is finished.
+#include <algorithm>
+#include <numeric>
+
+#include "sparse/analysis.hpp"
+
+namespace hotloop::sparse {
+namespace {
+
+// Lists of terms are the fast way to factor, but they grow with the operations and not with the
+// factors. They may take this many terms, plus this many for each pair.
+constexpr int64_t free_terms = int64_t{1} << 21;
+constexpr int64_t terms_per_pair = 6;
+
+struct Record {
+  Term<int32_t> terms[record_terms];
+
+  int32_t& word(Header header) { return terms[header].header; }
+  int32_t word(Header header) const { return terms[header].header; }
+};
+
+class Scheduler {
+ public:
+  /// A term, and the first step that may apply it.
+  struct Pending {
+    int32_t ready;
+    Term<int32_t> term;
+  };
+
+  explicit Scheduler(int32_t cells) : finished_(cells) {}
+
+  /// The first step that may read a cell.
+  int32_t finished(int32_t cell) const { return finished_[cell]; }
+
+  Pending pending(int32_t in_row, int32_t in_column, int32_t node) const {
+    return {greater(finished(node), greater(finished(in_row), finished(in_column))),
+            {in_row, in_column, node, 0}};
+  }
+
+  /// Adds all of one cell's records. One that `needs_finish` gets a record even with no terms.
+  void add(int32_t target, std::vector<Pending>& terms, bool needs_finish) {
+    std::ranges::sort(terms, {},
+                      [](const Pending& each) { return std::pair(each.ready, each.term.node); });
+    if (terms.empty() && !needs_finish) return;
+    // The short record comes first, which leaves the fewest to follow the last term's arrival.
+    const auto count = static_cast<int32_t>(terms.size());
+    int32_t begin = 0;
+    for (int32_t end = (count - 1) % record_terms + 1; end <= count; end += record_terms) {
+      Record record{};
+      for (int32_t i = begin; i < end; ++i) record.terms[i - begin] = terms[i].term;
+      add(record, target, end > 0 ? terms[end - 1].ready : 0,
+          needs_finish && end == count ? is_last : 0);
+      begin = end;
+    }
+    terms.clear();
+  }
+
+  void add_merged(int32_t target, int32_t column, int32_t ready) {
+    Record record{};
+    record.word(column_word) = column;
+    add(record, target, ready, is_merged);
+  }
+
+  /// Within a step, records stay in the order of their targets, so a warp's reads fall together.
+  BasicProgram<Owned, int32_t> program() const {
+    std::vector<int64_t> cursor(steps_ + 1);
+    for (const Record& record : records_) ++cursor[record.word(step_word) + 1];
+    for (int32_t step = 0; step < steps_; ++step)
+      cursor[step + 1] = cursor[step] + round_up(cursor[step + 1], bundle_lanes);
+
+    std::vector<Bundle<int32_t>> bundles(cursor.back() / bundle_lanes);
+    for (const Record& record : records_) {
+      const int64_t place = cursor[record.word(step_word)]++;
+      Bundle<int32_t>& bundle = bundles[place / bundle_lanes];
+      if (place % bundle_lanes == 0) {  // Padding lanes must know the step too.
+        for (Term<int32_t>& term : bundle.terms[step_word]) term.header = record.word(step_word);
+      }
+      for (int i = 0; i < record_terms; ++i)
+        bundle.terms[i][place % bundle_lanes] = record.terms[i];
+    }
+    return {steps_, static_cast<int32_t>(bundles.size()), std::move(bundles)};
+  }
+
+ private:
+  void add(Record record, int32_t target, int32_t ready, int32_t flags) {
+    const int32_t step = greater(ready, finished_[target]);
+    record.word(target_word) = target;
+    record.word(step_word) = step;
+    record.word(flags_word) = is_present | flags;
+    records_.push_back(record);
+    finished_[target] = step + 1;
+    steps_ = greater(steps_, step + 1);
+  }
+
+  std::vector<int32_t> finished_;
+  std::vector<Record> records_;
+  int32_t steps_ = 0;
+};
+
+// Which columns get lists of terms: those with the fewest for each pair, while the allowance lasts.
+std::vector<bool> choose_listed(const HostStructure& structure) {
+  std::vector<int64_t> terms(structure.n);
+  for (int32_t j = 0; j < structure.n; ++j) {
+    for (const Link link : links_of(structure, j))
+      terms[j] += structure.column_start[link.column + 1] - link.pair - 1;
+  }
+  std::vector<int32_t> columns(structure.n);
+  std::iota(columns.begin(), columns.end(), 0);
+  std::ranges::sort(columns, {}, [&](int32_t j) {
+    return std::pair(
+        terms[j] / greater(structure.column_start[j + 1] - structure.column_start[j], 1), j);
+  });
+  std::vector<bool> listed(structure.n);
+  int64_t allowance = free_terms + terms_per_pair * structure.pairs;
+  for (const int32_t j : columns) {
+    allowance -= terms[j];
+    listed[j] = allowance >= 0;
+  }
+  return listed;
+}
+
+// The terms that row j of L gives to node j.
+void add_row(const HostStructure& structure, int32_t j, bool needs_finish, Scheduler& scheduler,
+             std::vector<Scheduler::Pending>& terms) {
+  for (const Link link : links_of(structure, j)) {
+    terms.push_back(
+        scheduler.pending(structure.n + link.pair, structure.n + link.pair, link.column));
+  }
+  scheduler.add(j, terms, needs_finish);
+}
+
+// Every pair (j, k) gives a term to (i, j) for each pair (i, k) below it.
+BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure) {
+  const int32_t n = structure.n;
+  const std::vector<bool> listed = choose_listed(structure);
+  Scheduler scheduler(structure.cells());
+  std::vector<std::vector<Scheduler::Pending>> terms(n);  // By row, within the column at hand.
+  std::vector<int32_t> column_finished(n);
+  for (int32_t j = 0; j < n; ++j) {
+    add_row(structure, j, true, scheduler, terms[j]);
+    terms[j] = std::vector<Scheduler::Pending>();
+    int32_t all_ready = 0;
+    for (const Link link : links_of(structure, j)) {
+      all_ready = greater(all_ready, column_finished[link.column]);
+      for (int32_t below = link.pair + 1;
+           listed[j] && below < structure.column_start[link.column + 1]; ++below) {
+        terms[structure.row_of_pair[below]].push_back(
+            scheduler.pending(n + below, n + link.pair, link.column));
+      }
+    }
+    column_finished[j] = scheduler.finished(j);
+    for (int32_t pair = structure.column_start[j]; pair < structure.column_start[j + 1]; ++pair) {
+      if (listed[j]) {
+        scheduler.add(n + pair, terms[structure.row_of_pair[pair]], false);
+      } else {
+        scheduler.add_merged(n + pair, j, all_ready);
+      }
+      column_finished[j] = greater(column_finished[j], scheduler.finished(n + pair));
+    }
+  }
+  return scheduler.program();
+}
+
+BasicProgram<Owned, int32_t> schedule_forward(const HostStructure& structure) {
+  Scheduler scheduler(structure.cells());
+  std::vector<Scheduler::Pending> terms;
+  for (int32_t j = 0; j < structure.n; ++j) add_row(structure, j, false, scheduler, terms);
+  return scheduler.program();
+}
+
+BasicProgram<Owned, int32_t> schedule_backward(const HostStructure& structure) {
+  Scheduler scheduler(structure.cells());
+  std::vector<Scheduler::Pending> terms;
+  for (int32_t j = structure.n - 1; j >= 0; --j) {
+    for (int32_t pair = structure.column_start[j]; pair < structure.column_start[j + 1]; ++pair) {
+      terms.push_back(
+          scheduler.pending(structure.n + pair, structure.n + pair, structure.row_of_pair[pair]));
+    }
+    scheduler.add(j, terms, true);
+  }
+  return scheduler.program();
+}
+
+BasicProgram<Owned, std::uint16_t> narrowed(const BasicProgram<Owned, int32_t>& wide) {
+  const auto cut = [](int32_t value) { return static_cast<std::uint16_t>(value); };
+  BasicProgram<Owned, std::uint16_t> narrow{wide.steps, wide.size,
+                                            Owned<Bundle<std::uint16_t>>(wide.size)};
+  for (int32_t bundle = 0; bundle < wide.size; ++bundle) {
+    for (int i = 0; i < record_terms; ++i) {
+      std::ranges::transform(wide.bundles[bundle].terms[i], narrow.bundles[bundle].terms[i],
+                             [&](Term<int32_t> term) {
+                               return Term<std::uint16_t>{cut(term.in_row), cut(term.in_column),
+                                                          cut(term.node), cut(term.header)};
+                             });
+    }
+  }
+  return narrow;
+}
+
+}  // namespace
+
+HostPrograms<int32_t> schedule(const HostStructure& structure) {
+  return {schedule_factor(structure), schedule_forward(structure), schedule_backward(structure)};
+}
+
+HostPrograms<std::uint16_t> narrowed(const HostPrograms<int32_t>& programs) {
+  return {narrowed(programs.factor), narrowed(programs.forward), narrowed(programs.backward)};
+}
+
+}  // namespace hotloop::sparse

@@ -1,0 +1,86 @@
+"""The N-1 study, against PYPOWER's own power flow."""
+
+import numpy as np
+import pytest
+from pypower import api as pypower
+from pypower.idx_brch import BR_STATUS, PF, PT, QF, QT, RATE_A, SHIFT
+
+from hotloop.cli import main
+from hotloop.examples import grid_case, power_flow
+
+
+def as_matpower(case):
+    tables = (
+        f"mpc.{name} = [ % {name}\n"
+        + "".join("\t".join(map(str, row)) + ";\n" for row in case[name])
+        + "];\n"
+        for name in ("bus", "gen", "branch")
+    )
+    return f"function mpc = grid\n% mpc.baseMVA = 1;\nmpc.baseMVA = {case['baseMVA']};\n" + "".join(
+        tables
+    )
+
+
+@pytest.fixture
+def case():
+    """With a line out of service, a phase shifter and an unlimited line."""
+    case = grid_case.load("case30")
+    case["branch"][2, BR_STATUS], case["branch"][10, SHIFT], case["branch"][9, RATE_A] = 0, 3, 0
+    return case
+
+
+def test_voltages_and_loadings_equal_pypowers(case, device):
+    found = power_flow.study(case, device)
+    rows = found.grid.case_rows
+    assert {12, 15, 33} <= set(rows[found.splitting])
+    assert len(found.outages) + len(found.splitting) == 40
+    for row, voltages in zip(rows[found.outages], found.voltages, strict=True):
+        np.testing.assert_allclose(voltages, power_flow.by_pypower(case, row), atol=1e-6, rtol=0)
+
+    case["branch"][rows[found.outages[5]], BR_STATUS] = 0
+    lines = pypower.runpf(case, pypower.ppoption(VERBOSE=0, OUT_ALL=0))[0]["branch"][rows]
+    flows = np.maximum(np.hypot(lines[:, PF], lines[:, QF]), np.hypot(lines[:, PT], lines[:, QT]))
+    ratings = np.where(lines[:, RATE_A] == 0, np.inf, lines[:, RATE_A])
+    np.testing.assert_allclose(found.loadings[5], flows / ratings, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_diverges_where_pypower_does():
+    case = grid_case.load("case9")
+    case["bus"][:, 2:4] *= 1.6
+    found = power_flow.study(case, "cpu")
+    expected = [line for line in found.outages if power_flow.by_pypower(case, line) is None]
+    assert 0 < len(expected) < len(found.outages)
+    assert found.diverged.tolist() == expected
+
+
+def test_the_command_reads_a_name_or_a_file(tmp_path, capsys):
+    path = tmp_path / "grid.m"
+    path.write_text(as_matpower(grid_case.load("case30")), encoding="utf-8-sig", newline="\r\n")
+    reports = []
+    for name in ("case30", str(path)):
+        assert main(["outages", name, "--all", "--device", "cpu"]) == 0
+        reports.append(capsys.readouterr().out.splitlines()[1:])
+    assert reports[0] == reports[1]
+    assert "Outages that split the grid: 3" in reports[0]
+    assert "  losing branch 10 (6-8) loads branch 40 (8-28) to 142.5%" in reports[0]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: text[:-200], "mpc.branch is missing, truncated"),
+        (lambda text: text + "mpc.bus(:, 3) = mpc.bus(:, 3) / 1e3;\n", "with MATLAB code"),
+        (lambda text: text.replace("21.7", "21,7"), "row 2 of mpc.bus has 14 columns"),
+        (lambda text: text.replace("21.7", "21.7/2"), "row 2 of mpc.bus"),
+        (lambda text: text.replace("% gen\n1.0", "% gen\n99"), "names bus 99"),
+        (lambda text: "hello", "not a MATPOWER case"),
+    ],
+)
+def test_a_bad_case_file_gets_one_line(case, tmp_path, capsys, spoil, cause):
+    path = tmp_path / "grid.m"
+    path.write_text(spoil(as_matpower(case)))
+    assert main(["outages", str(path)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"hotloop: {path}: ")
+    assert cause in line

@@ -1,0 +1,190 @@
+"""`hotloop solve`, on files as people save them and on files that are broken."""
+
+import gzip
+import io
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+
+from hotloop.cli import main
+
+A = np.array([[4.0, 0.0, -1.5], [1.0, 250.0, 0.0], [0.0, 2.0, 0.5]])
+BANNER = "%%MatrixMarket matrix coordinate real general\n"
+MARKET = BANNER + "% a comment\n3 3 6\n1 1 4\n1 3 -1.5\n2 1 1\n2 2 2.5e+2\n3 2 2\n3 3 .5\n"
+
+
+def saved(save, value):
+    file = io.BytesIO()
+    save(file, value)
+    return file.getvalue()
+
+
+@pytest.fixture
+def solve(tmp_path, monkeypatch):
+    """Writes each argument's contents to a file, and returns the exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(matrix=MARKET, out="x.npy", device="cpu", **files):
+        for name, content in (files | {"matrix": matrix}).items():
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        options = [word for name in files for word in (f"--{name}", name)]
+        return main(["solve", "matrix", *options, "--out", out, "--device", device])
+
+    return run
+
+
+def test_it_solves_for_ones_and_reports(solve, device, capsys):
+    assert solve(device=device) == 0
+    np.testing.assert_allclose(A @ np.load("x.npy"), np.ones(3), strict=True)
+    printed = capsys.readouterr().out
+    assert "1 solved, backward error" in printed
+    assert f"ms on {device}" in printed
+
+
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        MARKET.replace("\n", "\r\n"),
+        MARKET.replace("\n", "\r").rstrip(),
+        MARKET.replace("\n", " \n\n").replace(" ", " \t"),
+        MARKET.upper(),
+        MARKET.replace("e+2", "D+02").replace("2 1 1", "2 1 +1"),
+        MARKET.replace("1 1 4", "1 1 3\n1 1 1").replace("3 3 6", "3 3 7"),
+        MARKET.encode("utf-8-sig"),
+        MARKET.encode("utf-16"),
+        MARKET.replace("comment", "commentaire \xe9").encode("latin-1"),
+        gzip.compress(MARKET.encode()),
+        saved(scipy.io.mmwrite, A),
+        saved(scipy.sparse.save_npz, scipy.sparse.csc_array(A)),
+        saved(scipy.sparse.save_npz, scipy.sparse.coo_matrix(A)),
+    ],
+    ids=lambda _: "",
+)
+def test_one_matrix_saved_many_ways(solve, matrix):
+    assert solve(matrix) == 0
+    np.testing.assert_allclose(A @ np.load("x.npy"), 1)
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "expected"),
+    [
+        ("coordinate pattern symmetric", "2 2 2\n1 1\n2 1", [[1, 1], [1, 0]]),
+        (
+            "coordinate integer skew-symmetric",
+            "2 2 1\n2 1 -2147483648",
+            [[0, 2**31], [-(2**31), 0]],
+        ),
+        ("array real symmetric", "2 2\n1\n2\n3", [[1, 2], [2, 3]]),
+        ("array complex hermitian", "2 2\n1 0\n2 1\n3 0", [[1, 2 - 1j], [2 + 1j, 3]]),
+        ("array complex general", "2 2\n1 1\n2 0\n3 0\n4 0", [[1 + 1j, 3], [2, 4]]),
+    ],
+)
+def test_every_kind_of_matrix_market(solve, header, body, expected):
+    assert solve(f"%%MatrixMarket matrix {header}\n{body}") == 0
+    np.testing.assert_allclose(np.array(expected) @ np.load("x.npy"), 1)
+
+
+@pytest.mark.parametrize(
+    "rhs",
+    [
+        "1.5\n-2\n30\n",
+        "# r\r\n1.5, -2, 3D1\r\n",
+        "1.5;-2;30;\n;;\n",
+        '\ufeff"1.5"\t"-2"\t"30"',
+        saved(np.save, np.array([1.5, -2, 30], ">f4")),
+        saved(scipy.io.mmwrite, np.array([[1.5], [-2], [30]])),
+        saved(scipy.io.mmwrite, scipy.sparse.coo_array([[1.5], [-2], [30]])),
+    ],
+    ids=lambda _: "",
+)
+def test_one_right_hand_side_saved_many_ways(solve, rhs):
+    assert solve(rhs=rhs) == 0
+    np.testing.assert_allclose(A @ np.load("x.npy"), [1.5, -2, 30])
+
+
+def test_x_is_laid_out_as_the_right_hand_sides_were(solve, random):
+    square = random.normal(size=(3, 3))
+    assert solve(rhs=saved(np.save, square)) == 0
+    np.testing.assert_allclose(np.load("x.npy") @ A.T, square)
+    assert solve(rhs=saved(scipy.io.mmwrite, square)) == 0
+    np.testing.assert_allclose(A @ np.load("x.npy"), square)
+
+
+@pytest.mark.parametrize("rhs", ["1 2 3\n", "1+2j 2 -3j\n0 1 1j\n"])
+def test_text_output_loses_nothing(solve, rhs):
+    assert solve(rhs=rhs) == solve(rhs=rhs, out="x.txt") == 0
+    np.testing.assert_array_equal(np.loadtxt("x.txt", complex), np.load("x.npy"))
+
+
+def test_a_batch_with_a_bad_system_fails_but_keeps_the_rest(solve, device, capsys):
+    values = scipy.sparse.csr_array(A).data * np.array([[0], [1], [2]])
+    assert solve(values=saved(np.save, values), device=device) == 1
+    assert "2 solved, 1 singular" in capsys.readouterr().out
+    np.testing.assert_allclose(np.load("x.npy") @ A.T, [[np.nan] * 3, [1] * 3, [0.5] * 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("matrix", "", "empty"),
+        ("matrix", "1 2\n3 4\n", "not Matrix Market"),
+        ("matrix", bytes(range(256)), "not text"),
+        ("matrix", BANNER, "line of sizes"),
+        ("matrix", MARKET[:-15], "truncated: 6 entries are declared, and 4 follow"),
+        ("matrix", MARKET[:-4], "line 9 is not a real entry"),
+        ("matrix", MARKET + "1 1 1\n", "too many lines"),
+        ("matrix", MARKET.replace("-1.5", "-1,5"), "line 5 is not a real entry"),
+        ("matrix", MARKET.replace("real", "integer"), "line 5 is not a"),
+        ("matrix", MARKET.replace("3 2 2", "4 2 2"), "line 8: Row index out of bounds"),
+        ("matrix", MARKET.replace("3 3 6", "3 4 6"), "3 by 4, not square"),
+        ("matrix", MARKET.replace("general", "lopsided"), "its header is not"),
+        (
+            "matrix",
+            BANNER.replace("general", "symmetric") + "2 2 2\n1 2 1\n2 1 1\n",
+            "mirror image",
+        ),
+        ("matrix", BANNER + "3 3 1000000000000\n1 1 1\n", "truncated"),
+        ("matrix", BANNER + "1000000000000 1000000000000 1\n1 1 1\n", "structurally singular"),
+        ("matrix", BANNER + "2 2 2\n1 1 1\n2 1 1\n", "structurally singular"),
+        ("matrix", gzip.compress(MARKET.encode())[:-12], "gzip data is truncated"),
+        ("matrix", saved(scipy.sparse.save_npz, scipy.sparse.csr_array(A))[:-30], "truncated"),
+        ("matrix", saved(np.savez, A), "not a sparse matrix"),
+        ("rhs", "1\n2\n", r"its shape is [2, 1], but the matrix has 3 rows"),
+        ("rhs", "1,5\n2,5\n3\n", "decimal comma"),
+        ("rhs", "1,5;2;3\n", "decimal comma"),
+        ("rhs", "1 2 3\n4 5\n", "line 2 has 2 values"),
+        ("rhs", "load\n1\n2\n3\n", "line 1 is not all numbers"),
+        ("rhs", saved(np.save, np.ones(3))[:-4], "truncated"),
+        ("rhs", saved(np.save, np.array([None] * 3)), "not numbers"),
+        ("values", "1 2 3\n", "the matrix has 6 entries"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_a_bad_file_gets_one_line_and_the_output_is_kept(
+    solve, tmp_path, capsys, name, content, cause
+):
+    (tmp_path / "x.npy").write_text("precious")
+    assert solve(**{name: content}) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"hotloop: {name}: ")
+    assert cause in line
+    assert (tmp_path / "x.npy").read_text() == "precious"
+
+
+def test_a_singular_matrix_says_so_and_the_output_is_kept(solve, tmp_path, capsys):
+    (tmp_path / "x.npy").write_text("precious")
+    assert solve(BANNER + "2 2 3\n1 1 1\n1 2 1\n2 2 0\n") == 1
+    assert "1 singular" in capsys.readouterr().out
+    assert (tmp_path / "x.npy").read_text() == "precious"
+
+
+def test_paths_that_cannot_be_used(solve, tmp_path, capsys):
+    assert main(["solve", "absent.mtx"]) == solve(out="absent/x.npy") == solve(out="matrix") == 1
+    assert capsys.readouterr().err.splitlines() == [
+        "hotloop: absent.mtx: No such file or directory",
+        "hotloop: absent/x.npy: its folder does not exist",
+        "hotloop: matrix: it is also an input, and would be overwritten",
+    ]
+    assert [path.name for path in tmp_path.iterdir()] == ["matrix"]
