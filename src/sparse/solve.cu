@@ -2,8 +2,6 @@
 // program.hpp) on cells in shared memory, or in global memory if they do not fit. With the cells on
 // chip, memory sees only the values, the right-hand side and x; the programs come from the caches.
 // Bound by the latency of a step where steps are narrow, and by cell traffic where they are wide.
-#include <cstdlib>
-
 #include "core/cuda/team.cuh"
 #include "sparse/checked_solve.hpp"
 
@@ -33,19 +31,22 @@ __device__ void execute(const Program<Index>& program, Body body) {
     return record;
   };
 
+  if (program.size == 0) return;
   const int32_t warps = gpu::Block::size() / gpu::warp_size;
   int32_t bundle = gpu::Block::rank() / gpu::warp_size;
-  int32_t step = 0;
-  if (bundle < program.size) {
-    for (Record<Index> record = fetch(bundle); bundle < program.size;) {
-      bundle += warps;
-      const Record<Index> next = fetch(bundle);
-      for (; step < record.word(step_word); ++step) gpu::Block::arrive_and_wait();
+  // Two are held, since a warp must know its next step before it may go to the barrier.
+  Record<Index> record = fetch(bundle);
+  Record<Index> next = fetch(bundle + warps);
+#pragma unroll 1
+  for (int32_t step = 0; step < program.steps; ++step) {
+    while (record.word(step_word) == step && bundle < program.size) {
       if (record.has(is_present)) body(record);
+      bundle += warps;
       record = next;
+      next = fetch(bundle + warps);
     }
+    __syncthreads();
   }
-  for (; step < program.steps; ++step) gpu::Block::arrive_and_wait();
 }
 
 template <class T, class Index>
@@ -296,7 +297,6 @@ __global__ void __launch_bounds__(most_threads_off_chip, 1)
 // Enough warps to fill a multiprocessor, given how many systems it will hold; but no more than the
 // program's steps can use. Results do not depend on it.
 int threads_on_chip(const Cuda& gpu, const Solve& job, std::size_t bytes) {
-  if (const char* forced = std::getenv("HL_THREADS")) return std::atoi(forced);
   constexpr int64_t full = most_threads_on_chip / gpu::warp_size;
   const int64_t resident = lesser<int64_t>(gpu.shared_bytes / (bytes + 2048),
                                            ceil_div(job.systems, gpu.multiprocessors));
@@ -315,8 +315,7 @@ void solve_batch(const Cuda& gpu, const Solve& job, Arena& arena) {
                   job);
     return;
   }
-  int threads = most_threads_off_chip;
-  if (const char* forced = std::getenv("HL_THREADS")) threads = std::atoi(forced);
+  constexpr int threads = most_threads_off_chip;
   const int64_t affordable =
       ceil_div(most_workspace_bytes, greater<int64_t>(scratch_cells(job) * sizeof(Cell<T>), 1));
   const int64_t blocks = lesser(lesser(job.systems, affordable),

@@ -154,6 +154,8 @@ def test_a_batch_with_a_bad_system_fails_but_keeps_the_rest(solve, device, capsy
         ("rhs", "1\n2\n", r"its shape is [2, 1], but the matrix has 3 rows"),
         ("rhs", "1,5\n2,5\n3\n", "decimal comma"),
         ("rhs", "1,5;2;3\n", "decimal comma"),
+        ("rhs", "#DIV/0!,2,3\n4.5,5,6\n", "line 1 is not all numbers"),
+        ("rhs", "1\n2%\n3\n", "line 2 is not all numbers"),
         ("rhs", "1 2 3\n4 5\n", "line 2 has 2 values"),
         ("rhs", "load\n1\n2\n3\n", "line 1 is not all numbers"),
         ("rhs", saved(np.save, np.ones(3))[:-4], "truncated"),

@@ -29,6 +29,8 @@ _FIELDS = {
 }
 _SYMMETRIES = ("general", "symmetric", "hermitian", "skew-symmetric")
 _FORTRAN_EXPONENT = re.compile(r"d(?<=[\d.]d)(?=[-+]?\d)")
+# A whole line, or the rest of one after a gap; but not "5%", or a spreadsheet's #DIV/0! or #N/A.
+_TEXT_COMMENT = r"(?m)(^[ \t]*[#%](?!N/A|[A-Z/0]+[!?])|[ \t]# ).*"
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
@@ -107,7 +109,7 @@ def _read_npz(content: bytes) -> Any:
 
 def _numbered_lines(text: str, comment: str) -> list[tuple[int, str]]:
     """The lines that hold something, in lower case, with Fortran's D exponents made E."""
-    text = _FORTRAN_EXPONENT.sub("e", re.sub(f"[{comment}].*", "", text).lower())
+    text = _FORTRAN_EXPONENT.sub("e", re.sub(comment, "", text).lower())
     return [
         (number, line) for number, raw in enumerate(text.split("\n"), 1) if (line := raw.strip())
     ]
@@ -135,7 +137,7 @@ def _read_market(text: str) -> Any:
     _, layout, field, symmetry = words
     listed = layout == "coordinate"
 
-    lines = _numbered_lines(text, "%")
+    lines = _numbered_lines(text, "%.*")
     sizes = lines[0][1].split() if lines else []
     if len(sizes) != (3 if listed else 2) or not all(s.isascii() and s.isdigit() for s in sizes):
         raise ValueError("the line of sizes after its header is missing, truncated or malformed")
@@ -186,11 +188,13 @@ def _refuse_both_triangles(matrix: Any, stored: int, symmetry: str) -> None:
 
 def _read_text(text: str) -> NDArray[Any]:
     """Rows of numbers, separated by spaces, tabs, commas or semicolons."""
-    lines = [(number, line.replace('"', "")) for number, line in _numbered_lines(text, "#%")]
+    lines = [
+        (number, line.replace('"', "")) for number, line in _numbered_lines(text, _TEXT_COMMENT)
+    ]
     lines = [(number, line) for number, line in lines if line.strip(",; \t")]
     if not lines:
         raise ValueError("it holds no numbers")
-    commas = [(number, line) for number, line in lines if "," in line]
+    commas = [(number, line) for number, line in lines if re.search(r"\d,\d", line)]
     mixed = any(";" in line or re.search(r"[^,\s]\s+[^,\s]", line) for _, line in lines)
     if commas and (
         mixed or all(re.fullmatch(r"[-+]?\d+,\d+(e[-+]?\d+)?", line) for _, line in commas)

@@ -75,9 +75,6 @@ struct Block {
   __device__ static int64_t number() { return blockIdx.x; }
   __device__ static void sync() { __syncthreads(); }
 
-  /// A barrier that different warps may reach from different places in the code.
-  __device__ static void arrive_and_wait() { __barrier_sync(0); }
-
   /// It is also a barrier.
   template <class T, class Combine>
   __device__ static T reduce(T value, Combine combine) {
