@@ -29,7 +29,7 @@ enum class Status : std::int32_t {
   inaccurate,
   /// A pivot was zero, or x overflowed. Without recovery, A may only need other pivots. x is NaN.
   singular,
-  /// A or r holds NaN or infinity. x is NaN.
+  /// A or r holds NaN or infinity, or a row's 1-norm overflows. x is NaN.
   not_finite,
   /// Left out by SolveOptions::active.
   skipped,

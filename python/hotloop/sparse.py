@@ -171,6 +171,10 @@ def solve(
             "sparse.solve: values follow the order of a CSR matrix's data, got a "
             f"{matrix.format.upper()} matrix; convert it with tocsr() first"
         )
+    # Integers become floats before repeats are summed, so that the sums cannot wrap.
+    if values is None and matrix.dtype.kind in "biu":
+        matrix = matrix.tocoo(copy=True)
+        matrix.data = matrix.data.astype(float)
     matrix = matrix.tocsr()
     call = Call("sparse.solve", "rhs", rhs)
     if values is None and call.framework is NUMPY:

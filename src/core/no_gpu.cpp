@@ -6,7 +6,8 @@
 namespace hotloop::gpu {
 namespace {
 
-constexpr const char* reason = "this build has no CUDA kernels; build again with nvcc on the PATH";
+constexpr const char* reason =
+    "this build has no CUDA kernels, since nvcc or a GPU was missing or HOTLOOP_CUDA was OFF";
 
 [[noreturn]] void refuse(int device) {
   throw DeviceError(text("cannot use ", Device::cuda(device), ": ", reason));

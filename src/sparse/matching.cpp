@@ -82,6 +82,7 @@ class Assignment {
   /// reached.
   bool augment(int32_t start) {
     int32_t free = none;
+    nearest_free_ = infinity<double>;
     for (relax(start, 0); free == none && !queue_.empty();) {
       std::ranges::pop_heap(queue_, std::greater{});
       const Candidate nearest = queue_.back();
@@ -143,7 +144,8 @@ class Assignment {
     for (int32_t entry = pattern_.row_start[row]; entry < pattern_.row_start[row + 1]; ++entry) {
       const int32_t column = pattern_.columns[entry];
       const double distance = so_far + slack(row, column, costs_[entry]);
-      if (settled_[column] || distance >= distance_[column]) continue;
+      if (settled_[column] || distance >= lesser(distance_[column], nearest_free_)) continue;
+      if (row_of_[column] == none) nearest_free_ = distance;
       if (distance_[column] == infinity<double>) touched_.push_back(column);
       distance_[column] = distance;
       reached_from_[column] = row;
@@ -165,6 +167,7 @@ class Assignment {
   std::vector<bool> settled_;
   std::vector<int32_t> touched_;
   std::vector<Candidate> queue_;
+  double nearest_free_ = 0;  // Nothing further than this is worth queueing.
 };
 
 }  // namespace

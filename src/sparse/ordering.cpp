@@ -18,8 +18,10 @@ constexpr int64_t level_cost = 400;
 constexpr int64_t pair_cost = 6;
 
 // Rounds work on the filled graph itself, so they take about as long as a factorisation. Past this
-// much arithmetic they are not tried.
-constexpr int64_t most_work_for_rounds = 20'000'000;
+// much arithmetic they are not tried, unless it is little for the size of the matrix.
+int64_t most_work(const Graph& graph) {
+  return greater<int64_t>(20'000'000, 12 * std::ssize(graph.neighbours));
+}
 
 // How far above the lowest degree a round reaches. Further gives fewer rounds and more fill.
 struct Reach {
@@ -36,7 +38,7 @@ std::optional<int64_t> cost_of(const Graph& graph, const std::vector<int32_t>& o
   std::vector<int64_t> below(order.size());
   const bool modest = elimination.for_each_pair([&](int32_t, int32_t column) {
     work += pair_cost + 2 * below[column]++ + 1;  // A column of c pairs takes c^2 multiply-adds.
-    return work <= most_work_for_rounds;
+    return work <= most_work(graph);
   });
   if (!modest) return std::nullopt;
   return work + level_cost * height_of(elimination.parents());
@@ -127,7 +129,7 @@ std::vector<int32_t> choose_order(const Graph& graph) {
   if (!first_cost) return best;
   int64_t least_cost = *first_cost;
   for (const Reach reach : reaches) {
-    auto order = Rounds(graph).order(reach, 8 * lesser(least_cost, most_work_for_rounds));
+    auto order = Rounds(graph).order(reach, 8 * lesser(least_cost, most_work(graph)));
     if (!order) continue;
     if (const std::optional<int64_t> cost = cost_of(graph, *order); cost && *cost < least_cost) {
       least_cost = *cost;

@@ -36,6 +36,7 @@ using Vector = Eigen::Matrix<Wide, Eigen::Dynamic, 1>;
 struct Verdict {
   Status status;
   double error;
+  bool plausible = false;  // Its residual is small beside r, and not just beside x.
 };
 
 // A system with each equation divided by its 1-norm: what the error is defined on, and also what
@@ -83,9 +84,10 @@ class PivotedLu {
       if (!trial.allFinite() || !residual.allFinite()) break;
       const double miss = size(residual);
       const double error = miss == 0 ? 0 : miss / (size(trial) / 2 + rhs_size / 2) / 2;
-      const bool solved = error <= job_.tolerance && miss <= most_relative_residual * rhs_size;
+      const bool plausible = miss <= most_relative_residual * rhs_size;
+      const bool solved = plausible && error <= job_.tolerance;
       if (!solved && !(error < best.error)) break;
-      best = {solved ? Status::solved : Status::inaccurate, error};
+      best = {solved ? Status::solved : Status::inaccurate, error, plausible};
       Eigen::Map<Vector<T>>(x, r.size()) = rounded;
     }
     return best;
@@ -112,18 +114,21 @@ void recover_all(const HostStructure& structure, const Solve& job, const View& v
     const PivotedLu<Wide> lu(structure, job, download<T>(system_of(values, system), stream));
     const std::vector<T> sides = download<T>(system_of(rhs, system), stream);
     std::vector<T> x(sides.size());
-    Verdict worst{Status::solved, 0};
+    Verdict worst{Status::solved, 0, true};
     for (std::size_t start = 0; start < x.size(); start += structure.n) {
       const Verdict verdict = lu.solve(&sides[start], &x[start]);
-      worst = {std::max(worst.status, verdict.status), std::max(worst.error, verdict.error)};
+      worst = {std::max(worst.status, verdict.status), std::max(worst.error, verdict.error),
+               worst.plausible && verdict.plausible};
     }
 
-    // A zero pivot with a free choice of pivots settles it. Otherwise the better answer stays; a
-    // system that was singular and is still not solved has only found a huge x.
+    // A zero pivot with a free choice of pivots settles it. Otherwise the better answer stays, and
+    // a huge x is no better than none.
     const MutableView error_view = system_of(result.backward_error, system);
     auto error = static_cast<Real>(worst.error);
-    if (worst.status == Status::inaccurate && !(error < download<Real>(error_view, stream)[0]))
-      continue;
+    const bool better = statuses[system] == Status::singular
+                            ? worst.plausible
+                            : error < download<Real>(error_view, stream)[0];
+    if (worst.status == Status::inaccurate && !better) continue;
     if (worst.status == Status::singular) {
       error = not_a_number<Real>;
       std::ranges::fill(x, T(error) * error);

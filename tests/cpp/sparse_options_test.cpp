@@ -203,6 +203,16 @@ TEST_P(SparseOptions, RecoveryFindsTheTrueSolutionBesideAHugeRow) {
   for (int i = 0; i < 3; ++i) EXPECT_NEAR(out[0][i], 1, 1e-15);
 }
 
+TEST_P(SparseOptions, RecoveryKeepsAGoodAnswerThatMissesTheTolerance) {
+  const sparse::Plan plan = dense({{9, 1, 1}, {1, 9, 1}, {1, 1, 9}}).analyze();
+  const Array values = dense({{0, 1, 2}, {3, 0, 1}, {1, 4, 0}}).batch(1, 0.1);
+  const Array rhs = normal(DType::float64, {1, 20, 3}, 1);
+  const Outputs out =
+      run_once({device()}, solving(plan, values, rhs, {.tolerance = 1e-30, .recover = true}));
+  EXPECT_EQ(status_of(out), Status::inaccurate);
+  EXPECT_LT(out[2][0], 1e-15);
+}
+
 TEST_P(SparseOptions, RecoveryLeavesTheHopelessFlagged) {
   const Array values(
       {5, 4},

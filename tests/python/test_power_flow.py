@@ -74,6 +74,9 @@ def test_the_command_reads_a_name_or_a_file(tmp_path, capsys):
         (lambda text: text.replace("21.7", "21,7"), "row 2 of mpc.bus has 14 columns"),
         (lambda text: text.replace("21.7", "21.7/2"), "row 2 of mpc.bus"),
         (lambda text: text.replace("% gen\n1.0", "% gen\n99"), "names bus 99"),
+        (lambda text: text + "mpc = scale_load(2, mpc);\n", "with MATLAB code"),
+        (lambda text: text + "mpc.bus = mpc.bus * 2;\n", "changes mpc.bus with"),
+        (lambda text: text.replace("% bus\n1.0\t3.0", "% bus\n1.0\t7"), "a type other than"),
         (lambda text: "hello", "not a MATPOWER case"),
     ],
 )

@@ -117,6 +117,8 @@ def test_solve_takes_a_scipy_matrix_and_one_vector(kind, matrix, random, form):
 def test_solve_promotes_numpy_types():
     matrix = scipy.sparse.csr_array([[2, 0], [1, 4]])
     assert sparse.solve(matrix, [2, 9]).x.tolist() == [1, 2]
+    repeated = scipy.sparse.coo_array((np.int8([100, 100]), ([0, 0], [0, 0])))
+    assert sparse.solve(repeated, [400.0]).x.tolist() == [2]
     assert sparse.solve(matrix * 1j, [2.0, 9.0]).x.tolist() == [-1j, -2j]
 
 

@@ -97,3 +97,9 @@ def test_forward_and_backward_are_captured(torch, solve):
     arguments[1].data.normal_()
     graph.replay()
     torch.testing.assert_close(captured, gradients())
+
+
+def test_forward_mode_is_refused_rather_than_zero(torch, solve):
+    arguments = inputs(torch, "cpu")
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(solve, arguments, arguments)

@@ -4,6 +4,7 @@ and refuses what they would misread. A file's kind is told from its contents, no
 import io
 import math
 import re
+import tokenize
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -85,7 +86,10 @@ def _read_npy(content: bytes) -> NDArray[Any]:
     file = io.BytesIO(content)
     old = np.lib.format.read_magic(file) == (1, 0)
     header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-    shape, _, dtype = header(file)
+    try:
+        shape, _, dtype = header(file)
+    except (tokenize.TokenError, SyntaxError, TypeError):
+        raise ValueError("its header is damaged") from None
     if dtype.kind not in "biufc":
         raise ValueError(f"it holds {dtype}, not numbers")
     if (size := math.prod(shape) * dtype.itemsize) > len(content) - file.tell():
@@ -100,7 +104,16 @@ def _read_npz(content: bytes) -> Any:
         if "format" not in np.load(io.BytesIO(content), allow_pickle=False):
             raise ValueError("it is not a sparse matrix saved by scipy.sparse.save_npz")
         matrix = scipy.sparse.load_npz(io.BytesIO(content))
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        KeyError,
+        NotImplementedError,
+        AttributeError,
+        TypeError,
+        tokenize.TokenError,
+    ) as error:
         raise ValueError(f"it is truncated or damaged ({error})") from None
     if hasattr(matrix, "check_format"):
         matrix.check_format(full_check=True)
@@ -142,6 +155,8 @@ def _read_market(text: str) -> Any:
     if len(sizes) != (3 if listed else 2) or not all(s.isascii() and s.isdigit() for s in sizes):
         raise ValueError("the line of sizes after its header is missing, truncated or malformed")
     rows, columns = int(sizes[0]), int(sizes[1])
+    if rows == 0 or columns == 0:
+        raise ValueError(f"it is empty: {rows} by {columns}")
     if symmetry != "general" and rows != columns:
         raise ValueError(f"it is {symmetry} but {rows} by {columns}, not square")
     triangle = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
@@ -177,6 +192,8 @@ def _read_market(text: str) -> Any:
 def _refuse_both_triangles(matrix: Any, stored: int, symmetry: str) -> None:
     """The mirror image is added on reading, so an entry that is given twice would be doubled."""
     rows, columns = matrix.row[:stored], matrix.col[:stored]
+    if symmetry == "skew-symmetric" and matrix.data[:stored][rows == columns].any():
+        raise ValueError("it is skew-symmetric but has an entry on its diagonal")
     if (rows < columns).any() and (rows > columns).any():
         given = set(zip(rows.tolist(), columns.tolist(), strict=True))
         for i, j in sorted(given):
@@ -194,6 +211,11 @@ def _read_text(text: str) -> NDArray[Any]:
     lines = [(number, line) for number, line in lines if line.strip(",; \t")]
     if not lines:
         raise ValueError("it holds no numbers")
+    for number, line in lines:
+        if re.search(r"\d,0\d\d", line):
+            raise ValueError(f"line {number} may use a thousands separator: {_shown(line)}")
+    if re.search(r"(?m)^\t+\S", text) and re.search(r"(?m)^[-+.\d].*\t$", text):
+        raise ValueError("it has empty cells at the ends of its rows")
     commas = [(number, line) for number, line in lines if re.search(r"\d,\d", line)]
     mixed = any(";" in line or re.search(r"[^,\s]\s+[^,\s]", line) for _, line in lines)
     if commas and (

@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
     if options.out:
         _check_output(options)
 
-    # Single precision only if every file is.
+    # Single precision only if the values and the right-hand sides both are.
     dtype = np.result_type(
         *(a.dtype if a.dtype.kind in "fc" else float for a in (values, rhs)), "f4"
     )

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pypower import api as pypower
+from pypower.idx_brch import BR_R, BR_STATUS, BR_X
+from pypower.idx_bus import BUS_I, BUS_TYPE, NONE, PQ, PV, REF, VM
+from pypower.idx_gen import GEN_BUS, GEN_STATUS
 
 from hotloop._files import decode, naming, read_bytes
 
@@ -31,10 +34,12 @@ def _parse(text: str) -> dict[str, Any]:
     """The file is a MATLAB program. Plain tables are understood, and anything else is refused."""
     text = re.sub(r"(?ms)^\s*%\{\s*$.*?^\s*%\}\s*$", "", text)
     text = re.sub(r"\.\.\..*\n", " ", re.sub(r"[%#].*", "", text))
-    if changed := re.search(r"mpc\.(bus|gen|branch)\s*\([^=\n]*\)\s*=(?!=)", text):
-        raise ValueError(
-            f"it changes mpc.{changed[1]} with MATLAB code; save it again with savecase"
-        )
+    text = re.sub(r"(?m)^\s*function\b.*", "", text)
+    assigned = re.findall(r"\bmpc(\.(?:bus|gen|branch|baseMVA)\b)?\s*(\([^=\n]*\))?\s*=(?!=)", text)
+    fields = [field for field, _ in assigned]
+    for field, indexed in assigned:
+        if indexed or not field or fields.count(field) > 1:
+            raise ValueError(f"it changes mpc{field} with MATLAB code; save it again with savecase")
     if re.search(r"mpc\.dcline\s*=\s*\[\s*[^\s\]]", text):
         raise ValueError("it has DC lines, which this study does not model")
     base = re.findall(r"mpc\.baseMVA\s*=\s*([\d.eE+]+)\s*[;\n]", text)
@@ -55,7 +60,30 @@ def _parse(text: str) -> dict[str, Any]:
     for name, named in (("gen", case["gen"][:, 0]), ("branch", case["branch"][:, :2])):
         if len(unknown := np.setdiff1d(named, buses)):
             raise ValueError(f"mpc.{name} names bus {unknown[0]:g}, which is not in mpc.bus")
+    _check_solvable(case["bus"], case["gen"], case["branch"])
     return {"version": "2", "baseMVA": float(base[0])} | case
+
+
+def _check_solvable(
+    buses: NDArray[np.float64], generators: NDArray[np.float64], lines: NDArray[np.float64]
+) -> None:
+    in_service = lines[:, BR_STATUS] != 0
+    for table, cause, faulty in (
+        ("bus", "a type other than 1 to 4", ~np.isin(buses[:, BUS_TYPE], (PQ, PV, REF, NONE))),
+        (
+            "bus",
+            "no positive voltage to start from",
+            ~(buses[:, VM] > 0) & (buses[:, BUS_TYPE] != NONE),
+        ),
+        ("branch", "no impedance", in_service & ~lines[:, [BR_R, BR_X]].any(axis=1)),
+    ):
+        if faulty.any():
+            raise ValueError(f"row {faulty.argmax() + 1} of mpc.{table} has {cause}")
+    if not in_service.any():
+        raise ValueError("no branch is in service")
+    regulated = buses[np.isin(buses[:, BUS_TYPE], (PV, REF)), BUS_I]
+    if not np.isin(generators[generators[:, GEN_STATUS] > 0, GEN_BUS], regulated).any():
+        raise ValueError("no generator is in service at a reference or PV bus")
 
 
 def _table(text: str, name: str) -> NDArray[np.float64]:

@@ -36,8 +36,6 @@ class Grid:
     def __init__(self, case: dict[str, Any]) -> None:
         case = pypower.ext2int(case)
         self.base, buses, lines, generators = (case[k] for k in ("baseMVA", "bus", "branch", "gen"))
-        if len(generators) == 0:
-            raise ValueError("the grid has no generator in service")
         self.case_rows = case["order"]["branch"]["status"]["on"]
         self.bus_numbers = case["order"]["bus"]["i2e"].astype(int)
         self.ends = lines[:, [F_BUS, T_BUS]].astype(int)

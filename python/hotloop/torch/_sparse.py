@@ -33,6 +33,11 @@ def sparse_solve(
         raise TypeError(
             f"torch.sparse_solve: plan must be a sparse.Plan, got {type(plan).__name__}"
         )
+    # PyTorch would drop the tangent without a word.
+    if not torch.compiler.is_compiling() and any(
+        torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in (values, rhs)
+    ):
+        raise NotImplementedError("torch.sparse_solve: forward-mode derivatives are not supported")
     return torch.ops.hotloop.sparse_solve(values, rhs, plan._number, False, recover)
 
 
