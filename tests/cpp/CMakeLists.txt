@@ -7,7 +7,7 @@ endif()
 add_executable(hotloop_tests
   harness/allocations.cpp harness/promises.cpp harness/trial.cpp
   main.cpp core_test.cpp harness_test.cpp rows_test.cpp loss_test.cpp sparse_test.cpp
-  sparse_options_test.cpp
+  sparse_options_test.cpp sparse_program_test.cpp
   lbfgs_history_test.cpp lbfgs_minimize_test.cpp match_test.cpp)
 hotloop_internal(hotloop_tests)
 target_include_directories(hotloop_tests PRIVATE .)

@@ -1,0 +1,96 @@
+// The GPU's programs, checked without a GPU: no races, and every term exactly once.
+#include "sparse/analysis.hpp"
+#include "sparse_matrices.hpp"
+
+namespace hotloop::test {
+namespace {
+
+using namespace sparse;
+
+HostStructure structure_of(const Matrix& matrix) {
+  const Call call("test");
+  const Pattern pattern = read_pattern(call, {matrix.indptr.data(), {matrix.n() + 1}},
+                                       {matrix.indices.data(), {matrix.nnz()}});
+  const auto pivots = match_pivots(call, pattern, {matrix.values.data(), {matrix.nnz()}});
+  const Graph graph = pivot_graph(pattern, pivots);
+  return build_structure(call, pattern, pivots, graph, choose_order(graph));
+}
+
+struct Counts {
+  int64_t terms = 0;
+  int64_t merged = 0;
+  int64_t finished = 0;
+};
+
+// Plays a program's reads and writes in order. A cell may be read only after its last write, in a
+// later step, and written only once in a step.
+Counts play(const HostStructure& structure, const BasicProgram<Owned, int32_t>& program) {
+  std::vector<int32_t> written_at(structure.cells(), -1);
+  std::vector<bool> was_read(structure.cells());
+  Counts counts;
+  int64_t hazards = 0;
+  int32_t step = 0;
+  for (const Bundle<int32_t>& bundle : program.bundles) {
+    EXPECT_GE(bundle.terms[step_word][0].header, step);
+    step = bundle.terms[step_word][0].header;
+    const auto read = [&](int32_t in_row, int32_t in_column, int32_t node) {
+      ++counts.terms;
+      for (const int32_t cell : {in_row, in_column, node}) {
+        hazards += written_at[cell] == step ? 1 : 0;
+        was_read[cell] = true;
+      }
+    };
+    for (int lane = 0; lane < bundle_lanes; ++lane) {
+      const auto word = [&](Header header) { return bundle.terms[header][lane].header; };
+      hazards += word(step_word) != step ? 1 : 0;
+      if ((word(flags_word) & is_present) == 0) continue;
+      const int32_t target = word(target_word);
+      for (const auto& terms : bundle.terms) {
+        if (terms[lane].in_row != 0)
+          read(terms[lane].in_row, terms[lane].in_column, terms[lane].node);
+      }
+      if ((word(flags_word) & is_merged) != 0) {
+        ++counts.merged;
+        const auto row = links_of(structure, structure.row_of_pair[target - structure.n]);
+        for (const Link link : links_of(structure, word(column_word))) {
+          const auto found = std::ranges::lower_bound(row, link.column, {}, &Link::column);
+          if (found->column == link.column)
+            read(structure.n + found->pair, structure.n + link.pair, link.column);
+        }
+      }
+      counts.finished += (word(flags_word) & is_last) != 0 ? 1 : 0;
+      hazards += was_read[target] || written_at[target] == step ? 1 : 0;
+      written_at[target] = step;
+    }
+  }
+  EXPECT_EQ(hazards, 0);
+  EXPECT_EQ(program.steps, program.bundles.empty() ? 0 : step + 1);
+  return counts;
+}
+
+TEST(SparsePrograms, ApplyEveryTermOnceWithNoRaces) {
+  int64_t merged = 0;
+  for (const Matrix& matrix :
+       {grid(1, 1), grid(1, 100), grid(30, 30), scrambled(60, 3), scrambled(600, 8)}) {
+    const HostStructure structure = structure_of(matrix);
+    const HostPrograms<int32_t> programs = schedule(structure);
+    int64_t terms = 0;
+    for (int32_t k = 0; k < structure.n; ++k) {
+      const int64_t below = structure.column_start[k + 1] - structure.column_start[k];
+      terms += below * (below + 1) / 2;
+    }
+    const Counts factor = play(structure, programs.factor);
+    const Counts backward = play(structure, programs.backward);
+    EXPECT_EQ(factor.terms, terms);
+    EXPECT_EQ(factor.finished, structure.n);
+    EXPECT_EQ(play(structure, programs.forward).terms, structure.pairs);
+    EXPECT_EQ(backward.terms, structure.pairs);
+    EXPECT_EQ(backward.finished, structure.n);
+    EXPECT_LE(programs.factor.steps, structure.cells());  // What lets 16 bits number them.
+    merged += factor.merged;
+  }
+  EXPECT_GT(merged, 0);
+}
+
+}  // namespace
+}  // namespace hotloop::test
