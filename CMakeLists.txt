@@ -39,9 +39,10 @@ hotloop_sources(
   CPU sparse/solve.cpu.cpp
   CUDA sparse/solve.cu)
 hotloop_sources(
-  HOST lbfgs/history.cpp lbfgs/minimize.cpp lbfgs/problems.cpp
+  HOST lbfgs/history.cpp lbfgs/problems.cpp lbfgs/request.cpp lbfgs/shifted.cpp lbfgs/solver.cpp
+       lbfgs/whole.cpp
   CPU lbfgs/teams.cpu.cpp
-  CUDA lbfgs/teams.cu)
+  CUDA lbfgs/elementwise.cu lbfgs/shifted.cu lbfgs/teams.cu lbfgs/whole_launch.cpp)
 hotloop_sources(
   HOST match/nearest.cpp
   CPU match/nearest.cpu.cpp

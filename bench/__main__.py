@@ -47,7 +47,7 @@ def duration(seconds: float) -> str:
 
 def table_row(name: str, timings: Timings) -> str:
     peers = "; ".join(
-        f"{peer} {duration(seconds)} ({timings.hotloop / seconds:.2f})"
+        f"{peer} {duration(seconds)} ({timings.hotloop / seconds:.3g})"
         for peer, seconds in timings.peers.items()
     )
     return f"{name:<46} {duration(timings.hotloop):>10}   {peers}"

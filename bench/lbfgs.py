@@ -1,13 +1,17 @@
-"""History.step in float32 with a full history. Every timed step stores a fresh pair."""
+"""Steps with a full history, each storing a fresh pair, and whole solves. All in float32."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+import scipy.optimize
 import torch
 
 from bench.harness import Bench, Case, Timings, require
 from hotloop import lbfgs
+from hotloop.examples import inverse_kinematics
 
 _GPU_SIZES = (
     (16_384, 175, 15),
@@ -17,9 +21,26 @@ _GPU_SIZES = (
     (4, 112, 27),
     (1, 1_048_576, 20),
 )
-_CPU_SIZES = ((16_384, 175, 15), (32_768, 7, 6))
+_CPU_SIZES = ((16_384, 175, 15), (32_768, 7, 6), (1, 1_048_576, 20))
 # As many as a timed graph has calls, so that a replay starts from a different point than it ends.
 _POINTS = 32
+_SOLVE_SIZES = ((65_536, 8), (4_096, 128))
+_SOLVE_OPTIONS: lbfgs.Options = {"history": 10, "gtol": 1e-3, "ftol": 0}
+# Evaluations in a Solver's graph. More of them wait for the device less often, but overshoot.
+_ROUNDS = 16
+
+_VALLEYS = lbfgs.Objective("""
+T objective(const T* x, T* g, Problem, Lanes lanes) {
+  T f = 0;
+  for (const int pair : lanes.share(n / 2)) {
+    const T a = x[2 * pair], valley = x[2 * pair + 1] - a * a;
+    f += 100 * valley * valley + (1 - a) * (1 - a);
+    g[2 * pair] = -400 * valley * a - 2 * (1 - a);
+    g[2 * pair + 1] = 200 * valley;
+  }
+  return lanes.sum(f);
+}
+""")
 
 
 def two_loop(s: torch.Tensor, y: torch.Tensor, rho: torch.Tensor, g: torch.Tensor) -> torch.Tensor:
@@ -34,16 +55,24 @@ def two_loop(s: torch.Tensor, y: torch.Tensor, rho: torch.Tensor, g: torch.Tenso
     return -g
 
 
-def step(bench: Bench, batch: int, n: int, m: int) -> Timings:
+def step(bench: Bench, batch: int, n: int, m: int, *, shifted: bool = False) -> Timings:
     # Random points on a convex quadratic, so that every pair has positive curvature.
     x = torch.randn(_POINTS, batch, n)
     g = x * (1 + 4 * torch.rand(batch, n))
-    history = lbfgs.History(x[-1], g[-1], history=m)
     d = torch.empty(batch, n)
     points = itertools.cycle(list(zip(x, g, strict=True)))
+    if shifted:
+        buffers = torch.zeros(m, batch), torch.zeros(m, batch, n), torch.zeros(m, batch, n)
+        previous = x[-1].clone(), g[-1].clone()
+    else:
+        history = lbfgs.History(x[-1], g[-1], history=m)
 
     def next_step() -> None:
-        history.step(*next(points), out=d)
+        point, gradient = next(points)
+        if shifted:
+            lbfgs.shifted.step(d, *buffers, point, gradient, *previous, 0.01)
+        else:
+            history.step(point, gradient, out=d)
 
     for _ in range(_POINTS):
         next_step()
@@ -56,6 +85,76 @@ def step(bench: Bench, batch: int, n: int, m: int) -> Timings:
     return Timings(bench.time_in_graph(next_step), peers)
 
 
+def valleys(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = x[:, 0::2], x[:, 1::2]
+    valley, miss = b - a * a, 1 - a
+    g = torch.stack([-400 * valley * a - 2 * miss, 200 * valley], dim=2).flatten(1)
+    return (100 * valley * valley + miss * miss).sum(1), g
+
+
+def require_converged(result: lbfgs.Result) -> None:
+    require(result.ok.all(), "every problem converges")
+    # The solver saw this gradient rounded to float32.
+    require(valleys(result.x.double())[1].abs().max() <= 1.1e-3, "the gradients")
+
+
+def time_scipy(starts: torch.Tensor) -> float:
+    def fun(x: np.ndarray) -> tuple[float, np.ndarray]:
+        a, g = x[0::2], np.empty_like(x)
+        valley, miss = x[1::2] - a * a, 1 - a
+        g[0::2], g[1::2] = -400 * valley * a - 2 * miss, 200 * valley
+        return 100 * (valley @ valley) + miss @ miss, g
+
+    options = {"maxcor": 10, "gtol": 1e-3, "ftol": 0}
+    begun = time.perf_counter()
+    for x0 in starts.double().numpy():
+        result = scipy.optimize.minimize(fun, x0, jac=True, method="L-BFGS-B", options=options)
+        require(result.success, "SciPy converges")
+    return time.perf_counter() - begun
+
+
+def whole_solves(bench: Bench, batch: int, n: int) -> Timings:
+    x0 = torch.rand(batch, n) * 4 - 2
+    work = partial(lbfgs.minimize, _VALLEYS, x0, **_SOLVE_OPTIONS)
+    require_converged(work())
+    peers = {} if bench.on_gpu else {"SciPy loop, from 256": time_scipy(x0[:256]) * batch / 256}
+    return Timings(bench.time(work), peers)
+
+
+def solver_in_graph(bench: Bench, batch: int, n: int) -> Timings:
+    x0 = torch.rand(batch, n) * 4 - 2
+    solver = lbfgs.Solver(x0, **_SOLVE_OPTIONS)
+    solver.tell(*valleys(solver.ask()))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_ROUNDS):
+            solver.tell(*valleys(solver.ask()))
+
+    def work() -> lbfgs.Result:
+        solver.reset(x0)
+        while not solver.done:
+            graph.replay()
+        return solver.result()
+
+    require_converged(work())
+    return Timings(bench.time(work, waits=True))
+
+
+def arm_poses(bench: Bench) -> Timings:
+    reports = [inverse_kinematics.run(str(bench.device)) for _ in range(3)]
+    require(all(report.passed for report in reports), reports[0].check)
+    return Timings(sorted(report.seconds for report in reports)[1])
+
+
 def cases(bench: Bench) -> Iterator[Case]:
-    for batch, n, m in _GPU_SIZES if bench.on_gpu else _CPU_SIZES:
+    sizes = _GPU_SIZES if bench.on_gpu else _CPU_SIZES
+    for batch, n, m in sizes:
         yield Case(f"lbfgs.step {batch} x {n}, history {m}", partial(step, bench, batch, n, m))
+    for batch, n, m in sizes[:-1]:
+        measure = partial(step, bench, batch, n, m, shifted=True)
+        yield Case(f"lbfgs.shifted.step {batch} x {n}, history {m}", measure)
+    for batch, n in _SOLVE_SIZES:
+        yield Case(f"lbfgs.minimize {batch} x {n}", partial(whole_solves, bench, batch, n))
+    for batch, n in _SOLVE_SIZES if bench.on_gpu else ():
+        yield Case(f"lbfgs.Solver {batch} x {n}", partial(solver_in_graph, bench, batch, n))
+    yield Case("lbfgs.minimize 10000 arm poses x 16 starts", partial(arm_poses, bench))

@@ -3,6 +3,8 @@
 
 #include "hotloop/core.hpp"
 #include "hotloop/lbfgs.hpp"
+#include "hotloop/lbfgs/functor.hpp"
+#include "hotloop/lbfgs/shifted.hpp"
 #include "hotloop/loss.hpp"
 #include "hotloop/match.hpp"
 #include "hotloop/rows.hpp"

@@ -1,13 +1,18 @@
 // Limited-memory BFGS on B independent problems of n variables each, in float32 or float64.
 //
-// Points and gradients are [B, n] and contiguous along n, unless stated. One problem is worked on
-// by at most one thread or one CUDA block, so a single huge problem is right but not fast.
+// There are four ways in, over one algorithm: History gives only the direction; Solver asks for
+// evaluations and can be captured; minimize drives a Solver with a callback; and lbfgs/functor.hpp
+// compiles the objective into the solver. lbfgs/shifted.hpp works on the caller's own buffers.
+//
+// Points and gradients are [B, n] and contiguous along n, unless stated.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "hotloop/core.hpp"
 #include "hotloop/lbfgs/status.hpp"
@@ -38,11 +43,8 @@ class History {
              const Context& context = {});
 
  private:
-  Buffer memory_;
-  Device device_;
-  DType dtype_;
-  Dims shape_;
-  HistoryOptions options_;
+  struct State;
+  std::unique_ptr<State, void (*)(State*)> state_;
 };
 
 struct Options {
@@ -65,20 +67,29 @@ struct Options {
   /// allowed. The objective is only evaluated inside them; a start outside is projected.
   std::optional<View> lower = {};
   std::optional<View> upper = {};
+
+  /// The typical size of each variable, positive; it broadcasts as the bounds do. The search then
+  /// works in these units, and gtol and xtol must be met in them as well as in the given ones.
+  std::optional<View> scale = {};
+
+  /// int32 or int64 [B]: problem b uses only its first sizes[b] variables. The rest keep x0's
+  /// values, and their gradients, bounds and scales are never read.
+  std::optional<View> sizes = {};
+
+  LineSearch line_search = LineSearch::wolfe;
+
+  /// Only with LineSearch::parallel: up to 16 positive multiples of the L-BFGS step, by default
+  /// 0.03, 0.1, 0.3, 1 and 3. If none of them lowers f, all are shortened for the next evaluation.
+  std::vector<double> step_lengths = {};
+
+  /// Only with LineSearch::none: the multiple of the L-BFGS step to take, by default 1; and the
+  /// most that it may move any variable, in units of its scale. The step is shortened as a whole.
+  std::optional<double> step = {};
+  std::optional<double> max_step = {};
 };
 
-/// What an objective returns: f [B] and g [B, n], of x's type and on its device. They must stay
-/// valid until it is called again or minimize returns.
-struct Evaluation {
-  View f;
-  View g;
-};
-
-/// Receives all B rows every time, in order, finished problems included. On a GPU, x is ready in
-/// the order of the context's stream, and f and g must be too.
-using Function = std::function<Evaluation(const View& x)>;
-
-/// x is the point that converged, or else the best finite one; fun and grad_norm describe it.
+/// x is the point that converged; or else the best finite one, or with LineSearch::none the last.
+/// fun and grad_norm describe it. All strides are free.
 struct Result {
   MutableView x;            ///< [B, n]
   MutableView fun;          ///< [B]
@@ -88,15 +99,61 @@ struct Result {
   MutableView evaluations;  ///< int32 [B]
 };
 
-/// Minimises from x0, which may have any strides. Each problem has its own strong-Wolfe line
-/// search, which backs off from NaN and infinity, and its own status.
+/// A solve whose evaluations the caller makes. Each problem has its own line search, which backs
+/// off from NaN and infinity, and its own status. It owns about (2 * history + 5) * n values a
+/// problem, and serves one call at a time. Only the constructor allocates or waits, and none needs
+/// a workspace.
 ///
-/// This waits for the device after each evaluation, so it cannot be captured. If `function` throws,
-/// or returns wrong arrays, the error passes to the caller and `result` is unspecified.
+///   while (not done) solver.tell(f(solver.ask()), g(solver.ask()));
+class Solver {
+ public:
+  /// x0 may have any strides. The options' arrays are copied. `done`, a boolean scalar, is where to
+  /// keep the flag of that name, if not in the solver's own memory.
+  explicit Solver(const View& x0, const Options& options = {}, const Context& context = {},
+                  const std::optional<MutableView>& done = std::nullopt);
+
+  /// The points to evaluate: dense [B, n], or [K, B, n] with LineSearch::parallel. The view is
+  /// always the same, and tell and reset rewrite it. A finished problem's rows hold its answer.
+  View ask() const;
+
+  /// Takes f and g at those points: [B] and [B, n], or [K, B] and [K, B, n]. What is told about a
+  /// finished problem is ignored.
+  void tell(const View& f, const View& g, const Context& context = {});
+
+  /// Starts again from x0, with the same options: every problem, or those where the boolean `mask`
+  /// [B] is true.
+  void reset(const View& x0, const std::optional<View>& mask = std::nullopt,
+             const Context& context = {});
+
+  /// A boolean scalar on the device, which tell and reset keep true just when all have finished.
+  View done() const;
+
+  /// Writes how things stand. Before a problem's first evaluation, fun and grad_norm are NaN.
+  void result(const Result& result, const Context& context = {}) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State, void (*)(State*)> state_;
+};
+
+/// What an objective returns, as Solver::tell takes them. They must stay valid until it is called
+/// again or minimize returns.
+struct Evaluation {
+  View f;
+  View g;
+};
+
+/// Receives what Solver::ask gives: all B rows every time, in order. On a GPU, x is ready in the
+/// order of the context's stream, and f and g must be too.
+using Function = std::function<Evaluation(const View& x)>;
+
+/// Runs a Solver until it is done. This waits for the device after each evaluation, so it cannot be
+/// captured. If `function` throws, or returns wrong arrays, the error passes to the caller and
+/// `result` is untouched.
 void minimize(const Function& function, const View& x0, const Result& result,
               const Options& options = {}, const Context& context = {});
 
-/// About (2 * history + 6) * n values a problem.
+/// What a Solver would own.
 std::size_t minimize_workspace(const View& x0, const Result& result, const Options& options = {});
 
 }  // namespace hotloop::lbfgs

@@ -5,6 +5,19 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   module.cpp array.cpp rows.cpp loss.cpp sparse.cpp lbfgs.cpp match.cpp)
 hotloop_internal(_core)
+
+# lbfgs.Objective compiles the solver's headers at run time. The module carries their text, so that
+# they cannot differ from the ones that it was built with.
+set(embedded "")
+foreach(header core/arithmetic core/inline lbfgs/batch lbfgs/dual lbfgs/lanes lbfgs/line_search
+               lbfgs/machine lbfgs/problem lbfgs/ring lbfgs/status lbfgs/team lbfgs/two_loop lbfgs/whole)
+  set(path ${PROJECT_SOURCE_DIR}/include/hotloop/${header}.hpp)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(READ ${path} text)
+  string(APPEND embedded "{\"hotloop/${header}.hpp\", R\"header(${text})header\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/lbfgs/headers.inc CONTENT "@embedded@" @ONLY)
+
 target_link_libraries(_core PRIVATE hotloop)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   # Our copy of the CUDA runtime must not meet the one that PyTorch or CuPy has loaded.

@@ -2,37 +2,63 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "core/gpu.hpp"
+#include "hotloop/lbfgs/functor.hpp"
+#include "hotloop/lbfgs/shifted.hpp"
 
 namespace hotloop::python {
 namespace {
 
-// `evaluate` is lent the trial points for the length of its call, and returns f and g.
-void minimize(const nb::callable& evaluate, const Array& x0, const std::vector<Array>& outputs,
-              int history, double gtol, std::optional<double> ftol, double xtol, int max_iter,
-              const std::optional<Array>& lower, const std::optional<Array>& upper,
-              nb::handle call) {
-  const lbfgs::Result result{outputs.at(0).view, outputs.at(1).view, outputs.at(2).view,
-                             outputs.at(3).view, outputs.at(4).view, outputs.at(5).view};
-  const lbfgs::Options options{history, gtol, ftol, xtol, max_iter, view_of(lower), view_of(upper)};
+using Arrays = std::vector<Array>;
+using Given = std::optional<Array>;
+using Number = std::optional<double>;
+
+struct SolverOptions {
+  std::tuple<Given, Given, Given, Given> arrays;  // Keeps them alive.
+  lbfgs::Options options;
+
+  SolverOptions(const std::tuple<int, double, Number, double, int>& numbers,
+                const std::tuple<Given, Given, Given, Given>& given,
+                const std::tuple<lbfgs::LineSearch, std::vector<double>, Number, Number>& search)
+      : arrays(given) {
+    auto& o = options;
+    const auto& [lower, upper, scale, sizes] = arrays;
+    std::tie(o.history, o.gtol, o.ftol, o.xtol, o.max_iter) = numbers;
+    std::tie(o.lower, o.upper, o.scale, o.sizes) =
+        std::tuple(view_of(lower), view_of(upper), view_of(scale), view_of(sizes));
+    std::tie(o.line_search, o.step_lengths, o.step, o.max_step) = search;
+  }
+};
+
+lbfgs::Result result_of(const Arrays& outputs) {
+  return {outputs.at(0).view, outputs.at(1).view, outputs.at(2).view,
+          outputs.at(3).view, outputs.at(4).view, outputs.at(5).view};
+}
+
+// For the package to copy from at once; it keeps nothing alive.
+Array lent(const View& x) {
+  return {{const_cast<void*>(x.data), x.dtype, x.shape, x.strides, x.device}, {}};
+}
+
+void minimize(const nb::callable& evaluate, const Array& x0, const Arrays& outputs,
+              const SolverOptions& given, nb::handle call) {
   nb::object latest;  // Keeps f and g alive until the next evaluation.
   const auto function = [&](const View& x) {
     const nb::gil_scoped_acquire acquire;
-    latest =
-        evaluate(Array{{const_cast<void*>(x.data), x.dtype, x.shape, x.strides, x.device}, {}});
+    latest = evaluate(lent(x));
     const auto [f, g] = nb::cast<std::pair<Array, Array>>(latest);
     return lbfgs::Evaluation{f.view, g.view};
   };
   run(call, [&](const Context& context) {
-    lbfgs::minimize(function, x0.view, result, options, context);
+    lbfgs::minimize(function, x0.view, result_of(outputs), given.options, context);
   });
 }
 
-}  // namespace
-
-void bind_lbfgs(nb::module_& module) {
+void bind_history(nb::module_& module) {
   nb::class_<lbfgs::History>(module, "History")
       .def("__init__",
            [](lbfgs::History* self, const Array& x0, const Array& g0, int history,
@@ -46,12 +72,119 @@ void bind_lbfgs(nb::module_& module) {
               nb::handle call) {
              run(call, [&](const Context& context) { self.step(x.view, g.view, d.view, context); });
            })
-      .def("reset", [](lbfgs::History& self, const Array& x, const Array& g,
-                       const std::optional<Array>& mask, nb::handle call) {
+      .def("reset", [](lbfgs::History& self, const Array& x, const Array& g, const Given& mask,
+                       nb::handle call) {
         run(call,
             [&](const Context& context) { self.reset(x.view, g.view, view_of(mask), context); });
       });
+}
+
+void bind_solver(nb::module_& module) {
+  using lbfgs::Solver;
+  nb::enum_<lbfgs::LineSearch>(module, "LineSearch")
+      .value("wolfe", lbfgs::LineSearch::wolfe)
+      .value("parallel", lbfgs::LineSearch::parallel)
+      .value("none", lbfgs::LineSearch::none);
+  nb::class_<SolverOptions>(module, "SolverOptions")
+      .def(nb::init<std::tuple<int, double, Number, double, int>,
+                    std::tuple<Given, Given, Given, Given>,
+                    std::tuple<lbfgs::LineSearch, std::vector<double>, Number, Number>>());
+  nb::class_<Solver>(module, "Solver")
+      .def("__init__",
+           [](Solver* self, const Array& x0, const SolverOptions& given, const Array& done,
+              nb::handle call) {
+             run(call, [&](const Context& context) {
+               new (self) Solver(x0.view, given.options, context, done.view);
+             });
+           })
+      .def("ask", [](const Solver& self) { return lent(self.ask()); })
+      .def("tell",
+           [](Solver& self, const Array& f, const Array& g, nb::handle call) {
+             run(call, [&](const Context& context) { self.tell(f.view, g.view, context); });
+           })
+      .def("reset",
+           [](Solver& self, const Array& x0, const Given& mask, nb::handle call) {
+             run(call,
+                 [&](const Context& context) { self.reset(x0.view, view_of(mask), context); });
+           })
+      .def("result", [](const Solver& self, const Arrays& outputs, nb::handle call) {
+        run(call, [&](const Context& context) { self.result(result_of(outputs), context); });
+      });
   module.def("minimize", minimize);
+}
+
+// What lbfgs.Objective needs. It compiles; these load and run.
+void bind_objective(nb::module_& module) {
+  namespace detail = lbfgs::detail;
+  module.def("solver_headers", [] {
+    constexpr std::pair<const char*, const char*> headers[] = {
+#include "lbfgs/headers.inc"
+    };
+    nb::dict texts;
+    for (const auto& [name, text] : headers) texts[name] = text;
+    return texts;
+  });
+  // Checks the request before any time goes on compiling, and says which kernel it needs.
+  module.def("plan_whole_solves",
+             [](const Array& x0, const Arrays& outputs, const SolverOptions& given) {
+               lbfgs::functor_workspace(x0.view, result_of(outputs), given.options);
+               return detail::Sharing(static_cast<int>(x0.view.shape[1]))
+                   .fits_on_chip(given.options.history, size_of(x0.view.dtype));
+             });
+  module.def("load_kernel", [](int device, const nb::bytes& image, const char* name) {
+    const gpu::Scope scope(device);
+    return reinterpret_cast<std::uintptr_t>(gpu::load_kernel(image.data(), name));
+  });
+  module.def(
+      "minimize_whole", [](std::uintptr_t entry, const Array& x0, const Given& data,
+                           const Arrays& outputs, const SolverOptions& given, nb::handle call) {
+        const char functor = 0;  // The compiled one has no members.
+        detail::Compiled compiled{x0.view.dtype, static_cast<int>(x0.view.shape[1]), &functor};
+        // NOLINTBEGIN(performance-no-int-to-ptr): ctypes hands out addresses as integers.
+        compiled.cpu = reinterpret_cast<detail::Compiled::Cpu>(entry);
+        compiled.on_chip = compiled.off_chip = reinterpret_cast<const void*>(entry);
+        // NOLINTEND(performance-no-int-to-ptr)
+        run(call, [&](const Context& context) {
+          detail::minimize(compiled, x0.view, view_of(data), result_of(outputs), given.options,
+                           context);
+        });
+      });
+}
+
+void bind_shifted(nb::module_& module) {
+  namespace shifted = lbfgs::shifted;
+  module.def("shifted_update", [](const Arrays& a, nb::handle call) {
+    run(call, [&](const Context& context) {
+      shifted::update(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, a.at(4).view,
+                      a.at(5).view, a.at(6).view, context);
+    });
+  });
+  module.def("shifted_direction", [](const Arrays& a, double epsilon, nb::handle call) {
+    run(call, [&](const Context& context) {
+      shifted::direction(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, a.at(4).view,
+                         epsilon, context);
+    });
+  });
+  module.def("shifted_step", [](const Arrays& a, double epsilon, bool stable, nb::handle call) {
+    run(call, [&](const Context& context) {
+      shifted::step(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, a.at(4).view,
+                    a.at(5).view, a.at(6).view, a.at(7).view, epsilon, stable, context);
+    });
+  });
+  module.def("shifted_push_rho", [](const Arrays& a, nb::handle call) {
+    run(call, [&](const Context& context) {
+      shifted::push_rho(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, context);
+    });
+  });
+}
+
+}  // namespace
+
+void bind_lbfgs(nb::module_& module) {
+  bind_history(module);
+  bind_solver(module);
+  bind_objective(module);
+  bind_shifted(module);
 }
 
 }  // namespace hotloop::python

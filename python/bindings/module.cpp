@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "core/gpu.hpp"
 
 namespace hotloop::python {
 namespace {
@@ -68,6 +69,11 @@ NB_MODULE(_core, module) {
   module.def("synchronize", hotloop::synchronize, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_threads", hotloop::set_threads);
   module.def("threads", hotloop::threads);
+  module.def("instruction_set", [] { return hotloop::name_of(hotloop::chosen_isa()); });
+  module.def("compute_capability", [](int device) {
+    const hotloop::gpu::Scope scope(device);
+    return hotloop::gpu::capability(device);
+  });
   bind_array(module);
   bind_rows(module);
   bind_loss(module);

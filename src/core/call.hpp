@@ -59,6 +59,7 @@ class Call {
     throw Exception(text(operation_, ": ", parts...));
   }
 
+  const char* operation() const { return operation_; }
   Device device() const { return device_; }
 
   /// For operations that must wait for the device.
@@ -89,7 +90,7 @@ class Call {
   void* find_workspace(const Context& context, std::size_t bytes, Buffer& borrowed) const;
 
  private:
-  static constexpr int most_arguments = 10;
+  static constexpr int most_arguments = 13;
 
   template <class Body>
   void with_backend(Stream stream, const Body& body) const {

@@ -18,6 +18,7 @@ std::atomic<void (*)(const char*)> warning_handler{print_warning};
 }  // namespace
 
 void throw_fault(const FaultSite& site, int64_t position, int64_t value, int64_t limit) {
+  if (site.raise != nullptr) site.raise(site, position, value);
   throw IndexError(text(site.operation, ": ", site.argument, "[", position, "] is ", value,
                         ", out of range for ", limit, " ", site.limit));
 }
@@ -25,7 +26,7 @@ void throw_fault(const FaultSite& site, int64_t position, int64_t value, int64_t
 void warn_of_unreported_fault(int device) {
   if (const char* operation = gpu::take_unreported_fault(device)) {
     const std::string message = text("an earlier ", operation, " on ", Device::cuda(device),
-                                     " met an index out of range; synchronize() reports it");
+                                     " met a bad value in its data; synchronize() reports it");
     warning_handler.load()(message.c_str());
   }
 }

@@ -1,6 +1,7 @@
 // A bad index in the data. Both back ends describe one the same way, so both give one message.
 #pragma once
 
+#include "core/atomic.hpp"
 #include "core/parallel.hpp"
 #include "core/strided.hpp"
 
@@ -11,6 +12,8 @@ struct FaultSite {
   const char* operation;
   const char* argument;
   const char* limit;  ///< What the limit counts, such as "rows in the table".
+  /// For a fault that is no index: throws the error in place of the usual one.
+  void (*raise)(const FaultSite& site, int64_t position, int64_t value) = nullptr;
 };
 
 [[noreturn]] void throw_fault(const FaultSite& site, int64_t position, int64_t value,

@@ -31,6 +31,13 @@ class Scope {
 void* allocate(int device, std::size_t bytes, std::optional<Stream> stream);
 void release(int device, void* memory, std::optional<Stream> stream) noexcept;
 
+/// 90 for 9.0.
+int capability(int device);
+
+/// Loads machine code that was compiled at run time, for the life of the process, since a captured
+/// graph may hold it. Returns what cudaLaunchKernel takes.
+const void* load_kernel(const void* image, const char* name);
+
 /// Enqueues a copy between any two kinds of memory.
 void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes);
 void wait(const Cuda& gpu);

@@ -36,13 +36,4 @@ void parallel_for(int threads, int64_t count, int64_t grain, const Body& body) {
   run_pieces(threads, count, grain, run, &body);
 }
 
-/// Raises a value that several threads share. The outcome does not depend on their order.
-template <class T>
-inline __attribute__((always_inline)) void atomic_raise(T* shared, T value) {
-  T seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
-  while (value > seen && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-  }
-}
-
 }  // namespace hotloop

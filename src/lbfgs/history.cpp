@@ -1,54 +1,63 @@
-#include "hotloop/lbfgs.hpp"
-#include "lbfgs/problems.hpp"
+#include "lbfgs/elementwise.hpp"
+#include "lbfgs/request.hpp"
 
 namespace hotloop::lbfgs {
-namespace {
 
-void check_point(Call& call, const View& x, const View& g, Device device, DType dtype,
-                 const Dims& shape) {
-  call.reads("x", x).dtype({dtype}).shape(shape).contiguous_rows();
-  if (x.device != device) call.fail("x is on ", x.device, " but the history is on ", device);
-  call.reads("g", g).dtype({dtype}).shape(shape).contiguous_rows();
-}
+struct History::State {
+  Buffer memory;
+  Problems problems;
+  double min_curvature;
 
-Problems lay_out(const Call& call, const Buffer& memory, const View& x, int history) {
-  if (memory.data() == nullptr && x.shape[0] > 0) call.fail("this History has been moved from");
-  Arena arena(memory.data());
-  return {arena, x.dtype, x.shape, history, Previous::vectors};
-}
-
-}  // namespace
+  // Checks a point and its gradient against the history that a call was made on.
+  static const State& check(Call& call, const State* state, const View& x, const View& g) {
+    if (state == nullptr) call.fail("this History has been moved from");
+    const Problems& problems = state->problems;
+    call.reads("x", x)
+        .dtype({problems.dtype})
+        .shape({problems.count, problems.n})
+        .contiguous_rows();
+    if (x.device != state->memory.device())
+      call.fail("x is on ", x.device, " but the history is on ", state->memory.device());
+    call.reads("g", g).dtype({x.dtype}).shape(x.shape).contiguous_rows();
+    return *state;
+  }
+};
 
 History::History(const View& x0, const View& g0, const HistoryOptions& options,
                  const Context& context)
-    : device_(x0.device), dtype_(x0.dtype), shape_(x0.shape), options_(options) {
+    : state_(nullptr, [](State* state) { delete state; }) {
   Call call("lbfgs.History");
   check_start(call, x0, options.history).contiguous_rows();
-  call.reads("g0", g0).dtype({dtype_}).shape(shape_).contiguous_rows();
-  if (!(options.min_curvature >= 0)) {
+  call.reads("g0", g0).dtype({x0.dtype}).shape(x0.shape).contiguous_rows();
+  if (!(options.min_curvature >= 0))
     call.fail("min_curvature must be 0 or more, got ", options.min_curvature);
-  }
+  const auto lay_out = [&](Arena& arena) {
+    return Problems(arena, x0, options.history, Step::vectors);
+  };
   Arena sizer;
-  [[maybe_unused]] const Problems sized(sizer, dtype_, shape_, options.history, Previous::vectors);
-  memory_ = Buffer(device_, sizer.bytes());
+  lay_out(sizer);
+  Buffer memory(x0.device, sizer.bytes());
+  call.run(context, Wipe{memory.data(), memory.bytes()});
+  Arena arena(memory.data());
+  state_.reset(new State{std::move(memory), lay_out(arena), options.min_curvature});
   reset(x0, g0, std::nullopt, context);
 }
 
 void History::step(const View& x, const View& g, const MutableView& d, const Context& context) {
   Call call("lbfgs.History.step");
-  check_point(call, x, g, device_, dtype_, shape_);
-  call.writes("d", d).dtype({dtype_}).shape(shape_).contiguous_rows();
-  call.run(context, Step{lay_out(call, memory_, x, options_.history), rows_of(x), rows_of(g),
-                         rows_of(d), options_.min_curvature});
+  const State& state = State::check(call, state_.get(), x, g);
+  call.writes("d", d).dtype({x.dtype}).shape(x.shape).contiguous_rows();
+  call.run(context,
+           Step{state.problems, table_of(x), table_of(g), table_of(d), state.min_curvature});
 }
 
 void History::reset(const View& x, const View& g, const std::optional<View>& mask,
                     const Context& context) {
   Call call("lbfgs.History.reset");
-  check_point(call, x, g, device_, dtype_, shape_);
-  if (mask) call.reads("mask", *mask).dtype({DType::boolean}).shape({shape_[0]});
-  call.run(context, Reset{lay_out(call, memory_, x, options_.history), rows_of(x), rows_of(g),
-                          mask ? elements_of(*mask) : Source{}});
+  const Problems& problems = State::check(call, state_.get(), x, g).problems;
+  if (mask) call.reads("mask", *mask).dtype({DType::boolean}).shape({problems.count});
+  call.run(context, Reset{extent_of(problems), problems, table_of(x), table_of(g),
+                          mask ? table_of(*mask) : detail::Table{}});
 }
 
 }  // namespace hotloop::lbfgs

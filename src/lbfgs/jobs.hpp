@@ -1,198 +1,179 @@
-// What is done to each problem. A job is a function of (team, problem); a back end only decides
-// what a team is, and runs it on every problem. Beyond what ring.hpp lists, a team here supplies:
+// What a team does to one problem. A back end decides what the team is and where it has the pairs,
+// and asks a job for:
 //
-//   each_index(body)        body(i) for single variables, for arrays that may be strided
-//   raise(shared, value)    an atomic maximum, to tell the host something
+//   problems                the batch
+//   is_due<T>(problem)      whether there is anything to do
+//   size(problem)           its variables
+//   slots<T>(problem)       how many pairs to fetch ahead
+//
+// All members read the shared scalars first, and the leader writes them last, with a reduction
+// between.
 #pragma once
 
-#include "core/arena.hpp"
-#include "core/backend.hpp"
+#include "core/atomic.hpp"
 #include "core/strided.hpp"
 #include "hotloop/lbfgs/machine.hpp"
+#include "lbfgs/problems.hpp"
 
 namespace hotloop::lbfgs {
 
-/// The rings of a batch, and a few more vectors for each problem.
-struct Problems {
-  DType dtype;
-  int64_t count;
-  int64_t n;
-  int history;
-  int vectors;
-  int64_t pitch;  ///< n, rounded up so that every vector starts on 16 bytes.
-  void* states;
-  void* rho;
-  void* rows;  ///< [count, 2 * history + vectors, pitch]
-
-  Problems(Arena& arena, DType dtype, const Dims& shape, int history, int vectors);
-
-  template <class T>
-  HOTLOOP_INLINE detail::RingMemory<T> ring(int64_t problem) const {
-    return {static_cast<detail::RingState<T>*>(states) + problem,
-            static_cast<T*>(rho) + problem * history,
-            static_cast<T*>(rows) + problem * (2 * history + vectors) * pitch, pitch, history};
-  }
-
-  template <class T>
-  HOTLOOP_INLINE T* vector(int64_t problem, int which) const {
-    return ring<T>(problem).pairs + (2 * history + which) * pitch;
-  }
-};
-
-template <Isa isa, class Job>
-void run(Cpu<isa> cpu, const Job& job, Arena& arena);
-template <class Job>
-void run(const Cuda& gpu, const Job& job, Arena& arena);
-
-/// History keeps the previous point and gradient.
-struct Previous {
-  enum : std::uint8_t { x, g, vectors };
-
-  template <class Team, class T>
-  HOTLOOP_INLINE static void set(const Team& team, const Problems& problems, int64_t problem,
-                                 const T* new_x, const T* new_g) {
-    team.each([&](auto at) {
-      const auto point = at.load(new_x);
-      const auto gradient = at.load(new_g);
-      at.store(problems.vector<T>(problem, x), point);
-      at.store(problems.vector<T>(problem, g), gradient);
-    });
-  }
-};
-
-struct Reset {
-  static constexpr bool reads_pairs = false;
-  Problems problems;
-  Source x;
-  Source g;
-  Source mask;  ///< Null for every problem.
-
-  template <class Team, class T = typename Team::Scalar>
-  HOTLOOP_INLINE void operator()(const Team& team, int64_t problem) const {
-    if (mask.data != nullptr && *mask.at<std::uint8_t>(problem) == 0) return;
-    Previous::set(team, problems, problem, x.at<T>(problem), g.at<T>(problem));
-    team.publish([&] { *problems.ring<T>(problem).state = {}; });
-  }
-};
-
+/// History.step. Its vectors are the previous point and gradient.
 struct Step {
-  static constexpr bool reads_pairs = true;
+  enum : std::uint8_t { previous_x, previous_g, vectors };
+
   Problems problems;
-  Source x;
-  Source g;
-  Sink d;
+  detail::Table x;
+  detail::Table g;
+  detail::Table d;
   double min_curvature;
 
-  template <class Team, class T = typename Team::Scalar>
-  HOTLOOP_INLINE void operator()(const Team& team, int64_t problem) const {
-    const T* const point = x.at<T>(problem);
-    const T* const gradient = g.at<T>(problem);
-    T* const direction = d.at<T>(problem);
-    detail::Ring<Team> ring(team, problems.ring<T>(problem));
+  template <class T>
+  HOTLOOP_INLINE static bool is_due(int64_t) {
+    return true;
+  }
+  HOTLOOP_INLINE int64_t size(int64_t) const { return problems.n; }
+
+  /// All of them, since finding out how many are in use would put one wait behind another.
+  template <class T>
+  HOTLOOP_INLINE int slots(int64_t) const {
+    return problems.history;
+  }
+
+  template <class Team, class Pairs, class T = typename Team::Scalar>
+  HOTLOOP_INLINE void operator()(const Team& team, Pairs& pairs, int64_t problem) const {
+    detail::RingState<T> state = problems.state<T>(problem);
+    const auto point = team.open(&x.at<T>(problem));
+    const auto gradient = team.open(&g.at<T>(problem));
+    auto old_x = team.open(problems.vector<T>(problem, previous_x));
+    auto old_g = team.open(problems.vector<T>(problem, previous_g));
+    detail::Ring ring(team, pairs, state);
     ring.offer(
         [&](auto at) {
           return detail::Difference<typename Team::Pack>{
-              at.load(point) - at.load(problems.vector<T>(problem, Previous::x)),
-              at.load(gradient) - at.load(problems.vector<T>(problem, Previous::g))};
+              at.load(point.values) - at.load(old_x.values),
+              at.load(gradient.values) - at.load(old_g.values)};
         },
         static_cast<T>(min_curvature));
-    Previous::set(team, problems, problem, point, gradient);
-    const T slope = ring.direction(
-        direction, [&](auto at) { return at.load(gradient); },
-        [](auto, auto value) { return value; });
-    if (slope == 0) team.each([&](auto at) { at.store(direction, -at.load(gradient)); });
+    team.each([&](auto at) {
+      const auto new_x = at.load(point.values);
+      const auto new_g = at.load(gradient.values);
+      at.store(old_x.values, new_x);
+      at.store(old_g.values, new_g);
+    });
+    team.close(old_x, problems.vector<T>(problem, previous_x));
+    team.close(old_g, problems.vector<T>(problem, previous_g));
+    if (team.leads()) problems.state<T>(problem) = state;
+
+    auto direction = team.blank(&d.at<T>(problem));
+    const auto uphill = [&](auto at) { return at.load(gradient.values); };
+    if (!ring.direction(direction.values, uphill, [](auto, auto value) { return value; }))
+      team.each([&](auto at) { at.store(direction.values, -uphill(at)); });
+    team.close(direction, &d.at<T>(problem));
   }
 };
 
-/// What minimize keeps between evaluations.
-struct Solver {
-  enum : std::uint8_t { x, g, d, lower, upper, vectors };
+/// What a Solver keeps between evaluations.
+struct Search {
+  enum : std::uint8_t { x, g, d, best, always };
 
+  detail::Settings settings;
+  int lower;  ///< These are vectors too, or negative if they are not kept.
+  int upper;
+  int scale;
+  Problems problems;
   void* progress;
-  void* trials;      ///< [count, n], dense: what the objective is given.
-  uint64_t* signal;  ///< Jobs raise this, and the host reads it.
+  void* trials;    ///< [candidates, count, n], dense: what the objective is given.
+  int64_t* sizes;  ///< [count], if ragged.
+  uint64_t* unfinished;
+  bool* done;
+
+  Search(Arena& arena, const View& x0, const detail::Settings& settings);
 
   template <class T>
   HOTLOOP_INLINE detail::Progress<T>& progress_of(int64_t problem) const {
     return static_cast<detail::Progress<T>*>(progress)[problem];
   }
-};
 
-/// Takes in the starts and the bounds. Signals count - problem for the first with bad bounds.
-struct Start {
-  static constexpr bool reads_pairs = false;
-  Problems problems;
-  Solver solver;
-  Source x0;  ///< These three are by element. Null bounds are infinite.
-  Source lower;
-  Source upper;
+  template <class T>
+  HOTLOOP_INLINE T* trial(int candidate, int64_t problem) const {
+    return static_cast<T*>(trials) + (candidate * problems.count + problem) * problems.n;
+  }
 
-  template <class Team, class T = typename Team::Scalar>
-  HOTLOOP_INLINE void operator()(const Team& team, int64_t problem) const {
-    team.each_index([&](int64_t i) {
-      const int64_t item = problem * problems.n + i;
-      const T low = lower.data != nullptr ? *lower.at<T>(item) : -infinity<T>;
-      const T high = upper.data != nullptr ? *upper.at<T>(item) : infinity<T>;
-      if (!(low <= high && low < infinity<T> && high > -infinity<T>)) {
-        team.raise(solver.signal, problems.count - problem);
-      }
-      const T start = lesser(greater(*x0.at<T>(item), low), high);
-      static_cast<T*>(solver.trials)[item] = start;
-      problems.vector<T>(problem, Solver::x)[i] = start;
-      problems.vector<T>(problem, Solver::g)[i] = 0;
-      problems.vector<T>(problem, Solver::d)[i] = 0;
-      problems.vector<T>(problem, Solver::lower)[i] = low;
-      problems.vector<T>(problem, Solver::upper)[i] = high;
-    });
-    team.publish([&] {
-      *problems.ring<T>(problem).state = {};
-      solver.progress_of<T>(problem) = {};
-    });
+  HOTLOOP_INLINE int64_t size(int64_t problem) const {
+    return settings.features.ragged ? sizes[problem] : problems.n;
   }
 };
 
-/// Takes one evaluation. Signals `round` if any problem wants another.
-struct Tell {
-  static constexpr bool reads_pairs = true;
-  Problems problems;
-  Solver solver;
-  detail::Limits<double> limits;
-  uint64_t round;
-  Source f;
-  Source g;
-  Sink x;
-  Sink fun;
-  Sink grad_norm;
-  Sink status;
-  Sink iterations;
-  Sink evaluations;
+/// Solver.tell.
+struct Tell : Search {
+  detail::Table values;
+  detail::Table gradients;
+  int64_t value_step;  ///< From one candidate's to the next.
+  int64_t gradient_step;
 
-  template <class Team, class T = typename Team::Scalar>
-  HOTLOOP_INLINE void operator()(const Team& team, int64_t problem) const {
-    detail::Progress<T> progress = solver.progress_of<T>(problem);
-    if (progress.finished) return;
-    const auto vector = [&](int which) { return problems.vector<T>(problem, which); };
-    const detail::Vectors<T> vectors{.trial = static_cast<T*>(solver.trials) + problem * problems.n,
-                                     .best = x.at<T>(problem),
-                                     .x = vector(Solver::x),
-                                     .g = vector(Solver::g),
-                                     .d = vector(Solver::d),
-                                     .lower = vector(Solver::lower),
-                                     .upper = vector(Solver::upper)};
-    const detail::Limits<T> own{T(limits.gtol), T(limits.ftol), T(limits.xtol), limits.max_iter};
-    detail::Machine<Team>(team, problems.ring<T>(problem), vectors, own, progress)
-        .tell(*f.at<T>(problem), g.at<T>(problem));
+  template <class T>
+  HOTLOOP_INLINE bool is_due(int64_t problem) const {
+    return !progress_of<T>(problem).finished();
+  }
 
-    team.publish([&] {
-      solver.progress_of<T>(problem) = progress;
-      if (!progress.finished) return team.raise(solver.signal, round);
-      *fun.at<T>(problem) = progress.best_f;
-      *grad_norm.at<T>(problem) = progress.best_grad_norm;
-      *status.at<Status>(problem) = progress.status;
-      *iterations.at<int32_t>(problem) = progress.iterations;
-      *evaluations.at<int32_t>(problem) = progress.evaluations;
-    });
+  template <class T>
+  HOTLOOP_INLINE int slots(int64_t problem) const {
+    return problems.state<T>(problem).count;
+  }
+
+  template <class Team, class Pairs, class T = typename Team::Scalar>
+  HOTLOOP_INLINE void operator()(const Team& team, Pairs& pairs, int64_t problem) const {
+    detail::Progress<T> now = progress_of<T>(problem);
+    detail::RingState<T> state = problems.state<T>(problem);
+    const auto kept = [&](int which) { return problems.vector<T>(problem, which); };
+    auto own_x = team.open(kept(x));
+    auto own_g = team.open(kept(g));
+    auto own_d = team.open(kept(d));
+    auto own_best = team.open(kept(best));
+    const auto own_lower = team.open(kept(lower));
+    const auto own_upper = team.open(kept(upper));
+    const auto own_scale = team.open(kept(scale));
+    detail::Machine<Team, Pairs> machine(team, {team, pairs, state},
+                                         {own_x.values, own_g.values, own_d.values, own_best.values,
+                                          own_lower.values, own_upper.values, own_scale.values},
+                                         settings.features, settings, now);
+
+    const auto with_evaluation = [&](int k, auto use) {
+      const auto point = team.open(trial<T>(k, problem));
+      const auto gradient = team.open(&gradients.at<T>(problem) + k * gradient_step);
+      use(point.values, (&values.at<T>(problem))[k * value_step], gradient.values);
+    };
+    detail::Choice<T> choice;
+    HOTLOOP_ROLLED
+    for (int k = 0; machine.must_choose() && k < settings.candidates; ++k)
+      with_evaluation(k, [&](auto... evaluation) { machine.weigh(choice, k, evaluation...); });
+    const int chosen = greater(choice.candidate, 0);
+    with_evaluation(chosen, [&](auto... evaluation) { machine.tell(chosen, evaluation...); });
+    now.evaluations += settings.candidates;
+    HOTLOOP_ROLLED
+    for (int k = 0; k < settings.candidates; ++k) {
+      auto point = team.blank(trial<T>(k, problem));
+      machine.place(k, point.values);
+      team.close(point, trial<T>(k, problem));
+    }
+
+    team.close(own_x, kept(x));
+    team.close(own_g, kept(g));
+    team.close(own_d, kept(d));
+    team.close(own_best, kept(best));
+    if (!team.leads()) return;
+    progress_of<T>(problem) = now;
+    problems.state<T>(problem) = state;
+    if (now.finished() && atomic_add(unfinished, -1) == 1) *done = true;
   }
 };
+
+template <class Job>
+concept TeamJob = std::is_same_v<Job, Step> || std::is_same_v<Job, Tell>;
+
+template <Isa isa, TeamJob Job>
+void run(Cpu<isa> cpu, const Job& job, Arena& arena);
+template <TeamJob Job>
+void run(const Cuda& gpu, const Job& job, Arena& arena);
 
 }  // namespace hotloop::lbfgs

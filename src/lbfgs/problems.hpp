@@ -1,12 +1,100 @@
-// What History and minimize both check before they lay out their problems.
+// Where a batch keeps its pairs and vectors, and which kind of team works on them. Both are settled
+// once, from the shape and the device, since each kind lays out its pairs in its own way.
 #pragma once
 
-#include "core/call.hpp"
-#include "lbfgs/jobs.hpp"
+#include "core/arena.hpp"
+#include "core/backend.hpp"
+#include "hotloop/lbfgs/two_loop.hpp"
 
 namespace hotloop::lbfgs {
 
-/// Checks the starting points and the history's length.
-const Argument& check_start(Call& call, const View& x0, int history);
+enum class Method : std::uint8_t {
+  plain,  ///< A CPU thread, or blocks, running the two-loop recursion on the pairs where they lie.
+  lanes,  ///< A few lanes running it on chip. For up to 32 variables.
+  resident,  ///< A block that has all the pairs on chip, and takes them at once: see compact.cuh.
+  streamed,  ///< Blocks that do the same a tile at a time.
+};
+
+inline constexpr int most_compact_pairs = 32;
+inline constexpr int most_block_threads = 512;
+
+/// The most that one block sends to the others of its team at a time.
+inline constexpr int letter_values = 2 * most_compact_pairs;
+
+/// How a problem is spread over a GPU.
+struct Spread {
+  Method method = Method::plain;
+  int threads = 1;  ///< A team's lanes, or each block's threads.
+  int run = 0;      ///< Variables for each thread, if it keeps them in registers.
+  int blocks = 1;
+  int64_t segment = 0;  ///< Variables for each block,
+  int tile = 0;         ///< and how many of them it has on chip at a time.
+
+  HOTLOOP_INLINE bool is_compact() const {
+    return method == Method::resident || method == Method::streamed;
+  }
+};
+
+inline constexpr int resident_run = 2;
+
+/// The compact methods keep s.y of every two pairs, in rows of odd length to avoid bank conflicts.
+HOTLOOP_INLINE int compact_products(int history) { return (history * (history | 1) + 3) & -4; }
+
+/// Their shared memory: sums, those products, a vector, and s and y; or, streamed, a second vector
+/// and one of s and y.
+HOTLOOP_INLINE int compact_values(Method method, int history, int tile) {
+  return letter_values + compact_products(history) +
+         (method == Method::resident ? 2 * history + 1 : history + 2) * tile;
+}
+
+struct Problems {
+  DType dtype;
+  int64_t count;
+  int64_t n;
+  int history;
+  Spread spread;
+  int64_t pitch;  ///< n, rounded up so that every row starts on 16 bytes.
+  int64_t row_stride;
+  int64_t problem_stride;
+  int scalar_count;
+  void* states;
+  void* scalars;  ///< [count, scalar_count] Each pair's rho, or the compact method's products.
+  void* rows;     ///< For each problem: s and y by turns, and then its vectors.
+  void* letters;  ///< [count, 2, blocks, letter_values], if a team has several blocks.
+  unsigned long long* arrivals;  ///< [count] At that team's barriers.
+
+  /// Room for this many vectors beside the pairs.
+  Problems(Arena& arena, const View& x0, int history, int vectors);
+
+  template <class T>
+  HOTLOOP_INLINE detail::RingState<T>& state(int64_t problem) const {
+    return static_cast<detail::RingState<T>*>(states)[problem];
+  }
+
+  template <class T>
+  HOTLOOP_INLINE detail::PairRows<T> pairs(int64_t problem) const {
+    T* const first = static_cast<T*>(rows) + problem * problem_stride;
+    return {.s = {first, 2 * row_stride},
+            .y = {first + row_stride, 2 * row_stride},
+            .rho = {static_cast<T*>(scalars) + problem * scalar_count, 1},
+            .history = history};
+  }
+
+  /// Null if `which` is negative. On a GPU, what lies between n and the pitch is zero.
+  template <class T>
+  HOTLOOP_INLINE detail::InPlace<T> vector(int64_t problem, int which) const {
+    return {which < 0 ? nullptr : pairs<T>(problem).s[history] + which * row_stride};
+  }
+};
+
+/// Zeroes a GPU's memory for a batch, since its teams read ahead of what they have written.
+struct Wipe {
+  void* memory;
+  std::size_t bytes;
+};
+
+template <Isa isa>
+void run(Cpu<isa>, const Wipe&, Arena&) {}
+void run(const Cuda& gpu, const Wipe& job, Arena& arena);
 
 }  // namespace hotloop::lbfgs

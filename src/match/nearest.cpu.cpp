@@ -3,6 +3,7 @@
 // the multiply-add units when there are many channels, and by the diagonal sums when there are few.
 #include "match/nearest.hpp"
 
+#include "core/atomic.hpp"
 #include "core/parallel.hpp"
 #include "core/simd/row.hpp"
 

@@ -2,6 +2,7 @@
 // before it, in registers. The runs arrive 16 channels at a time through a ring of asynchronous
 // copies that keeps going from row to row. Finished tiles pass through shared memory for their
 // diagonal sums, and no score reaches global memory. Bound by the float32 multiply-add units.
+#include "core/atomic.hpp"
 #include "core/cuda/ptx.cuh"
 #include "core/cuda/team.cuh"
 #include "match/nearest.hpp"
@@ -179,7 +180,7 @@ __device__ void select(const Nearest& job, const Walk& walk, int32_t y, int patc
     const uint64_t winner = gpu::warp_max(mine);
     if (i == my_query) my_winner = winner;
   }
-  if (my_winner >> 32 != 0) gpu::atomic_raise(best + my_query, my_winner);
+  if (my_winner >> 32 != 0) atomic_raise(best + my_query, my_winner);
 }
 
 template <bool Folded, bool Distance>

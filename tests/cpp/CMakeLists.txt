@@ -8,16 +8,20 @@ add_executable(hotloop_tests
   harness/allocations.cpp harness/promises.cpp harness/trial.cpp
   main.cpp core_test.cpp harness_test.cpp rows_test.cpp loss_test.cpp sparse_test.cpp
   sparse_options_test.cpp sparse_program_test.cpp
-  lbfgs_history_test.cpp lbfgs_minimize_test.cpp match_test.cpp)
+  lbfgs_history_test.cpp lbfgs_minimize_test.cpp lbfgs_solver_test.cpp lbfgs_functor_test.cu
+  lbfgs_shifted_test.cpp match_test.cpp)
 hotloop_internal(hotloop_tests)
 target_include_directories(hotloop_tests PRIVATE .)
-target_compile_options(hotloop_tests PRIVATE -O1) # The tests take longer to compile than to run.
+# The tests take longer to compile than to run.
+target_compile_options(hotloop_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 target_link_libraries(hotloop_tests PRIVATE hotloop GTest::gmock)
 if(HOTLOOP_CUDA_VERSION)
   target_sources(hotloop_tests PRIVATE harness/stream.cpp)
   target_link_libraries(hotloop_tests PRIVATE CUDA::cudart_static)
+  target_compile_options(hotloop_tests PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 else()
   target_sources(hotloop_tests PRIVATE harness/no_stream.cpp)
+  set_source_files_properties(lbfgs_functor_test.cu PROPERTIES LANGUAGE CXX)
 endif()
 
 # A test's name ends in its device. The CPU's are run once for each instruction set.

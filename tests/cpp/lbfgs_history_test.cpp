@@ -69,12 +69,12 @@ Path convex_path(DType dtype, const Dims& shape, int steps) {
   return path;
 }
 
-// A path of one problem with one variable.
-Path scalar_path(DType dtype, const std::vector<std::pair<double, double>>& points) {
+// A path of one problem along its first variable.
+Path scalar_path(DType dtype, const std::vector<std::pair<double, double>>& points, int64_t n = 1) {
   Path path;
   for (const auto& point : points) {
-    path.push_back({generate(dtype, {1, 1}, [&](int64_t) { return point.first; }),
-                    generate(dtype, {1, 1}, [&](int64_t) { return point.second; })});
+    path.push_back({generate(dtype, {1, n}, [&](int64_t i) { return i == 0 ? point.first : 0; }),
+                    generate(dtype, {1, n}, [&](int64_t i) { return i == 0 ? point.second : 0; })});
   }
   return path;
 }
@@ -129,12 +129,33 @@ TEST_P(History, FollowsTheTwoLoopRecursionAtEverySize) {
                             {3, 1, 1, 3},
                             {5, 3, 15, 6},
                             {301, 7, 3, 5},
+                            {9, 13, 3, 5},
+                            {9, 32, 3, 5},
                             {5, 175, 4, 7},
-                            {3, 1025, 10, 3}}) {
+                            {3, 1025, 10, 3},
+                            {2, 3001, 12, 3},
+                            {2, 9001, 2, 4}}) {
       SCOPED_TRACE(text(dtype, " ", size.problems, " x ", size.n));
       const Path path = convex_path(dtype, {size.problems, size.n}, size.steps);
       hold_to_promises(device(), stepping(path, size.history),
                        [&](const Outputs& out) { expect_directions(out, path, size.history); });
+    }
+  }
+}
+
+// Each of these takes a different route through a GPU, with its ring full and wrapped.
+TEST_P(History, WrapsItsRingOnEveryRoute) {
+  for (const auto& [shape, history] : {std::pair{Dims{3, 33}, 32},
+                                       {{2, 112}, 27},
+                                       {{2, 175}, 15},
+                                       {{2, 3999}, 17},
+                                       {{1, 5000}, 33},
+                                       {{1, 900'001}, 4}}) {
+    for (const DType dtype : {DType::float32, DType::float64}) {
+      if (shape[1] > 5000 && dtype == DType::float32) continue;
+      SCOPED_TRACE(text(dtype, " ", shape));
+      const Path path = convex_path(dtype, shape, history + 2);
+      expect_directions(run_once({device()}, stepping(path, history)), path, history);
     }
   }
 }
@@ -147,8 +168,14 @@ TEST_P(History, KeepsTheLongestHistory) {
 }
 
 TEST_P(History, SkipsPairsWithoutCurvature) {
+  // The same with one variable and with many, of which the rest stay at zero.
   const auto last_direction = [](const std::vector<std::pair<double, double>>& points) {
-    return run_once({device()}, stepping(scalar_path(DType::float32, points))).back()[0];
+    const auto among = [&](int64_t n) {
+      return run_once({device()}, stepping(scalar_path(DType::float32, points, n))).back()[0];
+    };
+    EXPECT_EQ(among(1), among(40));
+    EXPECT_EQ(among(1), among(5000));
+    return among(1);
   };
   EXPECT_EQ(last_direction({{1, 2}, {1, 2}}), -2);
   EXPECT_EQ(last_direction({{1, 2}, {2, 1}}), -1);
@@ -159,15 +186,17 @@ TEST_P(History, SkipsPairsWithoutCurvature) {
 }
 
 TEST_P(History, AlwaysPointsDownhill) {
-  Path path;
-  for (unsigned k = 0; k < 30; ++k) {
-    path.push_back({normal(DType::float32, {200, 3}, k, std::pow(30, k % 7)),
-                    normal(DType::float32, {200, 3}, 100 + k, std::pow(0.01, k % 5))});
-  }
-  const Outputs out = run_once({device()}, stepping(path));
-  for (std::size_t k = 1; k < path.size(); ++k) {
-    for (int64_t problem = 0; problem < 200; ++problem)
-      ASSERT_LT(dot(row(out[k - 1], problem), row(path[k].g, problem)), 0);
+  for (const int64_t n : {3, 35}) {
+    Path path;
+    for (unsigned k = 0; k < 30; ++k) {
+      path.push_back({normal(DType::float32, {200, n}, k, std::pow(30, k % 7)),
+                      normal(DType::float32, {200, n}, 100 + k, std::pow(0.01, k % 5))});
+    }
+    const Outputs out = run_once({device()}, stepping(path));
+    for (std::size_t k = 1; k < path.size(); ++k) {
+      for (int64_t problem = 0; problem < 200; ++problem)
+        ASSERT_LT(dot(row(out[k - 1], problem), row(path[k].g, problem)), 0);
+    }
   }
 }
 

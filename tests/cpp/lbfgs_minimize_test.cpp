@@ -1,125 +1,28 @@
-#include <cmath>
-
 #include "core/text.hpp"
-#include "harness/promises.hpp"
-#include "hotloop/lbfgs.hpp"
+#include "lbfgs_problems.hpp"
 
 namespace hotloop::test {
 namespace {
 
-using lbfgs::Status;
-using Vector = std::vector<double>;
-
-// One problem's value, with its gradient written to g.
-using Objective = std::function<double(int64_t problem, const Vector& x, Vector& g)>;
-
-double rosenbrock(int64_t, const Vector& x, Vector& g) {
-  double f = 0;
-  for (std::size_t i = 0; i < x.size(); i += 2) {
-    const double valley = x[i + 1] - x[i] * x[i];
-    f += 100 * valley * valley + (1 - x[i]) * (1 - x[i]);
-    g[i] = -400 * valley * x[i] - 2 * (1 - x[i]);
-    g[i + 1] = 200 * valley;
-  }
-  return f;
-}
-
-// Lowest at x[i] = i - 2.
-double bowl(int64_t, const Vector& x, Vector& g) {
-  double f = 0;
-  for (std::size_t i = 0; i < x.size(); ++i) {
-    const double offset = x[i] + 2 - static_cast<double>(i);
-    g[i] = static_cast<double>(1 + i % 7) * offset;
-    f += g[i] * offset / 2;
-  }
-  return f;
-}
-
-struct Problem {
-  Objective objective;
-  Array x0;
-  lbfgs::Options options = {};
-  std::optional<Array> lower = {};
-  std::optional<Array> upper = {};
-
-  // Evaluates on the host, and holds the solver to its bounds.
-  std::pair<Array, Array> evaluate(const Array& points) const {
-    const int64_t n = x0.shape[1];
-    Array f(x0.dtype, {x0.shape[0]});
-    Array g(x0.dtype, x0.shape);
-    for (int64_t b = 0; b < x0.shape[0]; ++b) {
-      Vector x(n);
-      Vector gradient(n);
-      for (int64_t i = 0; i < n; ++i) {
-        x[i] = points[b * n + i];
-        EXPECT_FALSE(lower && x[i] < (*lower)[(b * n + i) % lower->size()]);
-        EXPECT_FALSE(upper && x[i] > (*upper)[(b * n + i) % upper->size()]);
-      }
-      f.set(b, objective(b, x, gradient));
-      for (int64_t i = 0; i < n; ++i) g.set(b * n + i, gradient[i]);
-    }
-    return {f, g};
-  }
-
-  void operator()(Trial& trial) const {
-    const Dims batch{x0.shape[0]};
-    const View start = trial.input(x0, Strides::any);
-    lbfgs::Options bounded = options;
-    if (lower) bounded.lower = trial.input(*lower, Strides::any);
-    if (upper) bounded.upper = trial.input(*upper, Strides::any);
-    const auto each = [&](DType dtype) { return trial.output(dtype, batch, Strides::any); };
-    const lbfgs::Result result{trial.output(x0.dtype, x0.shape),
-                               each(x0.dtype),
-                               each(x0.dtype),
-                               each(DType::int32),
-                               each(DType::int32),
-                               each(DType::int32)};
-    const Buffer f_memory(trial.device(), batch[0] * sizeof(double));
-    const Buffer g_memory(trial.device(), x0.size() * sizeof(double));
-    const auto function = [&](const View& x) {
-      Array points(x0.dtype, x0.shape);
-      copy(x, points.view(), trial.stream());
-      const auto [f, g] = evaluate(points);
-      copy(f.view(), f_memory.view(x0.dtype, batch), trial.stream());
-      copy(g.view(), g_memory.view(x0.dtype, x0.shape), trial.stream());
-      return lbfgs::Evaluation{f_memory.view(x0.dtype, batch), g_memory.view(x0.dtype, x0.shape)};
-    };
-    trial.run_waiting(lbfgs::minimize_workspace(start, result, bounded),
-                      [&](const Context& context) {
-                        lbfgs::minimize(function, start, result, bounded, context);
-                      });
-  }
-};
-
-enum Output : std::uint8_t { x, fun, grad_norm, status, iterations, evaluations };
-
-Status status_of(const Outputs& out, int64_t problem = 0) {
-  return out[status].as<Status>()[problem];
-}
-
-Array doubles(const Dims& shape, const Vector& values) { return {shape, values}; }
-
-template <class Expected>
-void expect_minimum(const Problem& problem, const Outputs& out, double tolerance,
-                    Expected expected) {
-  const int64_t n = problem.x0.shape[1];
-  for (int64_t b = 0; b < problem.x0.shape[0]; ++b) {
-    ASSERT_EQ(status_of(out, b), Status::converged) << b;
-    for (int64_t i = 0; i < n; ++i) ASSERT_NEAR(out[x][b * n + i], expected(i), tolerance) << b;
-  }
-  EXPECT_EQ(out[fun], problem.evaluate(out[x]).first);
-}
+using namespace minimising;
 
 HOTLOOP_TEST_ON_EACH_DEVICE(Minimize);
 
 TEST_P(Minimize, FindsTheMinimumAtEverySize) {
-  for (const Dims& shape :
-       {Dims{0, 3}, Dims{2, 0}, Dims{3, 1}, Dims{70, 3}, Dims{3, 40}, Dims{2, 1025}}) {
+  for (const Dims& shape : {Dims{0, 3}, Dims{2, 0}, Dims{3, 1}, Dims{70, 3}, Dims{5, 29},
+                            Dims{3, 40}, Dims{2, 1025}, Dims{2, 5003}}) {
     SCOPED_TRACE(text(shape));
     const Problem problem{bowl, normal(DType::float64, shape, 1), {.history = 15}};
     hold_to_promises(device(), problem, [&](const Outputs& out) {
       expect_minimum(problem, out, 1e-5, [](int64_t i) { return i - 2; });
     });
+  }
+}
+
+TEST_P(Minimize, SharesOutOneLargeProblem) {
+  for (const int history : {5, 33}) {
+    const Problem problem{bowl, normal(DType::float64, {1, 100'003}, 1), {.history = history}};
+    expect_minimum(problem, run_once({device()}, problem), 1e-5, [](int64_t i) { return i - 2; });
   }
 }
 

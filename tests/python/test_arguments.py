@@ -157,11 +157,6 @@ NOT_SUPPORTED = [
         TypeError,
         "scale must be a number",
     ),
-    (
-        lambda t: lbfgs.minimize(never, t, line_search="none"),
-        ValueError,
-        "only line_search='wolfe'",
-    ),
     (lambda t: match.nearest(MAP, MAP, border="overlap"), ValueError, "only border='zero'"),
     (lambda t: match.nearest(MAP, MAP, step=2), ValueError, "only step=1"),
 ]

@@ -26,7 +26,7 @@ def test_the_demo_passes_its_checks(device, capsys):
         line for line in capsys.readouterr().out.splitlines() if line.split()[-1:] == ["ok"]
     ]
     assert len(verdicts) == 4
-    assert sum(f" {device} " in line for line in verdicts) >= 3
+    assert sum(f" {device} " in line for line in verdicts) == 4
 
 
 def test_the_demo_fails_if_a_check_does(monkeypatch, capsys):
@@ -50,7 +50,9 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "[demo] extra" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operations.md", "docs/sparse.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/operations.md", "docs/sparse.md", "docs/lbfgs.md"]
+)
 def test_the_samples_print_what_they_say(page, capsys):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert samples

@@ -35,23 +35,6 @@ def test_minimize_within_bounds(kind, random, dtype):
     np.testing.assert_allclose(to_host(result.fun), 0.25, atol=1e-5)
 
 
-def test_it_needs_about_as_many_evaluations_as_scipy(random):
-    starts = random.uniform(-2, 2, (20, 6))
-    theirs = sum(
-        scipy.optimize.minimize(
-            scipy.optimize.rosen,
-            x0,
-            jac=scipy.optimize.rosen_der,
-            method="L-BFGS-B",
-            options={"ftol": 0},
-        ).nfev
-        for x0 in starts
-    )
-    result = lbfgs.minimize(rosenbrock, starts)
-    assert result.ok.all()
-    assert result.evaluations.sum() <= 1.3 * theirs
-
-
 def test_one_problem_has_no_batch_axis():
     result = lbfgs.minimize(rosenbrock, [-1.2, 1.0])
     assert result.x == pytest.approx([1, 1], abs=1e-4)

@@ -50,4 +50,12 @@ HOTLOOP_INLINE double square_root(double value) { return __builtin_sqrt(value); 
 template <class T>
 inline constexpr T epsilon = sizeof(T) == 4 ? T(0x1p-23) : T(0x1p-52);
 
+HOTLOOP_INLINE float positive_infinity() {
+#ifdef __CUDA_ARCH__
+  return __int_as_float(0x7F800000);
+#else
+  return __builtin_inff();
+#endif
+}
+
 }  // namespace hotloop

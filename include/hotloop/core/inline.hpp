@@ -9,3 +9,10 @@
 #else
 #define HOTLOOP_INLINE inline __attribute__((always_inline))
 #endif
+
+// Keeps a GPU's compiler from unrolling the loop that follows.
+#ifdef __CUDA_ARCH__
+#define HOTLOOP_ROLLED _Pragma("unroll 1")
+#else
+#define HOTLOOP_ROLLED
+#endif

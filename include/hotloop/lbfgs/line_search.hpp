@@ -15,7 +15,7 @@ struct Sample {
 };
 
 template <class T>
-struct LineSearch {
+struct Wolfe {
   static constexpr T sufficient_decrease = T(1e-4);
   static constexpr T sufficient_curvature = T(0.9);
   static constexpr int most_trials = 30;
@@ -28,8 +28,8 @@ struct LineSearch {
   T t;             ///< The step on trial.
   int trials;
 
-  HOTLOOP_INLINE static LineSearch begin(T f, T slope, T noise, T breakpoint) {
-    return {{0, f, slope}, {0, f, slope}, {}, noise, breakpoint, 1, 0};
+  HOTLOOP_INLINE static Wolfe begin(T f, T slope, T noise, T breakpoint, T t) {
+    return {{0, f, slope}, {0, f, slope}, {}, noise, breakpoint, t, 0};
   }
 
   /// Armijo's test against the `predicted` change. Near a minimum f is all rounding while the
@@ -60,6 +60,12 @@ struct LineSearch {
     // Always stopping short of a bound would creep up on it for ever, so it gets a trial.
     if (t < breakpoint && breakpoint < high.t) t = breakpoint;
     return low.t < t && t < high.t;
+  }
+
+  /// What the searches that keep no bracket do instead.
+  HOTLOOP_INLINE bool retreat(T factor) {
+    t *= factor;
+    return ++trials < most_trials;
   }
 
   /// Whether a spent search at least found a lower point, at low.t.

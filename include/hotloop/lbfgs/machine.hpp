@@ -1,82 +1,118 @@
 // The solver for one problem, as a state machine that is told one evaluation at a time: search,
-// bounds and stopping, for every team (see ring.hpp). Not part of the public interface.
+// bounds and stopping, for every team (see team.hpp). Not part of the public interface.
 //
 // Bounds are kept by projection. A variable that the gradient holds against a bound is left out of
-// the direction and of the pairs, and a trial point is clamped into the box.
+// the direction and of the pairs, and a trial point is clamped into the box. Scaling is seen only
+// by the pairs, so points are never converted and a bound is met exactly.
 #pragma once
 
+#include "hotloop/lbfgs/batch.hpp"
 #include "hotloop/lbfgs/line_search.hpp"
 #include "hotloop/lbfgs/ring.hpp"
-#include "hotloop/lbfgs/status.hpp"
 
 namespace hotloop::lbfgs::detail {
 
+/// The scalars that one evaluation leaves for the next.
 template <class T>
-struct Limits {
-  T gtol;
-  T ftol;
-  T xtol;
-  int max_iter;
+struct alignas(16) Progress {
+  Status status = Status::running;
+  bool settling = false;  ///< The trial is the best of a spent search, and is taken as it is.
+  bool turned = false;  ///< In this search, the slope turned within a step too short to gain much.
+  int iterations = 0;
+  int evaluations = 0;
+  int flat_searches = 0;  ///< Since f last fell by enough to count,
+  T mark = 0;             ///< to this.
+  T negligible = 0;       ///< A decrease in f that is not worth a search.
+  T grad_norm = 0;        ///< At the current point,
+  T steepness = 0;        ///< and the same in units of the scale.
+  T best_f = zero_if_finite(positive_infinity());
+  T best_grad_norm = best_f;
+  Wolfe<T> search = {};
+
+  HOTLOOP_INLINE bool finished() const { return status != Status::running; }
 };
 
-/// The scalars that one evaluation leaves for the next. All zero at the start.
-template <class T>
-struct Progress {
-  bool finished;
-  bool settling;  ///< The trial is the best of a spent search, and is taken as it is.
-  bool turned;    ///< In this search, the slope turned within a step too short to gain much.
-  Status status;
-  int iterations;
-  int evaluations;
-  int flat_searches;  ///< Since f last fell by enough to count,
-  T mark;             ///< to this.
-  T negligible;       ///< A decrease in f that is not worth a search.
-  T grad_norm;        ///< At the current point.
-  T best_f;
-  T best_grad_norm;
-  LineSearch<T> search;
-};
-
-/// One problem's vectors.
+/// One problem's vectors. At the start x is inside the bounds, and g and d are zero.
 template <class T>
 struct Vectors {
-  T* trial;  ///< The point that is being evaluated.
-  T* best;   ///< The answer so far.
-  T* x;      ///< The current point, with its gradient and search direction.
+  T* x;  ///< The current point, with its gradient and search direction.
   T* g;
   T* d;
+  T* best;  ///< The answer so far.
   const T* lower;
   const T* upper;
+  const T* scale;
 };
 
-template <class Team>
+/// The best so far of the candidates that a parallel search has weighed.
+template <class T>
+struct Choice {
+  int candidate = -1;
+  bool lower = false;
+  Sample<T> sample = {};
+};
+
+template <class Team, class Pairs>
 class Machine {
  public:
   using T = typename Team::Scalar;
   using Pack = typename Team::Pack;
 
-  HOTLOOP_INLINE Machine(const Team& team, const RingMemory<T>& ring, const Vectors<T>& vectors,
-                         const Limits<T>& limits, Progress<T>& progress)
-      : team_(team), ring_(team, ring), v_(vectors), limits_(limits), p_(progress) {}
+  HOTLOOP_INLINE Machine(const Team& team, const Ring<Team, Pairs>& ring, const Vectors<T>& vectors,
+                         Features features, const Settings& settings, Progress<T>& progress)
+      : team_(team), ring_(ring), v_(vectors), is_(features), settings_(settings), p_(progress) {}
 
-  /// Takes the value and gradient at `trial`, and either finishes or writes the next trial. Before
-  /// the first call, x is the same as trial, and g and d are zero.
-  HOTLOOP_INLINE void tell(T f, const T* g) {
-    const Reading reading = read(f, g);
-    const bool first = p_.evaluations++ == 0;
-    if (first || (reading.finite && f < p_.best_f)) keep(v_.trial, f, reading.grad_norm);
+  /// Writes a candidate's trial point: at first the start, and in the end the answer.
+  HOTLOOP_INLINE void place(int candidate, T* trial) const {
+    if (p_.finished()) return team_.each([&](auto at) { at.store(trial, at.load(v_.best)); });
+    const T t = length(candidate);
+    team_.each([&](auto at) {
+      const Pack free = at.load(v_.x) + t * at.load(v_.d);
+      at.store(trial,
+               is_.bounded ? lesser(greater(free, at.load(v_.lower)), at.load(v_.upper)) : free);
+    });
+  }
+
+  /// Whether every candidate must be weighed, and the chosen one told.
+  HOTLOOP_INLINE bool must_choose() const { return is(LineSearch::parallel) && p_.evaluations > 0; }
+
+  /// Prefers the lowest, going by slopes where the values are alike. If none is lower, the shortest
+  /// says most about why.
+  HOTLOOP_INLINE void weigh(Choice<T>& choice, int candidate, const T* trial, T f, const T* g) {
+    const Reading reading = read(candidate, trial, f, g);
+    if (reading.finite && f < p_.best_f) keep(trial, f, reading.grad_norm);
+    const Sample<T> sample = reading.sample;
+    const bool lower = is_lower(reading);
+    bool better = lower;
+    if (lower == choice.lower) {
+      const bool alike = magnitude(f - choice.sample.f) <= p_.search.noise;
+      better = !lower  ? sample.t < choice.sample.t
+               : alike ? magnitude(sample.slope) < magnitude(choice.sample.slope)
+                       : f < choice.sample.f;
+    }
+    if (better || choice.candidate < 0) choice = {candidate, lower, sample};
+  }
+
+  /// Takes the value and gradient at a candidate's trial point. The caller counts the evaluations,
+  /// afterwards.
+  HOTLOOP_INLINE void tell(int candidate, const T* trial, T f, const T* g) {
+    const Reading reading = read(candidate, trial, f, g);
+    const bool first = p_.evaluations == 0;
+    if (first || (reading.finite && (f < p_.best_f || is(LineSearch::none))))
+      keep(trial, f, reading.grad_norm);
     if (first && !reading.finite) return finish(Status::not_finite);
 
     const Outcome outcome = first ? Outcome::accept : judge(reading);
-    if (outcome == Outcome::accept) accept(reading, g, first);
+    T next_t = 1;
+    if (outcome == Outcome::accept) {
+      const bool learnt = accept(reading, trial, g, first);
+      // A fixed set of lengths would creep down a slope that never curves up.
+      if (is(LineSearch::parallel) && !first && !learnt && reading.sample.slope < 0)
+        next_t = lesser(greater(next_t, 2 * reading.sample.t), T(1e18));
+    }
     if (outcome == Outcome::give_up) give_up();
-    if (p_.finished) return;
-    if (outcome != Outcome::retry)
-      begin_search(outcome == Outcome::accept ? reading.sample.f : p_.search.origin.f);
-    team_.each([&](auto at) {
-      const Pack free = at.load(v_.x) + p_.search.t * at.load(v_.d);
-      at.store(v_.trial, lesser(greater(free, at.load(v_.lower)), at.load(v_.upper)));
-    });
+    if (outcome != Outcome::retry && !p_.finished())
+      begin_search(outcome == Outcome::accept ? f : p_.search.origin.f, next_t);
   }
 
  private:
@@ -91,14 +127,37 @@ class Machine {
     bool finite;
     bool clamped;  // The step ran into a bound.
     T predicted;   // The change in f that the gradient at x foretold.
-    T moved;
+    T moved;       // As given or in units of the scale, whichever is more.
     T grad_norm;
+    T steepness;
   };
+
+  HOTLOOP_INLINE bool is(LineSearch kind) const { return is_.line_search == kind; }
+
+  HOTLOOP_INLINE T length(int candidate) const {
+    return is(LineSearch::wolfe) ? p_.search.t
+                                 : p_.search.t * static_cast<T>(settings_.step_lengths[candidate]);
+  }
+
+  template <class At>
+  HOTLOOP_INLINE Pack times_scale(At at, Pack value) const {
+    return is_.scaled ? value * at.load(v_.scale) : value;
+  }
+
+  // Past the end, both are 0.
+  template <class At>
+  HOTLOOP_INLINE Pack over_scale(At at, Pack value) const {
+    if (!is_.scaled) return value;
+    return value == 0 ? value : value / at.load(v_.scale);
+  }
 
   // Whether moving from x along `way` would leave the box at once.
   template <class At>
   HOTLOOP_INLINE auto is_blocked(At at, Pack x, Pack way) const {
-    return (way < 0 && x <= at.load(v_.lower)) || (way > 0 && x >= at.load(v_.upper));
+    decltype(way < 0) blocked{};
+    if (is_.bounded)
+      blocked = (way < 0 && x <= at.load(v_.lower)) || (way > 0 && x >= at.load(v_.upper));
+    return blocked;
   }
 
   template <class At>
@@ -107,90 +166,131 @@ class Machine {
   }
 
   // The most that noise could be: the last half of f's digits.
-  HOTLOOP_INLINE T doubtful() const { return p_.search.noise / square_root(64 * epsilon<T>); }
+  HOTLOOP_INLINE T doubtful() const { return p_.search.noise * (1 / square_root(64 * epsilon<T>)); }
 
-  HOTLOOP_INLINE Reading read(T f, const T* gradient) const {
-    Pack poison{};
-    Pack slope{};
-    Pack clamped{};
-    Pack predicted{};
-    Pack moved{};
-    Pack norm{};
+  HOTLOOP_INLINE Reading read(int candidate, const T* trial, T f, const T* gradient) const {
+    Sum<Team> poison;
+    Sum<Team> slope;
+    Sum<Team> predicted;
+    Maximum<Team> clamped;
+    Maximum<Team> moved;
+    Maximum<Team> norm;
+    Maximum<Team> steepness;
     team_.each([&](auto at) {
-      const Pack x = at.load(v_.trial);
+      const Pack x = at.load(trial);
       const Pack g = at.load(gradient);
       const Pack d = at.load(v_.d);
       const Pack s = x - at.load(v_.x);
       const auto stopped = is_blocked(at, x, d);
-      poison += zero_if_finite(x) + zero_if_finite(g);
-      slope += stopped ? Pack{} : g * d;
-      clamped = stopped ? Pack{} + 1 : clamped;
-      predicted += at.load(v_.g) * s;
-      moved = greater(moved, magnitude(s));
-      norm = greater(norm, magnitude(projected(at, x, g)));
+      poison.add(zero_if_finite(x) + zero_if_finite(g));
+      slope.add(stopped ? Pack{} : g * d);
+      predicted.add(at.load(v_.g) * s);
+      clamped.add(stopped ? Pack{} + 1 : Pack{});
+      moved.add(magnitude(s));
+      if (is_.scaled) moved.add(magnitude(over_scale(at, s)));
+      const Pack pull = magnitude(projected(at, x, g));
+      norm.add(pull);
+      steepness.add(times_scale(at, pull));
     });
-    const T spoilt = team_.sum(poison);
-    return {.sample = {p_.search.t, f, team_.sum(slope) + spoilt},
-            .finite = is_finite(f + spoilt),
-            .clamped = team_.max(clamped) > 0,
-            .predicted = team_.sum(predicted),
-            .moved = team_.max(moved),
-            .grad_norm = team_.max(norm) + spoilt};
+    team_.reduce(poison, slope, predicted, clamped, moved, norm, steepness);
+    return {.sample = {length(candidate), f, slope.total + poison.total},
+            .finite = is_finite(f + poison.total),
+            .clamped = is_.bounded && clamped.total > 0,
+            .predicted = predicted.total,
+            .moved = moved.total,
+            .grad_norm = norm.total + poison.total,
+            .steepness = is_.scaled ? steepness.total : norm.total};
+  }
+
+  HOTLOOP_INLINE bool is_lower(const Reading& reading) const {
+    return reading.finite && p_.search.is_lower(reading.sample, reading.predicted);
+  }
+
+  HOTLOOP_INLINE bool is_stationary(const Reading& reading) const {
+    return greater(reading.grad_norm, reading.steepness) <= static_cast<T>(settings_.gtol);
   }
 
   HOTLOOP_INLINE Outcome judge(const Reading& reading) {
-    LineSearch<T>& search = p_.search;
-    const bool lower = reading.finite && search.is_lower(reading.sample, reading.predicted);
+    Wolfe<T>& search = p_.search;
+    if (is(LineSearch::none)) {
+      if (reading.finite) return Outcome::accept;
+      if (!search.retreat(T(0.25))) finish(Status::not_finite);
+      return Outcome::retry;
+    }
+    const bool parallel = is(LineSearch::parallel);
+    const bool lower = is_lower(reading) && (!parallel || reading.moved > 0);
     if (p_.settling) return lower ? Outcome::accept : Outcome::give_up;
-    if (lower &&
-        (search.is_level(reading.sample) || reading.clamped || reading.grad_norm <= limits_.gtol)) {
+    if (lower && (parallel || search.is_level(reading.sample) || reading.clamped ||
+                  is_stationary(reading))) {
       return Outcome::accept;
     }
     // Past the minimum, with nothing worth having at this point or before it.
     const auto turned_within = [&](T worth) {
-      return limits_.ftol > 0 && reading.finite && !reading.clamped && reading.sample.slope >= 0 &&
-             -reading.predicted <= worth && search.origin.f - reading.sample.f <= worth;
+      return settings_.ftol > 0 && reading.finite && !reading.clamped &&
+             reading.sample.slope >= 0 && -reading.predicted <= worth &&
+             search.origin.f - reading.sample.f <= worth;
     };
     // An objective that cancels is noisier than its size suggests, and its values then reject every
     // trial. The slopes still show where the minimum is.
     const bool pinned = turned_within(p_.negligible);
     p_.turned = p_.turned || pinned || turned_within(doubtful());
-    if (!pinned && search.advance(reading.sample, lower)) return Outcome::retry;
-    if (pinned || !search.made_progress()) return Outcome::give_up;
+    if (pinned) return Outcome::give_up;
+    if (parallel) {
+      const bool again = search.retreat(static_cast<T>(settings_.retreat));
+      return again ? Outcome::retry : Outcome::give_up;
+    }
+    if (search.advance(reading.sample, lower)) return Outcome::retry;
+    if (!search.made_progress()) return Outcome::give_up;
     search.t = search.low.t;
     p_.settling = true;
     return Outcome::retry;
   }
 
-  HOTLOOP_INLINE void accept(const Reading& reading, const T* g, bool first) {
-    ring_.offer(
+  // Whether the step shows how near the minimum is. One that a bound cut short does not, nor one
+  // that is short because the search could do no better.
+  HOTLOOP_INLINE bool is_telling(const Reading& reading) const {
+    if (reading.clamped || p_.settling) return false;
+    return is(LineSearch::wolfe) || p_.search.is_level(reading.sample) ||
+           (!ring_.empty() && -p_.search.origin.slope <= greater(p_.negligible, doubtful()));
+  }
+
+  // Returns whether the step gave a pair.
+  HOTLOOP_INLINE bool accept(const Reading& reading, const T* trial, const T* g, bool first) {
+    const bool telling = !first && is_telling(reading);
+    const bool learnt = ring_.offer(
         [&](auto at) {
-          const Pack x = at.load(v_.trial);
+          const Pack x = at.load(trial);
           const Pack s = x - at.load(v_.x);
-          const auto held = s == 0 && (x <= at.load(v_.lower) || x >= at.load(v_.upper));
-          return Difference<Pack>{s, held ? Pack{} : at.load(g) - at.load(v_.g)};
+          Pack y = at.load(g) - at.load(v_.g);
+          if (is_.bounded)
+            y = s == 0 && (x <= at.load(v_.lower) || x >= at.load(v_.upper)) ? Pack{} : y;
+          return Difference<Pack>{over_scale(at, s), times_scale(at, y)};
         },
         min_curvature);
     team_.each([&](auto at) {
-      at.store(v_.x, at.load(v_.trial));
-      at.store(v_.g, at.load(g));
+      const Pack x = at.load(trial);
+      const Pack gradient = at.load(g);
+      at.store(v_.x, x);
+      at.store(v_.g, gradient);
     });
     p_.grad_norm = reading.grad_norm;
+    p_.steepness = reading.steepness;
     p_.iterations += first ? 0 : 1;
 
-    // A step that a bound or a spent search cut short says nothing about being near a minimum.
-    const bool telling = !first && !reading.clamped && !p_.settling;
-    const bool flat = limits_.ftol > 0 && p_.mark - reading.sample.f <= p_.negligible;
+    const T fall = p_.mark - reading.sample.f;
+    const bool flat =
+        settings_.ftol > 0 && (is(LineSearch::none) ? magnitude(fall) : fall) <= p_.negligible;
     p_.flat_searches = telling && flat ? p_.flat_searches + 1 : 0;
     if (p_.flat_searches == 0) p_.mark = reading.sample.f;
-    if (reading.grad_norm <= limits_.gtol ||
-        (telling && limits_.xtol > 0 && reading.moved <= limits_.xtol)) {
+    if (is_stationary(reading) ||
+        (telling && settings_.xtol > 0 && reading.moved <= static_cast<T>(settings_.xtol))) {
       converge(reading.sample.f);
     } else if (p_.flat_searches >= patience) {
       run_flat(reading.sample.f);
-    } else if (p_.iterations >= limits_.max_iter) {
+    } else if (p_.iterations >= settings_.max_iter) {
       finish(Status::max_iter);
     }
+    return learnt;
   }
 
   // The search found nothing. The pairs may be to blame, so the gradient gets a turn.
@@ -202,32 +302,40 @@ class Machine {
     ring_.clear();
   }
 
-  HOTLOOP_INLINE void begin_search(T f) {
-    const auto gradient = [&](auto at) { return projected(at, at.load(v_.x), at.load(v_.g)); };
-    const T slope = ring_.direction(v_.d, gradient, [&](auto at, Pack d) {
+  HOTLOOP_INLINE void begin_search(T f, T t) {
+    const auto gradient = [&](auto at) {
+      return times_scale(at, projected(at, at.load(v_.x), at.load(v_.g)));
+    };
+    const bool usable = ring_.direction(v_.d, gradient, [&](auto at, Pack d) {
       const Pack x = at.load(v_.x);
       return is_blocked(at, x, d) || is_blocked(at, x, -at.load(v_.g)) ? Pack{} : d;
     });
-    // With no usable direction, go down the gradient, so far that the fastest variable moves by 1.
-    const bool steepest = slope == 0;
-    Pack slopes{};
-    Pack sensitivities{};
-    Pack urgency{};  // The reciprocal of the step at which each variable meets its bound.
+    if (!usable) {  // A search goes so far down the gradient that the fastest variable moves by 1.
+      const T unit = is(LineSearch::none) || p_.steepness == 0 ? 1 : p_.steepness;
+      team_.each([&](auto at) { at.store(v_.d, -gradient(at) / unit); });
+    }
+
+    Sum<Team> slope;
+    Sum<Team> sensitivity;  // Rounding x changes f by about epsilon times this.
+    Maximum<Team> reach;    // The reciprocal of the step that meets a bound, or the cap of `none`.
     team_.each([&](auto at) {
       const Pack x = at.load(v_.x);
-      const Pack g = gradient(at);
-      const Pack d = steepest ? -g / p_.grad_norm : at.load(v_.d);
-      at.store(v_.d, d);
-      slopes += g * d;
-      sensitivities += magnitude(g * x);
-      urgency = greater(urgency, d / ((d < 0 ? at.load(v_.lower) : at.load(v_.upper)) - x));
+      const Pack g = projected(at, x, at.load(v_.g));
+      if (is(LineSearch::none)) reach.add(magnitude(at.load(v_.d)));
+      const Pack d = times_scale(at, at.load(v_.d));
+      if (is_.scaled) at.store(v_.d, d);
+      slope.add(g * d);
+      sensitivity.add(magnitude(g * x));
+      if (is_.bounded && is(LineSearch::wolfe))
+        reach.add(d / ((d < 0 ? at.load(v_.lower) : at.load(v_.upper)) - x));
     });
-    // Rounding x changes f by about epsilon times this, which matters where the minimum is near 0.
-    const T sensitivity = team_.sum(sensitivities);
-    p_.negligible = limits_.ftol * magnitude(f) + epsilon<T> * sensitivity;
-    p_.search =
-        LineSearch<T>::begin(f, team_.sum(slopes), 8 * epsilon<T> * (magnitude(f) + sensitivity),
-                             (1 + 4 * epsilon<T>) / team_.max(urgency));
+    team_.reduce(slope, sensitivity, reach);
+    if (is(LineSearch::none))
+      t = lesser(t, static_cast<T>(settings_.max_step / settings_.step_lengths[0]) / reach.total);
+    const T breakpoint = is_.bounded ? (1 + 4 * epsilon<T>) / reach.total : positive_infinity();
+    p_.negligible = static_cast<T>(settings_.ftol) * magnitude(f) + epsilon<T> * sensitivity.total;
+    p_.search = Wolfe<T>::begin(f, slope.total, 8 * epsilon<T> * (magnitude(f) + sensitivity.total),
+                                breakpoint, t);
     p_.settling = p_.turned = false;
   }
 
@@ -247,15 +355,13 @@ class Machine {
     finish(Status::converged);
   }
 
-  HOTLOOP_INLINE void finish(Status status) {
-    p_.finished = true;
-    p_.status = status;
-  }
+  HOTLOOP_INLINE void finish(Status status) { p_.status = status; }
 
   const Team& team_;
-  Ring<Team> ring_;
+  Ring<Team, Pairs> ring_;
   const Vectors<T> v_;
-  const Limits<T> limits_;
+  const Features is_;
+  const Settings& settings_;
   Progress<T>& p_;
 };
 

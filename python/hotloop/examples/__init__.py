@@ -1,4 +1,4 @@
-"""Short, real jobs to read as how-tos. Each module has `run(device)`; `hotloop demo` calls them."""
+"""Short, real jobs to read as how-tos. Each module has `run(device)`; `hotloop demo` runs four."""
 
 from dataclasses import dataclass
 

@@ -1,8 +1,8 @@
 """Finds joint angles that put a Franka Panda arm's flange at thousands of poses.
 
-Every start of every pose is one small problem with the joint limits as bounds, and all are
-minimised together. Many starts converge to a wrong pose, so each pose gets several, and is judged
-by its error and not by the solver's status. The objective is NumPy, so this runs on the CPU.
+Every start of every pose is one small problem with the joint limits as bounds. The objective is C++
+that is compiled into the solver, so on a GPU they are all solved by one kernel. Half of the starts
+converge to a wrong pose, so each pose gets 16, and is judged by its error and not by the status.
 """
 
 import time
@@ -11,13 +11,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop import lbfgs
+from hotloop import lbfgs, synchronize, to_device, to_host
 from hotloop.examples import Report
 
 Floats: TypeAlias = NDArray[np.float64]
 
-POSES = 2000
-STARTS = 8
+POSES = 10_000
+STARTS = 16
 
 # The arm's published modified Denavit-Hartenberg parameters (a, d, twist in quarter turns), and its
 # limits. The last d includes the flange.
@@ -33,58 +33,94 @@ LINKS = [
 LOWER = np.array([-2.8973, -1.7628, -2.8973, -3.0718, -2.8973, -0.0175, -2.8973])
 UPPER = np.array([2.8973, 1.7628, 2.8973, -0.0698, 2.8973, 3.7525, 2.8973])
 
-# Square metres of position error that count as much as a square radian.
-ROTATION_WEIGHT = 0.1
+# A goal is 12 numbers: the flange's position, and then its three axes.
+POSE_ERROR = lbfgs.Objective(
+    """
+struct Vector {
+  T x, y, z;
+  Vector operator+(Vector b) const { return {x + b.x, y + b.y, z + b.z}; }
+  Vector operator-(Vector b) const { return {x - b.x, y - b.y, z - b.z}; }
+  Vector operator*(T b) const { return {x * b, y * b, z * b}; }
+  T dot(Vector b) const { return x * b.x + y * b.y + z * b.z; }
+  Vector cross(Vector b) const { return {y * b.z - z * b.y, z * b.x - x * b.z, x * b.y - y * b.x}; }
+};
+
+T objective(const T* angles, T* gradient, Problem problem) {
+  constexpr T links[7][3] = {LINKS};
+  Vector tip{0, 0, 0}, axes[3] = {{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}, hinge[7], place[7];
+  #pragma unroll
+  for (int j = 0; j < 7; ++j) {
+    const T twist = links[j][2], c = cos(angles[j]), s = sin(angles[j]);
+    const Vector x = axes[0], y = twist ? axes[2] * twist : axes[1];
+    hinge[j] = axes[2] = twist ? axes[1] * -twist : axes[2];
+    place[j] = tip = tip + x * links[j][0] + axes[2] * links[j][1];
+    axes[0] = x * c + y * s;
+    axes[1] = y * c - x * s;
+  }
+
+  // Square metres of position error that count as much as a square radian.
+  constexpr T weight = 0.1;
+  const Vector* const goal = reinterpret_cast<const Vector*>(problem.data);
+  const Vector miss = tip - goal[0];
+  T cost = miss.dot(miss) / 2;
+  Vector turn{0, 0, 0};
+  for (int k = 0; k < 3; ++k) {
+    cost += weight / 4 * (axes[k] - goal[k + 1]).dot(axes[k] - goal[k + 1]);
+    turn = turn + goal[k + 1].cross(axes[k]) * (weight / 2);
+  }
+  // The gradient is the torque that the miss, as a force and a twist, puts on each joint.
+  for (int j = 0; j < 7; ++j) gradient[j] = hinge[j].dot((tip - place[j]).cross(miss) + turn);
+  return cost;
+}
+""".replace("LINKS", ", ".join(str(value) for link in LINKS for value in link))
+)
 
 
-def forward(angles: Floats) -> tuple[Floats, Floats, list[tuple[Floats, Floats]]]:
-    """The flange's position [3, B] and axes [3, 3, B], and each joint's axis and a point on it."""
+def forward(angles: Floats) -> Floats:
+    """The flange's position and axes, [B, 4, 3]."""
     x, y, z = np.eye(3)[:, :, None].repeat(len(angles), axis=2)
     position = np.zeros_like(x)
-    joints = []
     for (a, d, twist), cos, sin in zip(LINKS, np.cos(angles.T), np.sin(angles.T), strict=True):
         if twist:
             y, z = twist * z, -twist * y
         position = position + a * x + d * z
         x, y = cos * x + sin * y, cos * y - sin * x
-        joints.append((z, position))
-    return position, np.stack([x, y, z]), joints
+    return np.stack([position, x, y, z]).transpose(2, 0, 1)
 
 
-def cross(a: Floats, b: Floats) -> Floats:
-    """Along the first axis; several times faster than np.cross."""
-    return np.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)])
+def solve(goals: Floats, device: str) -> tuple[Floats, float]:
+    """Each goal's best joint angles, and the seconds that the solver took."""
+    starts = np.random.default_rng(1).uniform(LOWER, UPPER, (len(goals) * STARTS, 7))
+    x0 = to_device(starts.astype(np.float32), device)
+    data = to_device(goals.reshape(-1, 12).repeat(STARTS, axis=0).astype(np.float32), device)
+    bounds = LOWER.tolist(), UPPER.tolist()
+
+    lbfgs.minimize(POSE_ERROR, x0, data=data, bounds=bounds, max_iter=0)  # Compiles it.
+    synchronize()
+    start = time.perf_counter()
+    result = lbfgs.minimize(POSE_ERROR, x0, data=data, bounds=bounds, gtol=1e-6, max_iter=100)
+    synchronize()
+    seconds = time.perf_counter() - start
+
+    best = to_host(result.fun).reshape(-1, STARTS).argmin(axis=1)
+    angles = to_host(result.x).reshape(-1, STARTS, 7)[np.arange(len(goals)), best]
+    return angles.astype(np.float64), seconds
 
 
 def run(device: str) -> Report:
-    random = np.random.default_rng(0)
-    reachable = random.uniform(LOWER, UPPER, (POSES, 7))
-    goal_position, goal_axes, _ = forward(reachable.repeat(STARTS, axis=0))
+    goals = forward(np.random.default_rng(0).uniform(LOWER, UPPER, (POSES, 7)))
+    angles, seconds = solve(goals, device)
 
-    def objective(angles: Floats) -> tuple[Floats, Floats]:
-        position, axes, joints = forward(angles)
-        miss = position - goal_position
-        cost = (miss**2).sum(0) / 2 + ROTATION_WEIGHT * ((axes - goal_axes) ** 2).sum((0, 1)) / 4
-        # The gradient is the torque that this miss, as a force and a twist, puts on each joint.
-        twist = ROTATION_WEIGHT / 2 * cross(goal_axes.swapaxes(0, 1), axes.swapaxes(0, 1)).sum(1)
-        torques = [(axis * (cross(position - at, miss) + twist)).sum(0) for axis, at in joints]
-        return cost, np.stack(torques, axis=1)
-
-    start = time.perf_counter()
-    starts = random.uniform(LOWER, UPPER, (POSES * STARTS, 7))
-    result = lbfgs.minimize(objective, starts, bounds=(LOWER, UPPER), gtol=1e-6, max_iter=100)
-    seconds = time.perf_counter() - start
-
-    position, axes, _ = forward(result.x)
-    distance = np.linalg.norm(position - goal_position, axis=0)
-    angle = np.arccos(np.clip(((axes * goal_axes).sum((0, 1)) - 1) / 2, -1, 1))
-    legal = ((result.x >= LOWER) & (result.x <= UPPER)).all(axis=1)
-    reached = (legal & (distance < 1e-3) & (angle < 0.01)).reshape(POSES, STARTS).any(axis=1).mean()
+    poses = forward(angles)
+    distance = np.linalg.norm(poses[:, 0] - goals[:, 0], axis=1)
+    angle = np.arccos(np.clip(((poses[:, 1:] * goals[:, 1:]).sum((1, 2)) - 1) / 2, -1, 1))
+    legal = ((angles >= LOWER) & (angles <= UPPER)).all(axis=1)
+    reached = (legal & (distance < 1e-3) & (angle < 0.01)).mean()
     return Report(
-        job="Franka arm poses (lbfgs; NumPy objective)",
-        device="cpu",
+        job="Franka arm poses (lbfgs)",
+        device=device,
         size=f"{POSES:,} poses x {STARTS} starts",
         seconds=seconds,
-        check=f"{reached:.1%} within 1 mm and 0.01 rad",
-        passed=bool(reached >= 0.95),
+        check=f"{reached:.2%} within 1 mm and 0.01 rad",
+        passed=bool(reached >= 0.99),
     )

@@ -1,5 +1,6 @@
-"""Differentiable forms, for PyTorch. They work in CUDA graphs and under torch.compile."""
+"""The forms that use PyTorch's autograd."""
 
+from hotloop.torch._lbfgs import minimize
 from hotloop.torch._sparse import sparse_solve
 
-__all__ = ["sparse_solve"]
+__all__ = ["minimize", "sparse_solve"]

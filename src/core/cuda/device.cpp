@@ -48,11 +48,6 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-int capability(int device) {
-  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-         attribute(cudaDevAttrComputeCapabilityMinor, device);
-}
-
 std::string why_too_old(int device) {
   const int found = capability(device);
   if (found >= oldest_capability) return {};
@@ -74,6 +69,11 @@ void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   throw DeviceError(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+}
+
+int capability(int device) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
 void survey(Info& info) {
@@ -120,6 +120,16 @@ Scope::~Scope() {
 Cuda Scope::backend(Stream stream) const {
   const Limits& limit = limits[device_];
   return {device_, stream, limit.multiprocessors, static_cast<std::size_t>(limit.shared_bytes)};
+}
+
+const void* load_kernel(const void* image, const char* name) {
+  const OutsideCapture set_up;
+  cudaLibrary_t library = nullptr;
+  cudaKernel_t kernel = nullptr;
+  check(cudaLibraryLoadData(&library, image, nullptr, nullptr, 0, nullptr, nullptr, 0),
+        "loading compiled code");
+  check(cudaLibraryGetKernel(&kernel, library, name), "loading compiled code");
+  return kernel;
 }
 
 void wait(const Cuda& gpu) { check(cudaStreamSynchronize(gpu.stream), "waiting for a stream"); }

@@ -16,6 +16,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   std::size_t shared_bytes = 0;
+  bool together = false;  ///< The blocks wait for each other, so all must run at once.
 };
 
 /// A thread for each of `count` items.
@@ -69,6 +70,11 @@ void launch(const Cuda& gpu, void (*kernel)(Parameters...), Grid grid,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = gpu.stream;
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
+  config.attrs = &cooperative;
+  config.numAttrs = grid.together ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

@@ -16,6 +16,16 @@ __device__ inline void copy_async(void* shared, const void* global, bool present
                : "memory");
 }
 
+/// The same for one object of 4, 8 or 16 bytes, by way of L1, where its neighbours then find
+/// theirs.
+template <class T>
+__device__ void copy_async_cached(T* shared, const T* global, bool present = true) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global),
+               "n"(sizeof(T)), "r"(present ? static_cast<int>(sizeof(T)) : 0)
+               : "memory");
+}
+
 /// Closes a group of the copies that this thread has started.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -23,6 +33,27 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int Pending>
 __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// __ldg, for a load that is meant to be in flight across a barrier: it is not moved to its use.
+__device__ inline int load_early(const int* global) {
+  int value = 0;
+  asm volatile("ld.global.nc.s32 %0, [%1];" : "=r"(value) : "l"(global));
+  return value;
+}
+
+__device__ inline int2 load_early(const int2* global) {
+  int2 value{};
+  asm volatile("ld.global.nc.v2.s32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(global));
+  return value;
+}
+
+__device__ inline int4 load_early(const int4* global) {
+  int4 value{};
+  asm volatile("ld.global.nc.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(global));
+  return value;
 }
 
 /// e^x from one multiplication and one special-function instruction. The relative error is about

@@ -46,6 +46,18 @@ struct Lanes {
 
 using Warp = Lanes<warp_size>;
 
+/// What the lane `distance` above holds, of any type made of 32-bit words.
+template <class T>
+__device__ T shuffle_down(T value, int distance) {
+  struct Words {
+    uint32_t at[sizeof(T) / sizeof(uint32_t)];
+  };
+  auto words = bits_as<Words>(value);
+#pragma unroll
+  for (uint32_t& word : words.at) word = __shfl_down_sync(~0U, word, distance);
+  return bits_as<T>(words);
+}
+
 /// The greatest value in a warp, from two hardware reductions.
 __device__ inline uint64_t warp_max(uint64_t value) {
   const uint32_t high = __reduce_max_sync(~0U, static_cast<uint32_t>(value >> 32));
@@ -63,15 +75,12 @@ __device__ inline float warp_max_nonnegative(float value) {
   return bits_as<float>(__reduce_max_sync(~0U, bits_as<uint32_t>(value)));
 }
 
-/// Raises a value that many teams share. The outcome does not depend on their order.
-__device__ inline void atomic_raise(uint64_t* shared, uint64_t value) {
-  atomicMax(reinterpret_cast<unsigned long long*>(shared), value);
-}
-
 /// A whole block, of whole warps.
 struct Block {
   __device__ static int size() { return static_cast<int>(blockDim.x); }
   __device__ static int rank() { return static_cast<int>(threadIdx.x); }
+  __device__ static int warps() { return static_cast<int>(blockDim.x / unsigned{warp_size}); }
+  __device__ static int warp() { return static_cast<int>(threadIdx.x / unsigned{warp_size}); }
   __device__ static int64_t number() { return blockIdx.x; }
   __device__ static void sync() { __syncthreads(); }
 

@@ -1,0 +1,179 @@
+// Dual numbers: a value with its derivatives by N variables, which arithmetic carries along.
+//
+// They mix with plain numbers, compare by value, and have abs, sqrt, cbrt, exp, expm1, log, log1p,
+// pow, sin, cos, tan, asin, acos, atan, atan2, sinh, cosh, tanh, erf, hypot, fmin and fmax. Call
+// those without `std::`.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include <math.h>  // NOLINT(modernize-deprecated-headers): for the overloads outside std.
+#endif
+
+#include "hotloop/lbfgs/lanes.hpp"
+
+namespace hotloop::lbfgs {
+
+template <class T, int N>
+struct Dual {
+  T value = 0;
+  T slopes[N] = {};
+
+  Dual() = default;
+  HOTLOOP_INLINE Dual(T constant) : value(constant) {}
+
+  HOTLOOP_INLINE friend Dual operator+(const Dual& a) { return a; }
+  HOTLOOP_INLINE friend Dual operator-(const Dual& a) { return a.scaled(-a.value, -1); }
+
+  HOTLOOP_INLINE friend Dual operator+(const Dual& a, const Dual& b) {
+    return mixed(a.value + b.value, 1, a, 1, b);
+  }
+  HOTLOOP_INLINE friend Dual operator-(const Dual& a, const Dual& b) {
+    return mixed(a.value - b.value, 1, a, -1, b);
+  }
+  HOTLOOP_INLINE friend Dual operator*(const Dual& a, const Dual& b) {
+    return mixed(a.value * b.value, b.value, a, a.value, b);
+  }
+  HOTLOOP_INLINE friend Dual operator/(const Dual& a, const Dual& b) {
+    const T quotient = a.value / b.value;
+    return mixed(quotient, 1 / b.value, a, -quotient / b.value, b);
+  }
+
+  HOTLOOP_INLINE friend Dual operator+(const Dual& a, T b) { return a.scaled(a.value + b, 1); }
+  HOTLOOP_INLINE friend Dual operator-(const Dual& a, T b) { return a.scaled(a.value - b, 1); }
+  HOTLOOP_INLINE friend Dual operator*(const Dual& a, T b) { return a.scaled(a.value * b, b); }
+  HOTLOOP_INLINE friend Dual operator/(const Dual& a, T b) { return a.scaled(a.value / b, 1 / b); }
+  HOTLOOP_INLINE friend Dual operator+(T a, const Dual& b) { return b + a; }
+  HOTLOOP_INLINE friend Dual operator-(T a, const Dual& b) { return b.scaled(a - b.value, -1); }
+  HOTLOOP_INLINE friend Dual operator*(T a, const Dual& b) { return b * a; }
+  HOTLOOP_INLINE friend Dual operator/(T a, const Dual& b) {
+    const T quotient = a / b.value;
+    return b.scaled(quotient, -quotient / b.value);
+  }
+
+  template <class Other>
+  HOTLOOP_INLINE Dual& operator+=(const Other& b) {
+    return *this = *this + b;
+  }
+  template <class Other>
+  HOTLOOP_INLINE Dual& operator-=(const Other& b) {
+    return *this = *this - b;
+  }
+  template <class Other>
+  HOTLOOP_INLINE Dual& operator*=(const Other& b) {
+    return *this = *this * b;
+  }
+  template <class Other>
+  HOTLOOP_INLINE Dual& operator/=(const Other& b) {
+    return *this = *this / b;
+  }
+
+  HOTLOOP_INLINE friend bool operator==(const Dual& a, const Dual& b) { return a.value == b.value; }
+  HOTLOOP_INLINE friend bool operator<(const Dual& a, const Dual& b) { return a.value < b.value; }
+  HOTLOOP_INLINE friend bool operator<=(const Dual& a, const Dual& b) { return a.value <= b.value; }
+  HOTLOOP_INLINE friend bool operator>(const Dual& a, const Dual& b) { return a.value > b.value; }
+  HOTLOOP_INLINE friend bool operator>=(const Dual& a, const Dual& b) { return a.value >= b.value; }
+
+  HOTLOOP_INLINE friend Dual abs(const Dual& a) { return a.value < 0 ? -a : a; }
+  HOTLOOP_INLINE friend Dual fabs(const Dual& a) { return abs(a); }
+  // Unlike the C functions, these pass a NaN on, so that the search can back off from it.
+  HOTLOOP_INLINE friend Dual fmin(const Dual& a, const Dual& b) {
+    return b < a || b.value != b.value ? b : a;
+  }
+  HOTLOOP_INLINE friend Dual fmax(const Dual& a, const Dual& b) { return -fmin(-a, -b); }
+
+  HOTLOOP_INLINE friend Dual sqrt(const Dual& a) {
+    const T root = ::sqrt(a.value);
+    return a.steep(root, T(0.5) / root);
+  }
+  HOTLOOP_INLINE friend Dual cbrt(const Dual& a) {
+    const T root = ::cbrt(a.value);
+    return a.steep(root, 1 / (3 * root * root));
+  }
+  HOTLOOP_INLINE friend Dual exp(const Dual& a) {
+    const T power = ::exp(a.value);
+    return a.scaled(power, power);
+  }
+  HOTLOOP_INLINE friend Dual expm1(const Dual& a) {
+    return a.scaled(::expm1(a.value), ::exp(a.value));
+  }
+  HOTLOOP_INLINE friend Dual log(const Dual& a) { return a.scaled(::log(a.value), 1 / a.value); }
+  HOTLOOP_INLINE friend Dual log1p(const Dual& a) {
+    return a.scaled(::log1p(a.value), 1 / (1 + a.value));
+  }
+  HOTLOOP_INLINE friend Dual pow(const Dual& a, T b) {
+    if (b == 2) return a * a;
+    return a.steep(::pow(a.value, b), b == 0 ? 0 : b * ::pow(a.value, b - 1));
+  }
+  HOTLOOP_INLINE friend Dual pow(T a, const Dual& b) {
+    const T power = ::pow(a, b.value);
+    return b.steep(power, power == 0 ? 0 : power * ::log(a));
+  }
+  HOTLOOP_INLINE friend Dual pow(const Dual& a, const Dual& b) {
+    const Dual by_base = pow(a, b.value);
+    return mixed(by_base.value, 1, by_base, 1, pow(a.value, b));
+  }
+
+  HOTLOOP_INLINE friend Dual sin(const Dual& a) { return a.scaled(::sin(a.value), ::cos(a.value)); }
+  HOTLOOP_INLINE friend Dual cos(const Dual& a) {
+    return a.scaled(::cos(a.value), -::sin(a.value));
+  }
+  HOTLOOP_INLINE friend Dual tan(const Dual& a) {
+    const T tangent = ::tan(a.value);
+    return a.scaled(tangent, 1 + tangent * tangent);
+  }
+  HOTLOOP_INLINE friend Dual asin(const Dual& a) {
+    return a.steep(::asin(a.value), 1 / ::sqrt((1 - a.value) * (1 + a.value)));
+  }
+  HOTLOOP_INLINE friend Dual acos(const Dual& a) {
+    return a.steep(::acos(a.value), -1 / ::sqrt((1 - a.value) * (1 + a.value)));
+  }
+  HOTLOOP_INLINE friend Dual atan(const Dual& a) {
+    return a.scaled(::atan(a.value), 1 / (1 + a.value * a.value));
+  }
+  HOTLOOP_INLINE friend Dual atan2(const Dual& y, const Dual& x) {
+    const T square = x.value * x.value + y.value * y.value;
+    return mixed(::atan2(y.value, x.value), x.value / square, y, -y.value / square, x);
+  }
+  HOTLOOP_INLINE friend Dual hypot(const Dual& a, const Dual& b) {
+    const T length = ::hypot(a.value, b.value);
+    return length == 0 ? Dual() : mixed(length, a.value / length, a, b.value / length, b);
+  }
+  HOTLOOP_INLINE friend Dual sinh(const Dual& a) {
+    return a.scaled(::sinh(a.value), ::cosh(a.value));
+  }
+  HOTLOOP_INLINE friend Dual cosh(const Dual& a) {
+    return a.scaled(::cosh(a.value), ::sinh(a.value));
+  }
+  HOTLOOP_INLINE friend Dual tanh(const Dual& a) {
+    const T tangent = ::tanh(a.value);
+    return a.scaled(tangent, 1 - tangent * tangent);
+  }
+  HOTLOOP_INLINE friend Dual erf(const Dual& a) {
+    return a.scaled(::erf(a.value), T(1.1283791670955126) * ::exp(-a.value * a.value));
+  }
+
+ private:
+  // The chain rule: a function's result, given its derivative by this number.
+  HOTLOOP_INLINE Dual scaled(T result, T derivative) const {
+    Dual out(result);
+    detail::unrolled<N>([&](int i) { out.slopes[i] = derivative * slopes[i]; });
+    return out;
+  }
+
+  // The same for a derivative that may be infinite at an ordinary point, as in sqrt(0). What does
+  // not depend on a variable still does not.
+  HOTLOOP_INLINE Dual steep(T result, T derivative) const {
+    Dual out(result);
+    detail::unrolled<N>(
+        [&](int i) { out.slopes[i] = slopes[i] == 0 ? 0 : derivative * slopes[i]; });
+    return out;
+  }
+
+  HOTLOOP_INLINE static Dual mixed(T result, T by_a, const Dual& a, T by_b, const Dual& b) {
+    Dual out(result);
+    detail::unrolled<N>([&](int i) { out.slopes[i] = by_a * a.slopes[i] + by_b * b.slopes[i]; });
+    return out;
+  }
+};
+
+}  // namespace hotloop::lbfgs

@@ -1,0 +1,218 @@
+// A team that keeps its vectors in registers: some neighbouring lanes of a warp, one GPU thread, or
+// one CPU thread. Not part of the public interface.
+#pragma once
+
+#include "hotloop/lbfgs/two_loop.hpp"
+
+namespace hotloop::lbfgs::detail {
+
+inline constexpr int warp_lanes = 32;
+
+/// Calls body(k) for k = 0, Step, ... below End. An array stays in registers only if its indices
+/// are constants from the start, so short loops are written out here and not left to the optimiser.
+template <int End, int Step = 1, int Longest = 16, int First = 0, class Body>
+HOTLOOP_INLINE void unrolled(const Body& body) {
+  if constexpr (End / Step > Longest) {
+    HOTLOOP_ROLLED
+    for (int k = 0; k < End; k += Step) body(k);
+  } else if constexpr (First < End) {
+    body(First);
+    unrolled<End, Step, Longest, First + Step>(body);
+  }
+}
+
+/// `Count` elements for each lane, in the widest chunks that divide them.
+template <class T, int Count>
+struct Chunked {
+  static constexpr int width = Count % 4 == 0 && sizeof(T) == 4 ? 4 : Count % 2 == 0 ? 2 : 1;
+  static constexpr int chunks = Count / width;
+
+  struct alignas(width * sizeof(T)) Chunk {
+    T values[width];
+  };
+
+  /// A lane's first chunk. A warp's are interleaved, so its lanes never meet in a bank of shared
+  /// memory, even when each reads a different row.
+  Chunk* first;
+
+  HOTLOOP_INLINE Chunk& chunk(int i) const { return first[i * warp_lanes]; }
+  HOTLOOP_INLINE T& operator[](int k) const { return chunk(k / width).values[k % width]; }
+};
+
+template <class T, int Width>
+struct PackOf {
+#ifndef __CUDACC__
+  using type [[gnu::vector_size(Width * sizeof(T))]] = T;
+#endif
+};
+
+template <class T>
+struct PackOf<T, 1> {
+  using type = T;
+};
+
+/// Each member holds `Count` elements of every vector, and takes `Width` at once, which only a CPU
+/// can. Its k-th is variable k * lanes + rank, and is 0 past the end.
+template <class T, int Count, int Width = 1>
+struct LaneTeam {
+  using Scalar = T;
+  using Pack = typename PackOf<T, Width>::type;
+  static constexpr int count = Count;
+
+  struct Vector {
+    alignas(Pack) T values[Count];
+  };
+
+  struct At {
+    int k;
+
+    HOTLOOP_INLINE Pack load(const T* vector) const {
+      if constexpr (Width == 1) {
+        return vector[k];
+      } else {
+        return *reinterpret_cast<const Pack*>(vector + k);
+      }
+    }
+
+    HOTLOOP_INLINE T load(Chunked<T, Count> row) const { return row[k]; }
+
+    HOTLOOP_INLINE void store(T* vector, Pack pack) const {
+      if constexpr (Width == 1) {
+        vector[k] = pack;
+      } else {
+        *reinterpret_cast<Pack*>(vector + k) = pack;
+      }
+    }
+  };
+
+  int n;
+  int lanes = 1;  ///< A power of two.
+  int lane = 0;   ///< Within the warp.
+
+  HOTLOOP_INLINE int rank() const { return lane & (lanes - 1); }
+  HOTLOOP_INLINE bool leads() const { return rank() == 0; }
+  HOTLOOP_INLINE unsigned members() const {
+    return lanes == warp_lanes ? ~0U : ((1U << lanes) - 1) << (lane - rank());
+  }
+
+  template <class Body>
+  HOTLOOP_INLINE static void each(const Body& body) {
+    unrolled<Count, Width>([&](int k) { body(At{k}); });
+  }
+
+  /// body(k, i) for each of this member's elements, whether or not the variable i is in use.
+  template <class Body>
+  HOTLOOP_INLINE void each_element(const Body& body) const {
+    unrolled<Count>([&](int k) { body(k, k * lanes + rank()); });
+  }
+
+  /// A null row opens as zeros.
+  HOTLOOP_INLINE Vector open(const T* row) const {
+    Vector vector;
+    each_element([&](int k, int i) { vector.values[k] = row != nullptr && i < n ? row[i] : 0; });
+    return vector;
+  }
+
+  HOTLOOP_INLINE static Vector blank(const T*) { return {}; }
+
+  HOTLOOP_INLINE void close(const Vector& vector, T* row) const {
+    each_element([&](int k, int i) {
+      if (i < n) row[i] = vector.values[k];
+    });
+  }
+
+  template <class... Totals>
+  HOTLOOP_INLINE void reduce(Totals&... totals) const {
+    ((totals.total = fold<Totals, Width>(totals.part)), ...);
+#ifdef __CUDA_ARCH__
+#pragma unroll
+    for (int distance = 1; distance < warp_lanes; distance *= 2) {
+      if (distance >= lanes) break;
+      ((totals.total =
+            Totals::combine(totals.total, __shfl_xor_sync(members(), totals.total, distance))),
+       ...);
+    }
+#endif
+  }
+
+  template <class Body>
+  HOTLOOP_INLINE T sum_over(Body body) const {
+    return plain_sum(*this, body);
+  }
+
+  /// Orders the members' accesses to memory.
+  HOTLOOP_INLINE void sync() const {
+#ifdef __CUDA_ARCH__
+    if (lanes > 1) __syncwarp(members());
+#endif
+  }
+
+ private:
+  template <class Total, int Wide>
+  HOTLOOP_INLINE static T fold(typename PackOf<T, Wide>::type pack) {
+    if constexpr (Wide == 1) {
+      return pack;
+    } else {
+      typename PackOf<T, Wide / 2>::type halves[2];
+      __builtin_memcpy(halves, &pack, sizeof pack);
+      return fold<Total, Wide / 2>(Total::combine(halves[0], halves[1]));
+    }
+  }
+};
+
+/// The pairs of a warp's teams, in memory of that warp's own. A lane touches only its own part.
+template <class Team>
+class WarpPairs {
+ public:
+  using T = typename Team::Scalar;
+  using Row = Chunked<T, Team::count>;
+
+  const Slots slots;
+
+  HOTLOOP_INLINE WarpPairs(const Team& team, T* memory, int history)
+      : slots{history},
+        team_(team),
+        chunks_(reinterpret_cast<typename Row::Chunk*>(memory) + team.lane),
+        scalars_(memory + 2 * history * Team::count * warp_lanes + team.lane) {}
+
+  HOTLOOP_INLINE Row s(int slot) const { return {chunks_ + 2 * slot * Row::chunks * warp_lanes}; }
+  HOTLOOP_INLINE Row y(int slot) const { return {&s(slot).chunk(Row::chunks)}; }
+  HOTLOOP_INLINE T& rho(int slot) const { return scalars_[2 * slot * warp_lanes]; }
+  HOTLOOP_INLINE T& alpha(int slot) const { return scalars_[(2 * slot + 1) * warp_lanes]; }
+
+  template <class MakeDifference>
+  HOTLOOP_INLINE void put(int slot, MakeDifference difference, T new_rho) const {
+    unrolled<Row::chunks>([&](int chunk) {
+      typename Row::Chunk new_s;
+      typename Row::Chunk new_y;
+      unrolled<Row::width>([&](int k) {
+        const auto pair = difference(typename Team::At{chunk * Row::width + k});
+        new_s.values[k] = pair.s;
+        new_y.values[k] = pair.y;
+      });
+      s(slot).chunk(chunk) = new_s;
+      y(slot).chunk(chunk) = new_y;
+    });
+    rho(slot) = new_rho;
+  }
+
+  template <class Gradient, class Finish>
+  HOTLOOP_INLINE void multiply(const RingState<T>& state, T* v, Gradient gradient,
+                               Finish finish) const {
+    two_loop(team_, *this, state, v, gradient, finish);
+  }
+
+ protected:
+  const Team& team_;
+
+ private:
+  typename Row::Chunk* const chunks_;
+  T* const scalars_;
+};
+
+/// The values that WarpPairs needs, when each lane holds `count` elements of a vector.
+HOTLOOP_INLINE constexpr int warp_values(int count, int history) {
+  return 2 * history * (count + 1) * warp_lanes;
+}
+
+}  // namespace hotloop::lbfgs::detail

@@ -1,0 +1,104 @@
+// The two-loop recursion, and pairs that lie in plain rows. Not part of the public interface.
+#pragma once
+
+#include "hotloop/lbfgs/ring.hpp"
+
+namespace hotloop::lbfgs::detail {
+
+/// Pairs::multiply, for pairs that supply s(slot), y(slot), rho(slot), and a member's own
+/// alpha(slot). Each pass applies one pair and already gathers the next pair's dot product.
+template <class Team, class Pairs, class T, class Gradient, class Finish>
+HOTLOOP_INLINE void two_loop(const Team& team, Pairs& pairs, const RingState<T>& state, T* v,
+                             Gradient gradient, Finish finish) {
+  // v = (v + factor * row) * scale; returns next . v.
+  const auto pass = [&](T factor, auto row, T scale, auto next) {
+    return team.sum_over([&](auto at) {
+      const auto value = (at.load(v) + factor * at.load(row)) * scale;
+      at.store(v, value);
+      return at.load(next) * value;
+    });
+  };
+
+  int slot = pairs.slots.older(state.next);
+  T dot = team.sum_over([&](auto at) {
+    const auto value = gradient(at);
+    at.store(v, value);
+    return at.load(pairs.s(slot)) * value;
+  });
+  HOTLOOP_ROLLED
+  for (int left = state.count - 1; left > 0; --left) {
+    const T alpha = pairs.alpha(slot) = pairs.rho(slot) * dot;
+    const int older = pairs.slots.older(slot);
+    dot = pass(-alpha, pairs.y(slot), 1, pairs.s(older));
+    slot = older;
+  }
+  T coefficient = pairs.rho(slot) * dot;
+  coefficient -= pairs.rho(slot) * pass(-coefficient, pairs.y(slot), state.gamma, pairs.y(slot));
+  HOTLOOP_ROLLED
+  for (int left = state.count - 1; left > 0; --left) {
+    const int newer = pairs.slots.newer(slot);
+    const T alpha = pairs.alpha(newer);
+    const T rho = pairs.rho(newer);
+    coefficient = alpha - rho * pass(coefficient, pairs.s(slot), 1, pairs.y(newer));
+    slot = newer;
+  }
+  team.each([&](auto at) { finish(at, at.load(v) + coefficient * at.load(pairs.s(slot))); });
+}
+
+/// Evenly spaced rows, or single values.
+template <class T>
+struct Spaced {
+  T* first;
+  long long stride;
+
+  HOTLOOP_INLINE T* operator[](int i) const { return first + i * stride; }
+};
+
+/// Where one problem's pairs lie.
+template <class T>
+struct PairRows {
+  Spaced<T> s;
+  Spaced<T> y;
+  Spaced<T> rho;  ///< 1 / s.y
+  int history;
+};
+
+/// Pairs that are used where they lie.
+template <class Team>
+class PlainPairs {
+ public:
+  using T = typename Team::Scalar;
+
+  const Slots slots;
+
+  HOTLOOP_INLINE PlainPairs(const Team& team, const PairRows<T>& rows)
+      : slots{rows.history}, team_(team), rows_(rows) {}
+
+  HOTLOOP_INLINE const T* s(int slot) const { return rows_.s[slot]; }
+  HOTLOOP_INLINE const T* y(int slot) const { return rows_.y[slot]; }
+  HOTLOOP_INLINE T rho(int slot) const { return *rows_.rho[slot]; }
+  HOTLOOP_INLINE T& alpha(int slot) { return alpha_[slot]; }
+
+  /// The recursion's first reduction comes before any member reads rho.
+  template <class MakeDifference>
+  HOTLOOP_INLINE void put(int slot, MakeDifference difference, T rho) {
+    team_.each([&](auto at) {
+      const auto pair = difference(at);
+      at.store(rows_.s[slot], pair.s);
+      at.store(rows_.y[slot], pair.y);
+    });
+    if (team_.leads()) *rows_.rho[slot] = rho;
+  }
+
+  template <class Gradient, class Finish>
+  HOTLOOP_INLINE void multiply(const RingState<T>& state, T* v, Gradient gradient, Finish finish) {
+    two_loop(team_, *this, state, v, gradient, finish);
+  }
+
+ private:
+  const Team& team_;
+  const PairRows<T> rows_;
+  T alpha_[longest_history];
+};
+
+}  // namespace hotloop::lbfgs::detail

@@ -1,0 +1,284 @@
+// Whole solves: a team takes a problem from its start to its answer, with the objective inlined,
+// the vectors in registers and, on a GPU, the pairs in shared memory. Memory sees only the inputs
+// and the results. Bound by the latency of the recursion. Not part of the public interface.
+#pragma once
+
+#include "hotloop/lbfgs/dual.hpp"
+#include "hotloop/lbfgs/machine.hpp"
+#include "hotloop/lbfgs/problem.hpp"
+
+namespace hotloop::lbfgs::detail {
+
+inline constexpr int most_dual_variables = 32;
+inline constexpr int most_whole_variables = 2048;
+
+struct Whole {
+  Settings settings;
+  Inputs inputs;
+  Outputs outputs;
+  Table data;
+  int data_size;
+  void* pairs;                ///< Each warp's, if they are not on chip.
+  unsigned long long* taken;  ///< How many problems have been handed out.
+};
+
+/// How a GPU shares out n variables. A lane to a problem needs no shuffles, but past 16 variables
+/// it runs out of registers.
+struct Sharing {
+  int n;
+  int lanes = 1;
+  int count;  ///< For each lane.
+
+  HOTLOOP_INLINE constexpr explicit Sharing(int n) : n(n), count(n) {
+    while (n > 16 && lanes < warp_lanes && 4 * lanes < n) lanes *= 2;
+    count = (n + lanes - 1) / lanes;
+  }
+
+  /// A point and a gradient for each team of a warp, where the objective can reach all of them.
+  HOTLOOP_INLINE constexpr int exchange_values() const {
+    return lanes == 1 ? 0 : 2 * count * warp_lanes;
+  }
+
+  /// Every GPU gives a block this much without being asked.
+  HOTLOOP_INLINE constexpr bool fits_on_chip(int history, int value_bytes) const {
+    return (exchange_values() + warp_values(count, history)) * value_bytes <= 48 * 1024;
+  }
+};
+
+/// One team's work on one problem at a time.
+template <int N, class Team, class Pairs, class Functor>
+class WholeSolve {
+ public:
+  using T = typename Team::Scalar;
+
+  /// `exchange` has room for two vectors, if the team has several lanes.
+  HOTLOOP_INLINE WholeSolve(const Whole& job, Features features, const Functor& functor, Team& team,
+                            Pairs& pairs, T* exchange)
+      : job_(job),
+        is_(features),
+        functor_(functor),
+        team_(team),
+        pairs_(pairs),
+        exchange_(exchange) {}
+
+  HOTLOOP_INLINE void start(long long problem) {
+    const Inputs& in = job_.inputs;
+    problem_ = problem;
+    Maximum<Team> flawed;
+    if (is_.bounded || is_.scaled || is_.ragged) {
+      team_.each_element([&](int, int i) {
+        if (in.flaw<T>(problem, i) != Flaw::none) flawed.add(typename Team::Pack{} + 1);
+      });
+      team_.reduce(flawed);
+    }
+    flawed_ = flawed.total > 0;
+    team_.n = is_.ragged && !flawed_ ? static_cast<int>(in.size(problem)) : N;
+    team_.each_element([&](int k, int i) {
+      const bool used = i < team_.n;
+      x_.values[k] = used ? in.x0.at<T>(problem, i) : 0;
+      g_.values[k] = d_.values[k] = 0;
+      scale_.values[k] = used && is_.scaled ? in.scales.at<T>(problem, i) : 0;
+      lower_.values[k] = used && is_.bounded ? in.lower<T>(problem, i) : 0;
+      upper_.values[k] = used && is_.bounded ? in.upper<T>(problem, i) : 0;
+      if (is_.bounded)
+        x_.values[k] = lesser(greater(x_.values[k], lower_.values[k]), upper_.values[k]);
+    });
+    progress_ = {};
+    ring_ = {};
+    choice_ = {};
+    weighed_ = 0;
+    if (flawed_) progress_.status = Status::not_finite;
+  }
+
+  HOTLOOP_INLINE bool finished() const { return progress_.finished(); }
+
+  /// One evaluation. A parallel search takes its candidates in turn, and then the chosen one again.
+  HOTLOOP_INLINE void advance() {
+    Machine<Team, Pairs> machine(team_, {team_, pairs_, ring_},
+                                 {x_.values, g_.values, d_.values, best_.values, lower_.values,
+                                  upper_.values, scale_.values},
+                                 is_, job_.settings, progress_);
+    const bool weighing = machine.must_choose() && weighed_ < job_.settings.candidates;
+    const int candidate = weighing ? weighed_++ : greater(choice_.candidate, 0);
+    Vector trial;
+    Vector gradient;
+    machine.place(candidate, trial.values);
+    const T f = evaluate(trial, gradient);
+    if (weighing) {
+      machine.weigh(choice_, candidate, trial.values, f, gradient.values);
+    } else {
+      machine.tell(candidate, trial.values, f, gradient.values);
+      choice_ = {};
+      weighed_ = 0;
+    }
+    ++progress_.evaluations;
+  }
+
+  HOTLOOP_INLINE void report() const {
+    team_.each_element([&](int k, int i) {
+      if (i < N)
+        job_.outputs.x.at<T>(problem_, i) = flawed_ ? progress_.best_f : padded(best_, k, i);
+    });
+    if (team_.leads()) job_.outputs.report(problem_, progress_);
+  }
+
+ private:
+  using Vector = typename Team::Vector;
+  static constexpr bool shared = Team::count < N;
+
+  // Variables that are not in use keep their starting values.
+  HOTLOOP_INLINE T padded(const Vector& vector, int k, int i) const {
+    return is_.ragged && i >= team_.n ? job_.inputs.x0.at<T>(problem_, i) : vector.values[k];
+  }
+
+  // The objective gets copies, so that however it indexes them, the solver's stay in registers.
+  HOTLOOP_INLINE T evaluate(const Vector& trial, Vector& gradient) const {
+    T own_x[shared ? 1 : N];
+    T own_g[shared ? 1 : N];
+    T* const x = shared ? exchange_ : own_x;
+    T* const g = shared ? exchange_ + N : own_g;
+    team_.each_element([&](int k, int i) {
+      if (i >= N) return;
+      x[shared ? i : k] = padded(trial, k, i);
+      g[shared ? i : k] = 0;
+    });
+    team_.sync();
+    const T f = call(x, g);
+    team_.sync();
+    team_.each_element(
+        [&](int k, int i) { gradient.values[k] = i < N && i < team_.n ? g[shared ? i : k] : 0; });
+    return f;
+  }
+
+  HOTLOOP_INLINE T call(const T* x, T* g) const {
+    const T* const row = job_.data_size > 0 ? &job_.data.at<T>(problem_) : nullptr;
+    const Problem<T> problem{row, job_.data_size, team_.n, problem_};
+    const Lanes lanes(team_.lanes, team_.lane);
+    if constexpr (requires { functor_(x, g, problem, lanes); }) {
+      // Through a sum, so that lanes which disagree cannot take different branches.
+      const T f = functor_(x, g, problem, lanes);
+      return lanes.sum(team_.leads() ? f : 0);
+    } else if constexpr (requires { functor_(x, g, problem); }) {
+      return lanes.sum<T>(team_.leads() ? functor_(x, g, problem) : 0);
+    } else {
+      // Each lane carries the derivatives by its own variables.
+      using Number = Dual<T, lesser(Team::count, N)>;
+      static_assert(
+          requires(const Number* point) { functor_(point, problem); },
+          "the objective must take (x, g, problem), (x, g, problem, lanes), or "
+          "(x, problem) with x a pointer to any type of number");
+      static_assert(N <= most_dual_variables,
+                    "past 32 variables, the objective must give its own gradient");
+      Number point[N];
+      unrolled<N, 1, most_dual_variables>([&](int i) {
+        point[i].value = x[i];
+        unrolled<lesser(Team::count, N)>(
+            [&](int k) { point[i].slopes[k] = i == k * team_.lanes + team_.rank() ? 1 : 0; });
+      });
+      const Number f = functor_(static_cast<const Number*>(point), problem);
+      unrolled<lesser(Team::count, N)>([&](int k) {
+        const int i = shared ? k * team_.lanes + team_.rank() : k;
+        if (i < N) g[i] = f.slopes[k];
+      });
+      return f.value;
+    }
+  }
+
+  const Whole& job_;
+  const Features is_;
+  const Functor& functor_;
+  Team& team_;
+  Pairs& pairs_;
+  T* const exchange_;
+
+  long long problem_ = 0;
+  bool flawed_ = false;
+  Vector x_;
+  Vector g_;
+  Vector d_;
+  Vector best_ = {};
+  Vector lower_;
+  Vector upper_;
+  Vector scale_;
+  Progress<T> progress_;
+  RingState<T> ring_;
+  Choice<T> choice_;
+  int weighed_ = 0;
+};
+
+/// The memory that solve_on_cpu needs, aligned as a vector of 8 elements is.
+HOTLOOP_INLINE constexpr int cpu_values(int n, int history) {
+  return (2 * ((n + 7) / 8 * 8) + 8) * history;
+}
+
+#ifndef __CUDACC_RTC__
+/// Solves the problems [begin, end) on this thread.
+template <class T, int N, class Functor>
+[[gnu::flatten]] inline void solve_on_cpu(const Whole& job, Features features,
+                                          const Functor& functor, long long begin, long long end,
+                                          void* memory) {
+#if defined(__CUDACC__)
+  constexpr int native = 1;  // nvcc takes no vector types in code that a GPU could call.
+#elif defined(__AVX__)
+  constexpr int native = 32 / sizeof(T);
+#else
+  constexpr int native = 16 / sizeof(T);
+#endif
+  constexpr int width = lesser(native, N > 4 ? 8 : N > 2 ? 4 : N);
+  constexpr int count = (N + width - 1) / width * width;
+  using Team = LaneTeam<T, count, width>;
+  Team team{N};
+  T* const rows = static_cast<T*>(memory);
+  const int history = job.settings.history;
+  PlainPairs<Team> pairs(
+      team,
+      {{rows, 2 * count}, {rows + count, 2 * count}, {rows + 2 * count * history, 1}, history});
+  WholeSolve<N, Team, PlainPairs<Team>, Functor> solve(job, features, functor, team, pairs,
+                                                       nullptr);
+  for (long long problem = begin; problem < end; ++problem) {
+    solve.start(problem);
+    while (!solve.finished()) solve.advance();
+    solve.report();
+  }
+}
+#endif
+
+#ifdef __CUDACC__
+/// The body of a block of one warp. Each trip is one evaluation for all its teams, and a team that
+/// finishes takes the next problem, so the lanes stay together and stay busy.
+template <class T, int N, bool OnChip, class Functor>
+__device__ __forceinline__ void solve_on_gpu(const Whole& job, Features features,
+                                             const Functor& functor) {
+  constexpr Sharing sharing(N);
+  using Team = LaneTeam<T, sharing.count>;
+  extern __shared__ __align__(16) unsigned char whole_solve_memory[];
+  T* const exchange = reinterpret_cast<T*>(whole_solve_memory);
+  const int history = job.settings.history;
+  Team team{N, sharing.lanes, static_cast<int>(threadIdx.x)};
+  WarpPairs<Team> pairs(
+      team,
+      OnChip ? exchange + sharing.exchange_values()
+             : static_cast<T*>(job.pairs) + 1LL * blockIdx.x * warp_values(sharing.count, history),
+      history);
+  WholeSolve<N, Team, WarpPairs<Team>, Functor> solve(job, features, functor, team, pairs,
+                                                      exchange + team.lane / sharing.lanes * 2 * N);
+  bool busy = false;
+  bool spent = false;
+  while (!__all_sync(~0U, spent)) {
+    if (!busy && !spent) {
+      unsigned long long problem = team.leads() ? atomicAdd(job.taken, 1ULL) : 0;
+      if (sharing.lanes > 1) problem = __shfl_sync(team.members(), problem, 0, sharing.lanes);
+      busy = static_cast<long long>(problem) < job.inputs.count;
+      spent = !busy;
+      if (busy) solve.start(static_cast<long long>(problem));
+    }
+    __syncwarp();
+    if (!busy) continue;
+    if (!solve.finished()) solve.advance();
+    busy = !solve.finished();
+    if (!busy) solve.report();
+  }
+}
+#endif
+
+}  // namespace hotloop::lbfgs::detail

@@ -1,0 +1,79 @@
+"""Compiled programs, kept on disk. They get loaded and run, so they must be the user's own."""
+
+import contextlib
+import hashlib
+import json
+import os
+import stat
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from hotloop import _core
+from hotloop.lbfgs._toolchain import Compiler
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@contextlib.contextmanager
+def cached(compiler: Compiler, text: str) -> Iterator[Path]:
+    """A file that holds the compiled program, for as long as it takes to load it."""
+    headers = _core.solver_headers()
+    key = hashlib.sha256(json.dumps([text, headers, compiler.identity]).encode()).hexdigest()
+    with contextlib.ExitStack() as stack:
+        path = None
+        try:
+            path = _own_folder() / key
+        except (OSError, RuntimeError) as error:
+            _warn(error)
+        if path is None or not _is_whole(path):
+            # A loader ignores what follows the code, so a digest of it and its name goes there.
+            code = compiler.compile(text, headers)
+            content = code + _digest(key, code)
+            if path is None or not _store(path, content):
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / key
+                path.write_bytes(content)
+        yield path
+
+
+def _own_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = (
+        Path(os.environ.get("HOTLOOP_CACHE") or Path(root, "hotloop")).absolute() / "objectives"
+    )
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{folder} must be a folder that only its owner, this user, can open")
+    return folder
+
+
+def _digest(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return content[-_DIGEST_BYTES:] == _digest(path.name, content[:-_DIGEST_BYTES])
+
+
+def _store(path: Path, content: bytes) -> bool:
+    """By a rename, so that another process sees all of the file or none."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(content)
+            draft.replace(path)
+    except OSError as error:
+        _warn(error)
+        return False
+    return True
+
+
+def _warn(error: Exception) -> None:
+    warnings.warn(f"lbfgs.Objective: compiling without a cache: {error}", UserWarning, stacklevel=1)

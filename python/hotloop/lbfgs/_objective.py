@@ -1,0 +1,131 @@
+"""An objective in C++, compiled into the solver when it is first used."""
+
+import ctypes
+import threading
+
+import numpy as np
+
+from hotloop import _core
+from hotloop._call import Call
+from hotloop._frameworks import Array, framework_of
+from hotloop._transfer import upload
+from hotloop.lbfgs._cache import cached
+from hotloop.lbfgs._options import Request
+from hotloop.lbfgs._toolchain import HostCompiler, Nvrtc
+
+_ENTRY = "hotloop_solve"
+
+_BEFORE = """\
+#include "hotloop/lbfgs/whole.hpp"
+using T = {scalar};
+constexpr int n = {n};
+using Problem = hotloop::lbfgs::Problem<T>;
+using hotloop::lbfgs::Lanes;
+#line 1 "objective"
+"""
+
+_AFTER = """
+#line 1 "solver"
+namespace hotloop::lbfgs::detail {{
+struct Objective {{
+  template <class... Arguments>
+  HOTLOOP_INLINE auto operator()(const Arguments&... arguments) const
+      -> decltype(::objective(arguments...)) {{
+    return ::objective(arguments...);
+  }}
+}};
+{entry}
+}}
+"""
+
+_ON_CPU = """\
+extern "C" void {name}(const Whole& job, const void*, long long begin, long long end, void* rows) {{
+  solve_on_cpu<::T, ::n>(job, {features}, Objective{{}}, begin, end, rows);
+}}"""
+
+_ON_GPU = """\
+extern "C" __global__ void __launch_bounds__(warp_lanes)
+{name}(const __grid_constant__ Whole job, Objective functor) {{
+  solve_on_gpu<::T, ::n, {on_chip}>(job, {features}, functor);
+}}"""
+
+
+class Objective:
+    """C++ source that defines a function `objective`, in one of three forms:
+
+        template <class Number> Number objective(const Number* x, Problem problem)
+        T objective(const T* x, T* g, Problem problem)
+        T objective(const T* x, T* g, Problem problem, Lanes lanes)
+
+    The first gives only the value, for up to 32 variables, and is differentiated by dual numbers.
+    The others also write the gradient to `g`, which starts as zeros; the last shares that work
+    among the lanes that a GPU gives a problem of more than 16 variables.
+
+    `T` is x0's element type and `n` its number of variables, up to 2,048. `problem` has `data`,
+    `data_size`, `size` and `index`. C's maths functions are there; a GPU can include no more.
+
+    It is compiled, and cached on disk, for each type, size, device and kind of options that it
+    meets. The source runs as native code with the process's rights: use only what you trust.
+    """
+
+    def __init__(self, source: str) -> None:
+        if not isinstance(source, str):
+            raise TypeError(f"lbfgs.Objective: source must be text, got {type(source).__name__}")
+        if "\0" in source:
+            raise ValueError("lbfgs.Objective: source must not hold a NUL character")
+        self._source = source.removeprefix("\ufeff")
+
+    @property
+    def source(self) -> str:
+        return self._source
+
+    def _solve(
+        self, call: Call, request: Request, data: Array | None, outputs: list[_core.Array]
+    ) -> None:
+        rows = _read_data(call, data)
+        x0 = request.x0
+        on_chip = _core.plan_whole_solves(x0, outputs, request.options)
+        flags = (request.bounded, request.scaled, request.ragged)
+        kind = (x0.dtype, x0.shape[1], flags, request.line_search, on_chip if x0.gpu >= 0 else None)
+        key = (self._source, x0.gpu, kind)
+        with _lock:
+            if key not in _entries:
+                _entries[key] = _load(program(self._source, *kind), x0.gpu)
+        _core.minimize_whole(_entries[key], x0, rows, outputs, request.options, call)
+
+
+# Loaded code stays for the life of the process, since a captured graph may hold it.
+_entries: dict[object, int] = {}
+_lock = threading.Lock()
+
+
+def program(
+    source: str, dtype: str, n: int, flags: tuple[bool, ...], line_search: str, on_chip: bool | None
+) -> str:
+    """The whole text to compile. `on_chip` is None for the CPU."""
+    features = ", ".join([*(str(flag).lower() for flag in flags), f"LineSearch::{line_search}"])
+    entry = (_ON_CPU if on_chip is None else _ON_GPU).format(
+        name=_ENTRY, features=f"{{{features}}}", on_chip=str(on_chip).lower()
+    )
+    before = _BEFORE.format(scalar="float" if dtype == "float32" else "double", n=n)
+    return f"{before}{source}\n{_AFTER.format(entry=entry)}"
+
+
+def _load(text: str, gpu: int) -> int:
+    """The address of the program's entry point."""
+    if gpu >= 0:
+        with cached(Nvrtc(_core.compute_capability(gpu)), text) as path:
+            return _core.load_kernel(gpu, path.read_bytes(), _ENTRY)
+    with cached(HostCompiler(), text) as path:
+        return ctypes.cast(ctypes.CDLL(str(path))[_ENTRY], ctypes.c_void_p).value or 0
+
+
+def _read_data(call: Call, data: Array | None) -> _core.Array | None:
+    if data is None:
+        return None
+    rows = call.read("data", data)
+    if isinstance(data, list | tuple) and call.first.dtype in ("float32", "float64"):
+        rows = upload(call, np.asarray(data, call.first.dtype))
+    else:
+        rows = call.read("data", framework_of(data).dense(data))
+    return rows.batched() if len(rows.shape) == 1 else rows

@@ -1,0 +1,51 @@
+"""How a solve ended."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from hotloop import _core
+from hotloop._call import Call
+from hotloop._frameworks import Array, Shape
+from hotloop._transfer import is_zero
+
+
+class Status(IntEnum):
+    converged = 0
+    """A tolerance was met. That finds a local minimum at best; and `ftol` only says that progress
+    has stopped, which variables of very different sizes can bring about early without `scale`."""
+    max_iter = 1
+    """The iterations ran out."""
+    stalled = 2
+    """No lower point was found, even along the gradient. The gradient may be wrong."""
+    not_finite = 3
+    """The start, or the value or gradient there, is NaN or infinite. With no line search, also when
+    every shorter step gave one that is."""
+    running = 4
+    """It has not ended. Only a Solver that is not done reports this."""
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One of each for every problem.
+
+    x is the point that converged; or else the best finite one, or with no line search the last.
+    """
+
+    x: Array
+    fun: Array
+    grad_norm: Array  # The projected gradient's infinity norm.
+    status: Array  # int32, holding Status values.
+    iterations: Array
+    evaluations: Array
+
+    @property
+    def ok(self) -> Array:
+        return is_zero(self.status)
+
+
+def empty_result(call: Call, shape: Shape, dtype: str) -> tuple[Result, list[_core.Array]]:
+    """A result for points of this shape, and its views, which always have a batch axis."""
+    outputs = [call.empty(shape, dtype)]
+    outputs += [call.empty(shape[:-1], each) for each in (dtype, dtype, "int32", "int32", "int32")]
+    views = [view.batched() if len(shape) == 1 else view for _, view in outputs]
+    return Result(*(array for array, _ in outputs)), views

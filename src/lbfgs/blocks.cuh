@@ -1,0 +1,166 @@
+// A team of one block, or of several that each own a segment of the variables. Several meet through
+// global memory, so they must all be running at once. Threads are a power of two, from 64 to 512.
+#pragma once
+
+#include "core/cuda/team.cuh"
+#include "lbfgs/problems.hpp"
+
+namespace hotloop::lbfgs {
+
+struct Element {
+  int64_t index;
+
+  template <class T>
+  __device__ T load(const T* row) const {
+    return row[index];
+  }
+
+  template <class T>
+  __device__ void store(T* row, T value) const {
+    row[index] = value;
+  }
+};
+
+/// Combines the totals of a block's threads, with one barrier.
+template <class T>
+class BlockReducer {
+ public:
+  template <class... Totals>
+  __device__ void operator()(Totals&... totals) const {
+    static_assert(sizeof...(Totals) <= most_totals);
+    Board& board = next_board();
+    across_lanes(gpu::warp_size, totals...);
+    int row = 0;
+    if (gpu::Warp::rank() == 0) ((board[row++][gpu::Block::warp()] = totals.total), ...);
+    __syncthreads();
+    row = 0;
+    ((totals.total = board[row++][gpu::Block::rank() & (gpu::Block::warps() - 1)]), ...);
+    across_lanes(gpu::Block::warps(), totals...);
+  }
+
+ private:
+  static constexpr int most_totals = 7;
+  using Board = T[most_totals][most_block_threads / gpu::warp_size];
+
+  // Two are used by turns, so that a slow reader of one never meets a fast writer of the next.
+  __device__ Board& next_board() const {
+    __shared__ Board boards[2];
+    return boards[turn_ ^= 1];
+  }
+
+  template <class... Totals>
+  __device__ static void across_lanes(int lanes, Totals&... totals) {
+#pragma unroll
+    for (int distance = 1; distance < gpu::warp_size; distance *= 2) {
+      if (distance > 1 && distance >= lanes) break;
+      ((totals.total = Totals::combine(totals.total, __shfl_xor_sync(~0U, totals.total, distance))),
+       ...);
+    }
+  }
+
+  mutable int turn_ = 0;
+};
+
+/// A block's place among those that share its problem.
+template <class T>
+struct Squad {
+  int blocks = 1;
+  int member = 0;
+  T* letters = nullptr;  ///< [2, blocks * letter_values]
+  unsigned long long* arrivals = nullptr;
+};
+
+template <class T>
+class BlockTeam {
+ public:
+  using Scalar = T;
+  using Pack = T;
+
+  const int64_t begin;
+  const int64_t end;  ///< It may be before `begin`.
+
+  __device__ BlockTeam(int64_t begin, int64_t end, const Squad<T>& squad = {})
+      : begin(begin), end(end), squad_(squad) {}
+
+  template <class Body>
+  __device__ void each(Body body) const {
+#pragma unroll 1
+    for (int64_t i = begin + gpu::Block::rank(); i < end; i += gpu::Block::size()) body(Element{i});
+  }
+
+  template <class... Totals>
+  __device__ void reduce(Totals&... totals) const {
+    ((totals.total = totals.part), ...);
+    across_block_(totals...);
+    if (squad_.blocks == 1) return;
+    T* const letters = next_letters();
+    int column = 0;
+    if (gpu::Block::rank() == 0)
+      ((letters[column++ * squad_.blocks + squad_.member] = totals.total), ...);
+    meet();
+    const int sender = gpu::Block::rank();
+    column = 0;
+    ((totals.total =
+          sender < squad_.blocks ? __ldcg(letters + column++ * squad_.blocks + sender) : 0),
+     ...);
+    across_block_(totals...);
+  }
+
+  /// Makes each of some sums in shared memory the sum over the blocks. It begins and ends a
+  /// barrier.
+  __device__ void total(T* sums, int count) const {
+    __syncthreads();
+    if (squad_.blocks == 1) return;
+    T* const letters = next_letters();
+    const int rank = gpu::Block::rank();
+    if (rank < count) letters[rank * squad_.blocks + squad_.member] = sums[rank];
+    meet();
+    for (int column = gpu::Block::warp(); column < count; column += gpu::Block::warps()) {
+      T sum = 0;
+#pragma unroll 8
+      for (int sender = gpu::Warp::rank(); sender < squad_.blocks; sender += gpu::warp_size)
+        sum += __ldcg(letters + column * squad_.blocks + sender);
+      sum = gpu::Warp::reduce(sum, gpu::Sum{});
+      if (gpu::Warp::rank() == 0) sums[column] = sum;
+    }
+    __syncthreads();
+  }
+
+  template <class Body>
+  __device__ T sum_over(Body body) const {
+    return detail::plain_sum(*this, body);
+  }
+
+  __device__ static detail::InPlace<T> open(T* row) { return {row}; }
+  __device__ static detail::InPlace<T> open(detail::InPlace<T> row) { return row; }
+  __device__ static detail::InPlace<T> blank(T* row) { return {row}; }
+  template <class Row>
+  __device__ static void close(detail::InPlace<T>, Row) {}
+  __device__ bool in_first_block() const { return squad_.member == 0; }
+  __device__ bool leads() const { return in_first_block() && gpu::Block::rank() == 0; }
+
+ private:
+  __device__ T* next_letters() const {
+    return squad_.letters + (letter_turn_ ^= 1) * squad_.blocks * letter_values;
+  }
+
+  // The count only ever rises, by the number of blocks each time, so nothing has to reset it.
+  __device__ void meet() const {
+    __syncthreads();
+    if (gpu::Block::rank() == 0) {
+      __threadfence();
+      const auto before = atomicAdd(squad_.arrivals, 1);
+      const auto all = before - before % squad_.blocks + squad_.blocks;
+      while (*static_cast<volatile unsigned long long*>(squad_.arrivals) < all) {
+      }
+      __threadfence();
+    }
+    __syncthreads();
+  }
+
+  const Squad<T> squad_;
+  const BlockReducer<T> across_block_{};
+  mutable int letter_turn_ = 0;
+};
+
+}  // namespace hotloop::lbfgs

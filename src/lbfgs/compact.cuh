@@ -1,0 +1,351 @@
+// The L-BFGS product with two reductions in place of 2m, for a team of blocks.
+//
+// Given R(i, j) = s_i.y_j for i older than j, each loop of the recursion needs only one set of dot
+// products, all known at its start, and a triangular solve that one warp does in its registers:
+//
+//   a_i = rho_i (s_i.g - sum of a_j R(i, j) over newer j)       q = gamma (g - sum of a_j y_j)
+//   c_i = a_i - rho_i (y_i.q + sum of c_j R(j, i) over older j)     H g = q + sum of c_i s_i
+//
+// The newest pair's part of R comes with the s_i.g. Unlike the usual compact form this needs no
+// y_i.y_j, which would square the conditioning. All work is on tiles in shared memory. Pairs that
+// fit in one are read once; otherwise S, Y and S again stream through, 3m rows against the two-loop
+// recursion's 4m.
+#pragma once
+
+#include "lbfgs/runs.cuh"
+
+namespace hotloop::lbfgs {
+
+/// What both forms keep in shared memory, and the steps that they share. A block has at least 8
+/// threads for each slot.
+template <class T>
+class Compact {
+ public:
+  const detail::Slots slots;
+
+  __device__ ~Compact() { gpu::await_copies<0>(); }
+
+ protected:
+  static constexpr int width = sizeof(uint4) / sizeof(T);
+
+  struct alignas(uint4) Chunk {
+    T values[width];
+  };
+
+  template <int Count>
+  struct Vectors {
+    const T* at[Count];
+  };
+
+  __device__ explicit Compact(const detail::PairRows<T>& rows)
+      : slots{rows.history},
+        rows_(rows),
+        sums_(gpu::dynamic_shared<T>()),
+        products_(sums_ + letter_values),
+        vector_(products_ + compact_products(rows.history)) {
+    fetch_flat(products_, rows.rho.first, compact_products(rows.history));
+  }
+
+  __device__ static void fetch_flat(T* to, const T* from, int values) {
+#pragma unroll 4
+    for (int i = gpu::Block::rank() * width; i < values; i += gpu::Block::size() * width)
+      gpu::copy_async(to + i, from + i);
+  }
+
+  __device__ static void arrive() {
+    gpu::commit_copies();
+    gpu::await_copies<0>();
+    __syncthreads();
+  }
+
+  // R, by slots, with rho on its diagonal.
+  __device__ int place_of(int s_slot, int y_slot) const {
+    return y_slot * (slots.size | 1) + s_slot;
+  }
+  __device__ T& product(int s_slot, int y_slot) const {
+    return products_[place_of(s_slot, y_slot)];
+  }
+
+  // After the first half of the sums: what each slot's row is to be multiplied by.
+  __device__ T* coefficients(int count) const { return sums_ + count; }
+
+  // Calls use(sums[k * count + slot], that slot's row . vectors[k]). A row gets at least 8 lanes,
+  // which read 128 bytes together and so never meet in a bank.
+  template <int Count, class Use>
+  __device__ void take_dots(const T* rows, int stride, int count, int length,
+                            Vectors<Count> vectors, Use use) const {
+    const int threads = gpu::Block::size();
+    const int shift = threads >= 32 * count ? 5 : threads >= 16 * count ? 4 : 3;
+    if (gpu::Block::warp() * gpu::warp_size >= count << shift) return;
+    const int lanes = 1 << shift;
+    const int lane = gpu::Block::rank() & (lanes - 1);
+    const int slot = lesser(gpu::Block::rank() >> shift, count - 1);
+    const T* const row = rows + slot * stride;
+    T dots[Count] = {};
+#pragma unroll 1
+    for (int i = lane * width; i < length; i += lanes * width) {
+      const Chunk chunk = *reinterpret_cast<const Chunk*>(row + i);
+#pragma unroll
+      for (int k = 0; k < Count; ++k) {
+        const Chunk other = *reinterpret_cast<const Chunk*>(vectors.at[k] + i);
+#pragma unroll
+        for (int e = 0; e < width; ++e) dots[k] += chunk.values[e] * other.values[e];
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < gpu::warp_size; distance *= 2) {
+      if (distance >= 8 && distance >= lanes) break;
+#pragma unroll
+      for (T& dot : dots) dot += __shfl_xor_sync(~0U, dot, distance);
+    }
+    if (gpu::Block::rank() != slot << shift) return;
+#pragma unroll
+    for (int k = 0; k < Count; ++k) use(sums_[k * count + slot], dots[k]);
+  }
+
+  // The first warp turns the s_i.g and s_i.y of the newest into R's new column, and then into the
+  // coefficients -a_i. Lane i stands for slot i. It leaves the first half of the sums at zero.
+  __device__ void solve_first_loop(const detail::RingState<T>& state, bool saving) const {
+    if (gpu::Block::warp() != 0) return;
+    const int count = state.count;
+    const int newest = slots.older(state.next);
+    const bool owning = gpu::Warp::rank() < count;
+    const int own = owning ? gpu::Warp::rank() : newest;
+    const T rho = product(own, own);
+    const T fresh = own == newest ? rho : sums_[count + own];
+    T a = rho * sums_[own];
+    if (own != newest) product(own, newest) = fresh;
+    if (owning && saving) rows_.rho.first[place_of(own, newest)] = fresh;
+    const int newer = newest - own + (own > newest ? slots.size : 0);  // How many pairs are.
+#pragma unroll 2
+    for (int k = 0, slot = newest; k < count - 1; ++k, slot = slots.older(slot)) {
+      const T coupling = k < newer ? rho * product(own, slot) : 0;
+      a -= __shfl_sync(~0U, a, slot) * coupling;
+    }
+    __syncwarp();
+    if (!owning) return;
+    coefficients(count)[own] = -a;
+    sums_[own] = 0;
+  }
+
+  // And then the y_i.q into the coefficients c_i.
+  __device__ void solve_second_loop(const detail::RingState<T>& state) const {
+    if (gpu::Block::warp() != 0) return;
+    const int count = state.count;
+    const int oldest = count < slots.size ? 0 : state.next;
+    const bool owning = gpu::Warp::rank() < count;
+    const int own = owning ? gpu::Warp::rank() : oldest;
+    const T rho = product(own, own);
+    T c = -coefficients(count)[own] - rho * sums_[own];
+    const int older = own - oldest + (own < oldest ? slots.size : 0);
+#pragma unroll 2
+    for (int k = 0, slot = oldest; k < count - 1; ++k, slot = slots.newer(slot)) {
+      const T coupling = k < older ? rho * product(slot, own) : 0;
+      c -= __shfl_sync(~0U, c, slot) * coupling;
+    }
+    __syncwarp();
+    if (owning) coefficients(count)[own] = c;
+  }
+
+  // sum + each slot's coefficient times its row, for the few variables that `rows` points at.
+  template <class Few>
+  __device__ Few combined(Few sum, const T* rows, int stride, int count) const {
+#pragma unroll 4
+    for (int slot = 0; slot < count; ++slot) {
+      const Few row = *reinterpret_cast<const Few*>(rows + slot * stride);
+      detail::unrolled<sizeof(Few) / sizeof(T)>(
+          [&](int e) { sum.values[e] += coefficients(count)[slot] * row.values[e]; });
+    }
+    return sum;
+  }
+
+  const detail::PairRows<T> rows_;
+  T* const sums_;  // [2, count]
+  T* const products_;
+  T* const vector_;  // The tiles of the pairs follow.
+};
+
+template <class T>
+class ResidentPairs : public Compact<T> {
+ public:
+  using Team = BlockRunTeam<T>;
+
+  /// Starts fetching this many pairs, whose rows lie together.
+  __device__ ResidentPairs(const Team& team, const detail::PairRows<T>& rows, int pitch,
+                           int fetched)
+      : Compact<T>(rows), team_(team), pitch_(pitch) {
+    this->fetch_flat(s(0), rows.s.first, 2 * fetched * pitch);
+    gpu::commit_copies();
+  }
+
+  template <class MakeDifference>
+  __device__ void put(int slot, MakeDifference difference, T rho) const {
+    Run new_s;
+    Run new_y;
+    team_.each([&](auto at) {
+      const auto pair = difference(at);
+      at.store(new_s.values, pair.s);
+      at.store(new_y.values, pair.y);
+    });
+    T* const kept = this->rows_.s.first + 2 * slot * pitch_;
+    this->arrive();  // The old pair may still be on its way to the same place.
+    if (!team_.in_row) return;
+    own(kept) = own(s(slot)) = new_s;
+    own(kept + pitch_) = own(y(slot)) = new_y;
+    if (team_.leads()) this->product(slot, slot) = rho;
+  }
+
+  template <class Gradient, class Finish>
+  __device__ void multiply(const detail::RingState<T>& state, T*, Gradient gradient,
+                           Finish finish) const {
+    const int count = state.count;
+    const auto assign = [](T& sum, T dot) { sum = dot; };
+    T* const vector = this->vector_;
+    Run v;
+    team_.each([&](auto at) { at.store(v.values, gradient(at)); });
+    if (team_.in_row) own(vector) = v;
+    this->arrive();
+    this->template take_dots<2>(s(0), 2 * pitch_, count, pitch_,
+                                {vector, y(this->slots.older(state.next))}, assign);
+    __syncthreads();
+    this->solve_first_loop(state, true);
+    __syncthreads();
+
+    if (team_.in_row) {
+      v = this->combined(v, y(0) + team_.first, 2 * pitch_, count);
+      for (T& value : v.values) value *= state.gamma;
+      own(vector) = v;
+    }
+    __syncthreads();
+    this->template take_dots<1>(y(0), 2 * pitch_, count, pitch_, {vector}, assign);
+    __syncthreads();
+    this->solve_second_loop(state);
+    __syncthreads();
+
+    if (team_.in_row) v = this->combined(v, s(0) + team_.first, 2 * pitch_, count);
+    team_.each([&](auto at) { finish(at, at.load(v.values)); });
+  }
+
+ private:
+  using Run = typename Team::Chunk;
+  static_assert(Team::width == Team::count);
+
+  __device__ T* s(int slot) const { return this->vector_ + (1 + 2 * slot) * pitch_; }
+  __device__ T* y(int slot) const { return s(slot) + pitch_; }
+  __device__ Run& own(T* row) const { return *reinterpret_cast<Run*>(row + team_.first); }
+
+  const Team& team_;
+  const int pitch_;
+};
+
+template <class T>
+class StreamedPairs : public Compact<T> {
+ public:
+  __device__ StreamedPairs(const BlockTeam<T>& team, const detail::PairRows<T>& rows, int tile)
+      : Compact<T>(rows), team_(team), tile_(tile) {
+    gpu::commit_copies();
+  }
+
+  template <class MakeDifference>
+  __device__ void put(int slot, MakeDifference difference, T rho) const {
+    team_.each([&](Element at) {
+      const auto pair = difference(at);
+      at.store(this->rows_.s[slot], pair.s);
+      at.store(this->rows_.y[slot], pair.y);
+    });
+    this->arrive();
+    if (gpu::Block::rank() == 0) this->product(slot, slot) = rho;
+  }
+
+  template <class Gradient, class Finish>
+  __device__ void multiply(const detail::RingState<T>& state, T* v, Gradient gradient,
+                           Finish finish) const {
+    const int count = state.count;
+    const auto add = [](T& sum, T dot) { sum += dot; };
+    T* const vector = this->vector_;
+    if (gpu::Block::rank() < 2 * count) this->sums_[gpu::Block::rank()] = 0;
+    this->arrive();
+
+    for_each_tile([&](int64_t start, int length) {
+      fetch(vector + tile_, {this->rows_.y[this->slots.older(state.next)], 0}, 1, start, length);
+      bring(this->rows_.s, count, start, length, gradient);
+      this->template take_dots<2>(staged(), tile_, count, length, {vector, vector + tile_}, add);
+    });
+    team_.total(this->sums_, 2 * count);
+    this->solve_first_loop(state, team_.in_first_block());
+
+    for_each_tile([&](int64_t start, int length) {
+      bring(this->rows_.y, count, start, length, gradient);
+      combine(count, length, state.gamma);
+      drain(start, length, [&](Element at, T q) { at.store(v, q); });
+      this->template take_dots<1>(staged(), tile_, count, length, {vector}, add);
+    });
+    team_.total(this->sums_, count);
+    this->solve_second_loop(state);
+
+    for_each_tile([&](int64_t start, int length) {
+      bring(this->rows_.s, count, start, length, [&](Element at) { return at.load(v); });
+      combine(count, length, 1);
+      drain(start, length, finish);
+    });
+  }
+
+ private:
+  using Chunk = typename Compact<T>::Chunk;
+  using Compact<T>::width;
+
+  __device__ T* staged() const { return this->vector_ + 2 * tile_; }
+
+  template <class Body>
+  __device__ void for_each_tile(Body body) const {
+#pragma unroll 1
+    for (int64_t start = team_.begin; start < team_.end; start += tile_) {
+      __syncthreads();  // The last tile may still be in use.
+      body(start, static_cast<int>(lesser<int64_t>(team_.end - start, tile_)));
+    }
+  }
+
+  // Whole chunks: what lies past a problem's variables is never written, and so still zero.
+  __device__ void fetch(T* to, detail::Spaced<T> from, int rows, int64_t start, int length) const {
+#pragma unroll 1
+    for (int i = gpu::Block::rank() * width; i < length; i += gpu::Block::size() * width) {
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row)
+        gpu::copy_async(to + row * tile_ + i, from[row] + start + i);
+    }
+  }
+
+  // A tile of one half of the pairs, and of a vector.
+  template <class Value>
+  __device__ void bring(detail::Spaced<T> half, int count, int64_t start, int length,
+                        Value value) const {
+    fetch(staged(), half, count, start, length);
+#pragma unroll 2
+    for (int i = gpu::Block::rank(); i < round_up(length, width); i += gpu::Block::size())
+      this->vector_[i] = i < length ? value(Element{start + i}) : 0;
+    this->arrive();
+  }
+
+  __device__ void combine(int count, int length, T scale) const {
+#pragma unroll 1
+    for (int i = gpu::Block::rank() * width; i < length; i += gpu::Block::size() * width) {
+      Chunk& place = *reinterpret_cast<Chunk*>(this->vector_ + i);
+      Chunk sum = this->combined(place, staged() + i, tile_, count);
+      for (T& value : sum.values) value *= scale;
+      place = sum;
+    }
+    __syncthreads();
+  }
+
+  template <class Use>
+  __device__ void drain(int64_t start, int length, Use use) const {
+#pragma unroll 1
+    for (int i = gpu::Block::rank(); i < length; i += gpu::Block::size())
+      use(Element{start + i}, this->vector_[i]);
+  }
+
+  const BlockTeam<T>& team_;
+  const int tile_;
+};
+
+}  // namespace hotloop::lbfgs

@@ -1,0 +1,141 @@
+// The jobs that need no team. A back end calls job(T{}, problem, i) for each variable, in any
+// order, and with i = 0 even if there are none. That one also sees to the problem's scalars.
+#pragma once
+
+#include "core/fault.hpp"
+#include "lbfgs/jobs.hpp"
+
+namespace hotloop::lbfgs {
+
+struct Extent {
+  DType dtype;
+  int64_t count;
+  int64_t n;
+};
+
+inline Extent extent_of(const Problems& problems) {
+  return {problems.dtype, problems.count, problems.n};
+}
+
+HOTLOOP_INLINE bool is_chosen(const detail::Table& mask, int64_t problem) {
+  return !mask.given() || mask.at<std::uint8_t>(problem) != 0;
+}
+
+/// History.reset.
+struct Reset {
+  Extent extent;
+  Problems problems;
+  detail::Table x;
+  detail::Table g;
+  detail::Table mask;
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t problem, int64_t i) const {
+    if (!is_chosen(mask, problem)) return;
+    if (i == 0) problems.state<T>(problem) = {};
+    if (i == problems.n) return;
+    problems.vector<T>(problem, Step::previous_x).values[i] = x.at<T>(problem, i);
+    problems.vector<T>(problem, Step::previous_g).values[i] = g.at<T>(problem, i);
+  }
+};
+
+/// Finds the first problem with a flaw.
+struct Check {
+  Extent extent;
+  detail::Inputs inputs;
+  uint64_t* found;  ///< Starts at 0.
+
+  static int64_t problem_of(uint64_t found) { return static_cast<int64_t>(~found >> 2); }
+  static detail::Flaw flaw_of(uint64_t found) { return static_cast<detail::Flaw>(found & 3); }
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t problem, int64_t i) const {
+    const detail::Flaw flaw = inputs.flaw<T>(problem, i);
+    if (flaw != detail::Flaw::none)
+      atomic_raise(found, ~static_cast<uint64_t>(problem) << 2 | static_cast<uint64_t>(flaw));
+  }
+};
+
+/// Starts a Solver's problems. The first time, it also takes in their bounds, scales and sizes.
+struct Start {
+  Extent extent;
+  Search search;
+  detail::Inputs inputs;
+  detail::Table mask;
+  bool first;
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t problem, int64_t i) const {
+    if (!is_chosen(mask, problem)) return;
+    const detail::Features features = search.settings.features;
+    const int64_t size = first ? inputs.size(problem) : search.size(problem);
+    if (i == 0) {
+      if (first && features.ragged) search.sizes[problem] = size;
+      if (first || search.progress_of<T>(problem).finished()) {
+        atomic_add(search.unfinished, 1);
+        *search.done = false;
+      }
+      search.progress_of<T>(problem) = {};
+      search.problems.state<T>(problem) = {};
+    }
+    if (i == extent.n) return;
+
+    T start = inputs.x0.at<T>(problem, i);
+    if (i < size) {
+      const auto own = [&](int which) -> T& {
+        return search.problems.vector<T>(problem, which).values[i];
+      };
+      if (first && features.scaled) own(search.scale) = inputs.scales.at<T>(problem, i);
+      if (first && features.bounded) {
+        own(search.lower) = inputs.lower<T>(problem, i);
+        own(search.upper) = inputs.upper<T>(problem, i);
+      }
+      if (features.bounded) start = lesser(greater(start, own(search.lower)), own(search.upper));
+      own(Search::x) = own(Search::best) = start;
+      own(Search::g) = own(Search::d) = 0;
+    }
+    for (int k = 0; k < search.settings.candidates; ++k) search.trial<T>(k, problem)[i] = start;
+  }
+};
+
+/// Solver.result. The variables that are not in use are still in the trial points.
+struct Report {
+  Extent extent;
+  Search search;
+  detail::Outputs outputs;
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t problem, int64_t i) const {
+    if (i == 0) outputs.report(problem, search.progress_of<T>(problem));
+    if (i == extent.n) return;
+    outputs.x.at<T>(problem, i) = i < search.size(problem)
+                                      ? search.problems.vector<T>(problem, Search::best).values[i]
+                                      : search.trial<T>(0, problem)[i];
+  }
+};
+
+template <class Job>
+concept ElementJob = requires(Job job) { job.extent; };
+
+template <Isa isa, ElementJob Job>
+void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
+  if (arena.sizing()) return;
+  const int64_t n = greater<int64_t>(job.extent.n, 1);
+  with_dtype<float, double>(job.extent.dtype, [&]<class T>(T) {
+    parallel_for(cpu.threads, job.extent.count * n, grain_for(4 * sizeof(T)), [&](Piece piece) {
+      for (int64_t item = piece.begin, problem = item / n, i = item % n; item < piece.end; ++item) {
+        job(T{}, problem, i);
+        if (++i == n) i = 0, ++problem;
+      }
+    });
+  });
+}
+
+template <ElementJob Job>
+void run(const Cuda& gpu, const Job& job, Arena& arena);
+
+/// Check, for a call that does not wait: the GPU records the flaw as a fault.
+void record_flaws(const Cuda& gpu, const Extent& extent, const detail::Inputs& inputs,
+                  const FaultSite& site);
+
+}  // namespace hotloop::lbfgs

@@ -1,0 +1,36 @@
+// The checks that every way into the solver shares.
+#pragma once
+
+#include "core/call.hpp"
+#include "hotloop/lbfgs.hpp"
+#include "hotloop/lbfgs/batch.hpp"
+
+namespace hotloop::lbfgs {
+
+/// Checks the starting points and the history's length.
+const Argument& check_start(Call& call, const View& x0, int history);
+
+/// A view of rank 2, or a column.
+detail::Table table_of(const View& view);
+
+detail::Outputs check_result(Call& call, DType dtype, const Dims& shape, const Result& result);
+
+/// The starts and options of a solve, checked but for the values in their arrays.
+struct Request {
+  DType dtype;
+  detail::Inputs inputs;
+  detail::Settings settings;
+
+  Request(Call& call, const View& x0, const Options& options);
+
+  bool may_be_flawed() const {
+    return settings.features.bounded || settings.features.scaled || settings.features.ragged;
+  }
+
+  /// Checks those values too, waiting for the device. `word` is scratch on it.
+  void refuse_flaws(const Call& call, uint64_t* word, const Context& context) const;
+};
+
+[[noreturn]] void throw_flaw(const char* operation, int64_t problem, detail::Flaw flaw);
+
+}  // namespace hotloop::lbfgs

@@ -1,0 +1,127 @@
+// Teams whose threads each keep a run of neighbouring variables in registers, and so move the
+// batch's own rows in whole chunks.
+#pragma once
+
+#include "core/cuda/ptx.cuh"
+#include "hotloop/lbfgs/lanes.hpp"
+#include "lbfgs/blocks.cuh"
+
+namespace hotloop::lbfgs {
+
+/// Some lanes of a warp.
+template <class T, int Count>
+struct RunTeam : detail::LaneTeam<T, Count> {
+  using Vector = typename detail::LaneTeam<T, Count>::Vector;
+  using Chunk = typename detail::Chunked<T, Count>::Chunk;
+  static constexpr int width = detail::Chunked<T, Count>::width;
+
+  int first;    ///< This thread's first variable.
+  bool in_row;  ///< Whether the batch's own rows reach it.
+
+  __device__ Vector open(const T* row) const {
+    Vector vector;
+    detail::unrolled<Count>(
+        [&](int k) { vector.values[k] = first + k < this->n ? row[first + k] : 0; });
+    return vector;
+  }
+
+  __device__ void close(const Vector& vector, T* row) const {
+    detail::unrolled<Count>([&](int k) {
+      if (first + k < this->n) row[first + k] = vector.values[k];
+    });
+  }
+
+  __device__ Vector open(detail::InPlace<T> row) const {
+    Vector vector;
+    detail::unrolled<Count, width>([&](int k) {
+      const Chunk chunk = in_row && row.values != nullptr
+                              ? *reinterpret_cast<const Chunk*>(row.values + first + k)
+                              : Chunk{};
+      detail::unrolled<width>([&](int e) { vector.values[k + e] = chunk.values[e]; });
+    });
+    return vector;
+  }
+
+  __device__ void close(const Vector& vector, detail::InPlace<T> row) const {
+    detail::unrolled<Count, width>([&](int k) {
+      Chunk chunk;
+      detail::unrolled<width>([&](int e) { chunk.values[e] = vector.values[k + e]; });
+      if (in_row) *reinterpret_cast<Chunk*>(row.values + first + k) = chunk;
+    });
+  }
+};
+
+/// A whole block.
+template <class T>
+class BlockRunTeam : public RunTeam<T, resident_run> {
+ public:
+  __device__ BlockRunTeam(int n, int pitch)
+      : RunTeam<T, resident_run>{
+            {n}, gpu::Block::rank() * resident_run, gpu::Block::rank() * resident_run < pitch} {}
+
+  template <class... Totals>
+  __device__ void reduce(Totals&... totals) const {
+    ((totals.total = totals.part), ...);
+    across_block_(totals...);
+  }
+
+  template <class Body>
+  __device__ T sum_over(Body body) const {
+    return detail::plain_sum(*this, body);
+  }
+
+  __device__ static bool leads() { return gpu::Block::rank() == 0; }
+
+ private:
+  const BlockReducer<T> across_block_{};
+};
+
+/// A copy on chip of pairs that live in global memory.
+template <class Team>
+class FetchedPairs : public detail::WarpPairs<Team> {
+ public:
+  using T = typename Team::Scalar;
+
+  __device__ FetchedPairs(const Team& team, T* memory, const detail::PairRows<T>& rows, int fetched)
+      : detail::WarpPairs<Team>(team, memory, rows.history), rows_(rows) {
+#pragma unroll 2
+    for (int slot = 0; slot < fetched; ++slot) {
+      for_each_chunk(slot,
+                     [](Chunk& here, Chunk& there) { gpu::copy_async_cached(&here, &there); });
+      gpu::copy_async_cached(&this->rho(slot), rows.rho[slot]);
+    }
+    gpu::commit_copies();
+  }
+
+  __device__ ~FetchedPairs() { gpu::await_copies<0>(); }
+
+  template <class MakeDifference>
+  __device__ void put(int slot, MakeDifference difference, T rho) const {
+    gpu::await_copies<0>();  // The old pair may still be on its way to the same place.
+    detail::WarpPairs<Team>::put(slot, difference, rho);
+    for_each_chunk(slot, [](Chunk& here, Chunk& there) { there = here; });
+    if (this->team_.leads()) *rows_.rho[slot] = rho;
+  }
+
+  template <class Gradient, class Finish>
+  __device__ void multiply(const detail::RingState<T>& state, T* v, Gradient gradient,
+                           Finish finish) const {
+    gpu::await_copies<0>();
+    detail::WarpPairs<Team>::multiply(state, v, gradient, finish);
+  }
+
+ private:
+  using Chunk = typename Team::Chunk;
+
+  template <class Body>
+  __device__ void for_each_chunk(int slot, Body body) const {
+    detail::unrolled<Team::count / Team::width>([&](int i) {
+      body(this->s(slot).chunk(i), reinterpret_cast<Chunk*>(rows_.s[slot] + this->team_.first)[i]);
+      body(this->y(slot).chunk(i), reinterpret_cast<Chunk*>(rows_.y[slot] + this->team_.first)[i]);
+    });
+  }
+
+  const detail::PairRows<T> rows_;
+};
+
+}  // namespace hotloop::lbfgs

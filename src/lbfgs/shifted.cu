@@ -1,0 +1,112 @@
+// Up to 256 variables, some lanes of a warp fetch a problem's buffers into shared memory, all in
+// flight at once, write them back a slot lower, and run the recursion on chip: (4m + 5) n values,
+// bound by that or by the 2m reductions. Past that, a block works on them where they lie.
+#include <bit>
+
+#include "core/cuda/ptx.cuh"
+#include "hotloop/lbfgs/lanes.hpp"
+#include "lbfgs/blocks.cuh"
+#include "lbfgs/shifted.hpp"
+
+namespace hotloop::lbfgs {
+namespace {
+
+template <class Team>
+class FetchedBuffers : public detail::WarpPairs<Team> {
+ public:
+  using T = typename Team::Scalar;
+
+  // The caller's rows may have any alignment, so they come an element at a time.
+  __device__ FetchedBuffers(const Team& team, const detail::PairRows<T>& rows, int shift)
+      : detail::WarpPairs<Team>(team, gpu::dynamic_shared<T>(), rows.history), rows_(rows) {
+#pragma unroll 1
+    for (int slot = shift; slot < rows.history; ++slot) {
+      team.each_element([&](int k, int i) {
+        const bool present = i < team.n;
+        gpu::copy_async_cached(&this->s(slot - shift)[k], rows.s[slot] + i, present);
+        gpu::copy_async_cached(&this->y(slot - shift)[k], rows.y[slot] + i, present);
+      });
+      gpu::copy_async_cached(&this->rho(slot - shift), rows.rho[slot]);
+    }
+    gpu::commit_copies();
+  }
+
+  template <class MakeDifference>
+  __device__ void append(MakeDifference difference, T rho) const {
+    const Team& team = this->team_;
+    this->put(rows_.history - 1, difference, rho);
+    gpu::await_copies<0>();
+    team.sync();  // Every lane has read rho.
+#pragma unroll 2
+    for (int slot = 0; slot < rows_.history; ++slot) {
+      typename Team::Vector s;
+      typename Team::Vector y;
+      team.each([&](auto at) {
+        at.store(s.values, at.load(this->s(slot)));
+        at.store(y.values, at.load(this->y(slot)));
+      });
+      team.close(s, rows_.s[slot]);
+      team.close(y, rows_.y[slot]);
+      if (team.leads()) *rows_.rho[slot] = this->rho(slot);
+    }
+  }
+
+  template <class Gradient, class Finish>
+  __device__ void multiply(const detail::RingState<T>& state, T* v, Gradient gradient,
+                           Finish finish) const {
+    gpu::await_copies<0>();
+    detail::WarpPairs<Team>::multiply(state, v, gradient, finish);
+  }
+
+ private:
+  const detail::PairRows<T> rows_;
+};
+
+// A whole warp's shuffles need no mask, so it pays to know when a team is one.
+template <class T, int Count, bool WholeWarp>
+__global__ void __launch_bounds__(gpu::warp_size)
+    shift_by_lanes(const __grid_constant__ Shift job, int some_lanes) {
+  using Team = detail::LaneTeam<T, Count>;
+  const int lanes = WholeWarp ? gpu::warp_size : some_lanes;
+  const int64_t problem = WholeWarp ? blockIdx.x : gpu::thread_number() >> (__ffs(lanes) - 1);
+  if (problem >= job.count) return;
+  const Team team{static_cast<int>(job.n), lanes, gpu::Block::rank()};
+  FetchedBuffers<Team> buffers(team, job.rows<T>(problem), job.shifts() ? 1 : 0);
+  job(team, buffers, problem);
+}
+
+template <class T>
+__global__ void __launch_bounds__(most_block_threads)
+    shift_by_block(const __grid_constant__ Shift job) {
+  shift_in_place(job, BlockTeam<T>(0, job.n), blockIdx.x);
+}
+
+template <class T>
+void launch(const Cuda& gpu, const Shift& job) {
+  const int count = job.n <= 128 ? 4 : job.n <= 192 ? 6 : 8;
+  const std::size_t bytes = detail::warp_values(count, job.history) * sizeof(T);
+  if (job.task == Shift::Task::push_rho || job.n > count * gpu::warp_size ||
+      bytes > gpu.shared_bytes / 2) {
+    const auto threads =
+        std::bit_ceil<uint64_t>(lesser<int64_t>(greater<int64_t>(job.n, 64), most_block_threads));
+    return gpu::launch(gpu, shift_by_block<T>, {job.count, static_cast<int>(threads)}, job);
+  }
+  const auto lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(job.n, count)));
+  gpu::Grid grid = gpu::grid_for(job.count * lanes, gpu::warp_size);
+  grid.shared_bytes = bytes;
+  gpu::launch(gpu,
+              lanes < gpu::warp_size ? shift_by_lanes<T, 4, false>
+              : count == 4           ? shift_by_lanes<T, 4, true>
+              : count == 6           ? shift_by_lanes<T, 6, true>
+                                     : shift_by_lanes<T, 8, true>,
+              grid, job, lanes);
+}
+
+}  // namespace
+
+void run(const Cuda& gpu, const Shift& job, Arena& arena) {
+  if (arena.sizing()) return;
+  with_dtype<float, double>(job.dtype, [&]<class T>(T) { launch<T>(gpu, job); });
+}
+
+}  // namespace hotloop::lbfgs

@@ -1,0 +1,151 @@
+// The four calls on shifting buffers, as one job for a team. A back end supplies Pairs, which
+// beyond what two_loop needs can `append(difference, rho)` to the caller's buffers after a shift.
+#pragma once
+
+#include "core/arena.hpp"
+#include "core/backend.hpp"
+#include "hotloop/lbfgs/batch.hpp"
+#include "hotloop/lbfgs/two_loop.hpp"
+
+namespace hotloop::lbfgs {
+
+/// [slots, problems] of rows or of single values.
+struct Buffers {
+  detail::Table table;
+  int64_t slot_stride;
+
+  template <class T>
+  HOTLOOP_INLINE detail::Spaced<T> of(int64_t problem) const {
+    return {&table.at<T>(problem), slot_stride};
+  }
+};
+
+struct Shift {
+  enum class Task : std::uint8_t { update, direction, step, push_rho };
+
+  Task task;
+  DType dtype = {};
+  int64_t count = 0;
+  int64_t n = 0;
+  int history = 0;
+  Buffers s = {};
+  Buffers y = {};
+  Buffers rho = {};
+  detail::Table x = {};  ///< In push_rho these two are a and b,
+  detail::Table g = {};
+  detail::Table d = {};  ///< and this is `out`.
+  detail::Table x_prev = {};
+  detail::Table g_prev = {};
+  double epsilon = 0;
+  bool stable = false;
+
+  HOTLOOP_INLINE bool shifts() const { return task != Task::direction; }
+
+  template <class T>
+  HOTLOOP_INLINE detail::PairRows<T> rows(int64_t problem) const {
+    return {s.of<T>(problem), y.of<T>(problem), rho.of<T>(problem), history};
+  }
+
+  /// For one member.
+  template <class T>
+  HOTLOOP_INLINE static void push(detail::Spaced<T> values, int history, T newest) {
+    for (int slot = 1; slot < history; ++slot) *values[slot - 1] = *values[slot];
+    *values[history - 1] = newest;
+  }
+
+  template <class Team, class T = typename Team::Scalar>
+  HOTLOOP_INLINE void push_rho(const Team& team, int64_t problem) const {
+    const T dot = team.sum_over(
+        [&](auto at) { return at.load(&x.at<T>(problem)) * at.load(&g.at<T>(problem)); });
+    if (team.leads()) push(rho.of<T>(problem), history, d.at<T>(problem) = 1 / dot);
+  }
+
+  /// The other three.
+  template <class Team, class Pairs, class T = typename Team::Scalar>
+  HOTLOOP_INLINE void operator()(const Team& team, Pairs& pairs, int64_t problem) const {
+    // With no shift, the newest pair takes the place of the differences.
+    const auto gradient = team.open(&g.at<T>(problem));
+    const auto first = team.open(shifts() ? &x.at<T>(problem) : s.of<T>(problem)[history - 1]);
+    const auto second =
+        team.open(shifts() ? &g_prev.at<T>(problem) : y.of<T>(problem)[history - 1]);
+    const auto old_x = team.open(shifts() ? &x_prev.at<T>(problem) : nullptr);
+    const auto newest = [&](auto at) -> detail::Difference<typename Team::Pack> {
+      if (!shifts()) return {at.load(first.values), at.load(second.values)};
+      return {at.load(first.values) - at.load(old_x.values),
+              at.load(gradient.values) - at.load(second.values)};
+    };
+    detail::Sum<Team> sy;
+    detail::Sum<Team> yy;
+    team.each([&](auto at) {
+      const auto pair = newest(at);
+      sy.add(pair.s * pair.y);
+      yy.add(pair.y * pair.y);
+    });
+    team.reduce(sy, yy);
+
+    if (shifts()) {
+      pairs.append(newest, stable && sy.total == 0 ? 0 : 1 / sy.total);
+      copy(team, first, &x_prev.at<T>(problem));
+      copy(team, gradient, &g_prev.at<T>(problem));
+    }
+    if (task == Task::update) return;
+    T gamma = greater<T>(0, sy.total / yy.total);
+    if (!shifts()) gamma += static_cast<T>(epsilon);
+    if (stable && yy.total == 0) gamma = static_cast<T>(epsilon);
+    auto direction = team.blank(&d.at<T>(problem));
+    pairs.multiply(
+        {history, 0, gamma}, direction.values, [&](auto at) { return at.load(gradient.values); },
+        [&](auto at, auto uphill) { at.store(direction.values, -uphill); });
+    team.close(direction, &d.at<T>(problem));
+  }
+
+ private:
+  template <class Team, class Vector, class T>
+  HOTLOOP_INLINE static void copy(const Team& team, const Vector& from, T* row) {
+    auto to = team.blank(row);
+    team.each([&](auto at) { at.store(to.values, at.load(from.values)); });
+    team.close(to, row);
+  }
+};
+
+/// Buffers that are shifted and used where they lie.
+template <class Team>
+class PlainBuffers : public detail::PlainPairs<Team> {
+ public:
+  using T = typename Team::Scalar;
+
+  HOTLOOP_INLINE PlainBuffers(const Team& team, const detail::PairRows<T>& rows)
+      : detail::PlainPairs<Team>(team, rows), team_(team), rows_(rows) {}
+
+  template <class MakeDifference>
+  HOTLOOP_INLINE void append(MakeDifference difference, T rho) {
+    for (int slot = 1; slot < rows_.history; ++slot) {
+      team_.each([&](auto at) {
+        const auto s = at.load(rows_.s[slot]);
+        const auto y = at.load(rows_.y[slot]);
+        at.store(rows_.s[slot - 1], s);
+        at.store(rows_.y[slot - 1], y);
+      });
+    }
+    if (team_.leads()) Shift::push(rows_.rho, rows_.history, rho);
+    this->put(rows_.history - 1, difference, rho);
+  }
+
+ private:
+  const Team& team_;
+  const detail::PairRows<T> rows_;
+};
+
+/// The whole job, for a team that works in place.
+template <class Team>
+HOTLOOP_INLINE void shift_in_place(const Shift& job, const Team& team, int64_t problem) {
+  if (job.task == Shift::Task::push_rho) return job.push_rho(team, problem);
+  PlainBuffers<Team> buffers(team, job.rows<typename Team::Scalar>(problem));
+  job(team, buffers, problem);
+}
+
+template <Isa isa>
+void run(Cpu<isa> cpu, const Shift& job, Arena& arena);
+void run(const Cuda& gpu, const Shift& job, Arena& arena);
+
+}  // namespace hotloop::lbfgs
