@@ -13,11 +13,7 @@ template <class T>
 using Owned = std::vector<T>;
 
 using HostStructure = BasicStructure<Owned>;
-
-template <class Index>
-using HostPrograms = BasicPrograms<Owned, Index>;
-
-inline constexpr int32_t none = -1;
+using HostSchedule = BasicSchedule<Owned>;
 
 /// A checked CSR pattern, with each row's columns sorted and distinct.
 struct Pattern {
@@ -60,8 +56,7 @@ HostStructure build_structure(const Call& call, const Pattern& pattern,
                               const std::vector<int32_t>& order);
 
 /// scheduling.cpp, run when a plan first meets a GPU.
-HostPrograms<int32_t> schedule(const HostStructure& structure);
-HostPrograms<std::uint16_t> narrowed(const HostPrograms<int32_t>& programs);
+HostSchedule schedule(const HostStructure& structure);
 
 inline std::span<const Link> links_of(const HostStructure& structure, int32_t row) {
   return {structure.links.begin() + structure.row_start[row],

@@ -10,6 +10,9 @@
 //   each(count, body)            body(i) for each i, shared among the members; then a barrier
 //   each(count, fetch, use)      the same for use(i, fetch(i)), with several fetches in flight
 //   walk(begin, end, fetch, use) that again, on one member alone and with no barrier
+//   each_slice(body)             each() over the equations' slices
+//   total(slice, values...)      in a line's first slice, makes each the sum over its slices
+//   writes_anywhere              whether the cells cost the same to write in any order
 //   value(source)                one of the caller's values
 //   read<T>(array, side, i)      the caller's arrays of T, for its systems
 //   write<T>(array, side, i, value, where)
@@ -56,7 +59,7 @@ class CheckedSolve {
       Verdict best{};
       Condition wanted = active;
       for (int pass = 0; pass <= job_.max_refinements && team_.any(wanted); ++pass) {
-        if (!factoring_only) load_residual(side, pass == 0);
+        if (!factoring_only) pass == 0 ? load_rhs(side) : load_residual(side);
         factored ? team_.forward() : team_.factor();
         factored = true;
         if (factoring_only) return;
@@ -124,77 +127,110 @@ class CheckedSolve {
     return value;
   }
 
-  // Calls visit(a, x) along an equation, where x is `other(pivot)`.
-  template <class Other, class Visit>
-  HOTLOOP_INLINE void along(int32_t i, Other other, Visit visit) const {
+  struct Equation {
+    Value rhs;
+    Value residual;
+    Real norm;  // The 1-norm of its coefficients.
+  };
+
+  // Calls use(i, equation) for each equation, with the unknowns at `x(pivot)`.
+  template <class X, class Use>
+  HOTLOOP_INLINE void for_each_equation(int64_t side, X x, Use use) const {
     struct Fetched {
       int32_t source;
       Value a;
       Value x;
     };
-    const Lines& lines = job_.equations();
-    team_.walk(
-        lines.start[i], lines.start[i + 1],
-        [&](int32_t e) {
-          const Entry entry = lines.entries[e];
-          return Fetched{entry.source, team_.value(entry.source), other(entry.other)};
-        },
-        [&](int32_t, const Fetched& each) { visit(with_repeats(each.source, each.a), each.x); });
+    team_.each_slice([&](Slice slice) {
+      const Value right = slice.line == none ? Value{} : rhs(side, slice.line);
+      Value product{};
+      Real norm{};
+      team_.walk(
+          slice.begin, slice.end,
+          [&](int32_t e) {
+            const Entry entry = job_.equations().entries[e];
+            return Fetched{entry.source, team_.value(entry.source), x(entry.other)};
+          },
+          [&](int32_t, const Fetched& each) {
+            const Value a = with_repeats(each.source, each.a);
+            product += a * each.x;
+            norm += modulus(a);
+          });
+      team_.total(slice, product, norm);
+      Equation equation{right, right, norm};
+      equation.residual -= product;
+      if (slice.line != none) use(slice.line, equation);
+    });
   }
 
+  // Either the reads or the writes must be out of order.
   HOTLOOP_INLINE void assemble() const {
     const Structure& structure = job_.plan.structure;
-    team_.each(
-        structure.cells(),
-        [&](int32_t cell) {
-          const Origin origin = structure.origins[cell];
-          return Cell<Value>{origin.lower < 0 ? Value{} : team_.value(origin.lower),
-                             origin.upper < 0 ? Value{} : team_.value(origin.upper)};
-        },
-        [&](int32_t cell, Cell<Value> first) {
-          if (structure.has_repeats) {
+    if constexpr (Team::writes_anywhere) {
+      struct Fetched {
+        int32_t half;
+        Value value;
+      };
+      team_.each(structure.cells(), [&](int32_t cell) { team_.nodes[cell] = {}; });
+      team_.each(
+          structure.nnz,
+          [&](int32_t source) {
+            return Fetched{job_.plan.schedule.destinations[source], team_.value(source)};
+          },
+          [&](int32_t source, const Fetched& each) {
+            if (each.half != none)
+              reinterpret_cast<Value*>(team_.nodes)[each.half] = with_repeats(source, each.value);
+          });
+    } else {
+      team_.each(
+          structure.cells(),
+          [&](int32_t cell) {
             const Origin origin = structure.origins[cell];
-            first = {with_repeats(origin.lower, first.lower),
-                     with_repeats(origin.upper, first.upper)};
-          }
-          team_.nodes[cell] = first;
-        });
+            return Cell<Value>{origin.lower == none ? Value{} : team_.value(origin.lower),
+                               origin.upper == none ? Value{} : team_.value(origin.upper)};
+          },
+          [&](int32_t cell, Cell<Value> first) {
+            if (structure.has_repeats) {
+              const Origin origin = structure.origins[cell];
+              first = {with_repeats(origin.lower, first.lower),
+                       with_repeats(origin.upper, first.upper)};
+            }
+            team_.nodes[cell] = first;
+          });
+    }
   }
 
-  HOTLOOP_INLINE void load_residual(int64_t side, bool x_is_zero) const {
-    if (x_is_zero) {
-      return team_.each(
+  HOTLOOP_INLINE void load_rhs(int64_t side) const {
+    if constexpr (Team::writes_anywhere) {
+      team_.each(
           n_, [&](int32_t i) { return rhs(side, i); },
           [&](int32_t i, Value value) { equation(i) = value; });
+    } else {
+      team_.each(
+          n_, [&](int32_t pivot) { return rhs(side, job_.equations().line_of[pivot]); },
+          [&](int32_t pivot, Value value) { vector(pivot) = value; });
     }
-    team_.each(n_, [&](int32_t i) {
-      Value residual = rhs(side, i);
-      along(
-          i, [&](int32_t pivot) { return x(side, job_.unknowns().line_of[pivot]); },
-          [&](Value a, Value x) { residual -= a * x; });
-      equation(i) = residual;
-    });
+  }
+
+  HOTLOOP_INLINE void load_residual(int64_t side) const {
+    for_each_equation(
+        side, [&](int32_t pivot) { return x(side, job_.unknowns().line_of[pivot]); },
+        [&](int32_t i, const Equation& each) { equation(i) = each.residual; });
   }
 
   // How well the nodes' vector solves the system.
   HOTLOOP_INLINE Verdict judge(int64_t side) const {
     Sizes<Real> sizes{};
-    team_.each(n_, [&](int32_t i) {
-      Value residual = rhs(side, i);
-      const Real rhs_size = modulus(residual);
-      Real norm{};
-      along(
-          i, [&](int32_t pivot) { return vector(pivot); },
-          [&](Value a, Value x) {
-            residual -= a * x;
-            norm += modulus(a);
-          });
-      const Real scale = 1 / norm;
-      raise(sizes.input, norm + zero_if_finite(rhs_size));
-      raise(sizes.x, modulus(vector(i)));
-      raise(sizes.rhs, rhs_size * scale);
-      raise(sizes.residual, modulus(residual) * scale);
-    });
+    for_each_equation(
+        side, [&](int32_t pivot) { return vector(pivot); },
+        [&](int32_t i, const Equation& each) {
+          const Real rhs_size = modulus(each.rhs);
+          const Real scale = 1 / each.norm;
+          raise(sizes.input, each.norm + zero_if_finite(rhs_size));
+          raise(sizes.x, modulus(vector(i)));
+          raise(sizes.rhs, rhs_size * scale);
+          raise(sizes.residual, modulus(each.residual) * scale);
+        });
     sizes = team_.max(sizes);
 
     // Halved, so that the sum of two finite sizes cannot overflow and make the error look like 0.

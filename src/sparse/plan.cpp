@@ -41,12 +41,20 @@ Structure placed(const HostStructure& host, Place place) {
           .links = place(host.links)};
 }
 
-template <class Index, class Place>
-BasicPrograms<Pointer, Index> placed(const HostPrograms<Index>& host, Place place) {
-  const auto program = [&](const BasicProgram<Owned, Index>& each) {
-    return Program<Index>{each.steps, each.size, place(each.bundles)};
+template <class Place>
+Schedule placed(const HostSchedule& host, Place place) {
+  const auto programs = [&]<class Index>(const BasicPrograms<Owned, Index>& all) {
+    const auto program = [&](const BasicProgram<Owned, Index>& each) {
+      return Program<Index>{each.steps, each.size, place(each.bundles), place(each.step_of)};
+    };
+    return BasicPrograms<Pointer, Index>{program(all.factor), program(all.forward),
+                                         program(all.backward)};
   };
-  return {program(host.factor), program(host.forward), program(host.backward)};
+  return {.wide = programs(host.wide),
+          .narrow = programs(host.narrow),
+          .destinations = place(host.destinations),
+          .rows = {host.rows.size, place(host.rows.slices)},
+          .columns = {host.columns.size, place(host.columns.slices)}};
 }
 
 }  // namespace
@@ -54,8 +62,7 @@ BasicPrograms<Pointer, Index> placed(const HostPrograms<Index>& host, Place plac
 Plan::State::State(HostStructure structure) : host(std::move(structure)), stats(measure(host)) {}
 
 Uploaded Plan::State::on_device(Device device, Stream stream) {
-  if (!device.is_cuda())
-    return {placed(host, [](const auto& array) { return array.data(); }), {}, {}};
+  if (!device.is_cuda()) return {placed(host, [](const auto& array) { return array.data(); }), {}};
 
   const std::scoped_lock lock(mutex_);
   if (const auto found = uploads_.find(device.index); found != uploads_.end())
@@ -66,15 +73,14 @@ Uploaded Plan::State::on_device(Device device, Stream stream) {
     throw DeviceError(text("sparse.Plan: a CUDA graph cannot capture the upload to ", device,
                            "; call plan.to(device) first"));
   }
-  const HostPrograms<int32_t> wide = schedule(host);
-  const auto narrow = is_narrow(host.cells()) ? narrowed(wide) : HostPrograms<std::uint16_t>{};
+  const HostSchedule scheduled = schedule(host);
   const auto upload = [&](Arena& arena) {
     const auto place = [&]<class T>(const std::vector<T>& array) {
       T* memory = arena.take<T>(std::ssize(array));
       if (!arena.sizing()) gpu::copy(gpu, memory, array.data(), array.size() * sizeof(T));
       return memory;
     };
-    return Uploaded{placed(host, place), placed(wide, place), placed(narrow, place)};
+    return Uploaded{placed(host, place), placed(scheduled, place)};
   };
   Arena sizer;
   upload(sizer);

@@ -13,7 +13,7 @@ struct Plan::State {
   explicit State(HostStructure structure);
 
   /// The plan with its arrays on a device. The first time on a GPU, it schedules, uploads and
-  /// waits. The CPU needs no programs.
+  /// waits. The CPU needs no schedule.
   Uploaded on_device(Device device, Stream stream);
 
   const HostStructure host;

@@ -13,11 +13,23 @@ namespace {
 constexpr int64_t free_terms = int64_t{1} << 21;
 constexpr int64_t terms_per_pair = 6;
 
+// Cells that do not fit on chip are started this many to a step, in postorder, so that a subtree is
+// finished while its cells are in the cache. Fewer would leave a block's threads without work.
+constexpr int32_t cells_per_step = 512;
+
+// A slice's entries are loaded together. More of them need more registers; fewer, more shuffles.
+constexpr int32_t slice_entries = 4;
+
 struct Record {
   Term<int32_t> terms[record_terms];
+  int32_t step = 0;
+
+  Record() {
+    std::ranges::fill(terms, Term<int32_t>{none, none, none, 0});
+    word(target_word) = none;
+  }
 
   int32_t& word(Header header) { return terms[header].header; }
-  int32_t word(Header header) const { return terms[header].header; }
 };
 
 class Scheduler {
@@ -33,6 +45,9 @@ class Scheduler {
   /// The first step that may read a cell.
   int32_t finished(int32_t cell) const { return finished_[cell]; }
 
+  /// Keeps a cell's first record from coming before this step.
+  void hold_back(int32_t cell, int32_t step) { finished_[cell] = step; }
+
   Pending pending(int32_t in_row, int32_t in_column, int32_t node) const {
     return {greater(finished(node), greater(finished(in_row), finished(in_column))),
             {in_row, in_column, node, 0}};
@@ -47,7 +62,7 @@ class Scheduler {
     const auto count = static_cast<int32_t>(terms.size());
     int32_t begin = 0;
     for (int32_t end = (count - 1) % record_terms + 1; end <= count; end += record_terms) {
-      Record record{};
+      Record record;
       for (int32_t i = begin; i < end; ++i) record.terms[i - begin] = terms[i].term;
       add(record, target, end > 0 ? terms[end - 1].ready : 0,
           needs_finish && end == count ? is_last : 0);
@@ -57,7 +72,7 @@ class Scheduler {
   }
 
   void add_merged(int32_t target, int32_t column, int32_t ready) {
-    Record record{};
+    Record record;
     record.word(column_word) = column;
     add(record, target, ready, is_merged);
   }
@@ -65,29 +80,32 @@ class Scheduler {
   /// Within a step, records stay in the order of their targets, so a warp's reads fall together.
   BasicProgram<Owned, int32_t> program() const {
     std::vector<int64_t> cursor(steps_ + 1);
-    for (const Record& record : records_) ++cursor[record.word(step_word) + 1];
-    for (int32_t step = 0; step < steps_; ++step)
+    for (const Record& record : records_) ++cursor[record.step + 1];
+    std::vector<int32_t> step_of;
+    for (int32_t step = 0; step < steps_; ++step) {
       cursor[step + 1] = cursor[step] + round_up(cursor[step + 1], bundle_lanes);
-
-    std::vector<Bundle<int32_t>> bundles(cursor.back() / bundle_lanes);
-    for (const Record& record : records_) {
-      const int64_t place = cursor[record.word(step_word)]++;
-      Bundle<int32_t>& bundle = bundles[place / bundle_lanes];
-      if (place % bundle_lanes == 0) {  // Padding lanes must know the step too.
-        for (Term<int32_t>& term : bundle.terms[step_word]) term.header = record.word(step_word);
-      }
-      for (int i = 0; i < record_terms; ++i)
-        bundle.terms[i][place % bundle_lanes] = record.terms[i];
+      step_of.resize(cursor[step + 1] / bundle_lanes, step);
     }
-    return {steps_, static_cast<int32_t>(bundles.size()), std::move(bundles)};
+    step_of.push_back(steps_);
+
+    Bundle<int32_t> empty;
+    for (int i = 0; i < record_terms; ++i) std::ranges::fill(empty.terms[i], Record().terms[i]);
+    std::vector<Bundle<int32_t>> bundles(step_of.size(), empty);
+    for (const Record& record : records_) {
+      const int64_t place = cursor[record.step]++;
+      for (int i = 0; i < record_terms; ++i)
+        bundles[place / bundle_lanes].terms[i][place % bundle_lanes] = record.terms[i];
+    }
+    return {steps_, static_cast<int32_t>(bundles.size()) - 1, std::move(bundles),
+            std::move(step_of)};
   }
 
  private:
   void add(Record record, int32_t target, int32_t ready, int32_t flags) {
     const int32_t step = greater(ready, finished_[target]);
     record.word(target_word) = target;
-    record.word(step_word) = step;
-    record.word(flags_word) = is_present | flags;
+    record.step = step;
+    record.word(flags_word) = flags;
     records_.push_back(record);
     finished_[target] = step + 1;
     steps_ = greater(steps_, step + 1);
@@ -138,6 +156,8 @@ BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure) {
   std::vector<std::vector<Scheduler::Pending>> terms(n);  // By row, within the column at hand.
   std::vector<int32_t> column_finished(n);
   for (int32_t j = 0; j < n; ++j) {
+    if (!is_narrow(structure.cells()) && links_of(structure, j).empty())
+      scheduler.hold_back(j, (j + structure.column_start[j]) / cells_per_step);
     add_row(structure, j, true, scheduler, terms[j]);
     terms[j] = std::vector<Scheduler::Pending>();
     int32_t all_ready = 0;
@@ -177,35 +197,75 @@ BasicProgram<Owned, int32_t> schedule_backward(const HostStructure& structure) {
       terms.push_back(
           scheduler.pending(structure.n + pair, structure.n + pair, structure.row_of_pair[pair]));
     }
+    // Off chip, a column is best read all at once: just in time for its parent, the first term.
+    if (!is_narrow(structure.cells()) && !terms.empty()) {
+      const auto records = static_cast<int32_t>(ceil_div(terms.size(), record_terms));
+      scheduler.hold_back(j, greater(terms[0].ready - records + 1, 0));
+    }
     scheduler.add(j, terms, true);
   }
   return scheduler.program();
 }
 
-BasicProgram<Owned, std::uint16_t> narrowed(const BasicProgram<Owned, int32_t>& wide) {
-  const auto cut = [](int32_t value) { return static_cast<std::uint16_t>(value); };
-  BasicProgram<Owned, std::uint16_t> narrow{wide.steps, wide.size,
-                                            Owned<Bundle<std::uint16_t>>(wide.size)};
-  for (int32_t bundle = 0; bundle < wide.size; ++bundle) {
+BasicProgram<Owned, std::int16_t> narrowed(const BasicProgram<Owned, int32_t>& wide) {
+  const auto cut = [](int32_t value) { return static_cast<std::int16_t>(value); };
+  BasicProgram<Owned, std::int16_t> narrow{
+      wide.steps, wide.size, Owned<Bundle<std::int16_t>>(wide.bundles.size()), wide.step_of};
+  for (std::size_t bundle = 0; bundle < wide.bundles.size(); ++bundle) {
     for (int i = 0; i < record_terms; ++i) {
       std::ranges::transform(wide.bundles[bundle].terms[i], narrow.bundles[bundle].terms[i],
                              [&](Term<int32_t> term) {
-                               return Term<std::uint16_t>{cut(term.in_row), cut(term.in_column),
-                                                          cut(term.node), cut(term.header)};
+                               return Term<std::int16_t>{cut(term.in_row), cut(term.in_column),
+                                                         cut(term.node), cut(term.header)};
                              });
     }
   }
   return narrow;
 }
 
-}  // namespace
-
-HostPrograms<int32_t> schedule(const HostStructure& structure) {
-  return {schedule_factor(structure), schedule_forward(structure), schedule_backward(structure)};
+std::vector<int32_t> destinations_of(const HostStructure& structure) {
+  std::vector<int32_t> destinations(structure.nnz, none);
+  for (int32_t cell = 0; cell < structure.cells(); ++cell) {
+    const auto [lower, upper] = structure.origins[cell];
+    if (lower != none) destinations[lower] = 2 * cell;
+    if (upper != none) destinations[upper] = 2 * cell + 1;
+  }
+  return destinations;
 }
 
-HostPrograms<std::uint16_t> narrowed(const HostPrograms<int32_t>& programs) {
-  return {narrowed(programs.factor), narrowed(programs.forward), narrowed(programs.backward)};
+BasicSlices<Owned> sliced(const std::vector<int32_t>& start) {
+  constexpr Slice empty{0, 0, none, 0};
+  std::vector<Slice> slices;
+  for (int32_t line = 0; line + 1 < std::ssize(start); ++line) {
+    const int32_t entries = start[line + 1] - start[line];
+    const int32_t length = greater(slice_entries, ceil_div(entries, bundle_lanes));
+    const int32_t count = ceil_div(entries, length);
+    if (slices.size() % bundle_lanes + count > bundle_lanes)
+      slices.resize(round_up(slices.size(), bundle_lanes), empty);
+    for (int32_t i = 0; i < count; ++i) {
+      const int32_t begin = start[line] + i * length;
+      slices.push_back(
+          {begin, lesser(begin + length, start[line + 1]), i == 0 ? line : none, count - 1 - i});
+    }
+  }
+  slices.resize(round_up(slices.size(), bundle_lanes), empty);
+  return {static_cast<int32_t>(slices.size()), std::move(slices)};
+}
+
+}  // namespace
+
+HostSchedule schedule(const HostStructure& structure) {
+  HostSchedule result;
+  result.wide = {schedule_factor(structure), schedule_forward(structure),
+                 schedule_backward(structure)};
+  if (is_narrow(structure.cells())) {
+    result.narrow = {narrowed(result.wide.factor), narrowed(result.wide.forward),
+                     narrowed(result.wide.backward)};
+    result.destinations = destinations_of(structure);
+  }
+  result.rows = sliced(structure.rows.start);
+  result.columns = sliced(structure.columns.start);
+  return result;
 }
 
 }  // namespace hotloop::sparse

@@ -21,6 +21,7 @@ class VectorTeam {
   using Value = Lanes<T>;
   using Condition = decltype(RealOf<Value>{} == 0);
   static constexpr int width = simd::lanes<RealOf<T>>;
+  static constexpr bool writes_anywhere = false;
 
   Cell<Value>* const nodes;
 
@@ -84,6 +85,13 @@ class VectorTeam {
     for (int32_t i = begin; i < end; ++i) use(i, fetch(i));
   }
 
+  template <class Body>
+  void each_slice(Body body) const {
+    const int32_t* const start = job_.equations().start;
+    for (int32_t i = 0; i < structure_.n; ++i) body(Slice{start[i], start[i + 1], i, 0});
+  }
+
+  static void total(Slice, Value&, RealOf<Value>&) {}
   static Sizes<RealOf<Value>> max(Sizes<RealOf<Value>> sizes) { return sizes; }
   static bool any(Condition condition) { return simd::any(condition); }
 

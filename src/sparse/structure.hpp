@@ -11,6 +11,8 @@
 
 namespace hotloop::sparse {
 
+inline constexpr int32_t none = -1;
+
 /// A system's storage is n node cells and then the pairs, column by column.
 ///
 ///   the node of pivot j   lower: D(j), and in the end 1 / D(j)   upper: the vector being solved
@@ -33,10 +35,18 @@ struct alignas(8) Link {
   int32_t pair;
 };
 
-/// Where the two halves of a cell start out: positions in the caller's values, or -1 for fill.
+/// Where the two halves of a cell start out: positions in the caller's values, or none for fill.
 struct alignas(8) Origin {
   int32_t lower;
   int32_t upper;
+};
+
+/// The entries of a row or column that one member of a team sums.
+struct alignas(16) Slice {
+  int32_t begin;
+  int32_t end;
+  int32_t line;       ///< In a line's first slice; none in the others.
+  int32_t following;  ///< How many more slices the line has.
 };
 
 /// The rows of A, or its columns, in the caller's order.
@@ -60,7 +70,7 @@ struct BasicStructure {
   BasicLines<Array> rows;
   BasicLines<Array> columns;
   Array<Origin> origins;        ///< [cells]
-  Array<int32_t> next_repeat;   ///< [nnz] if there are repeats: the one after each value, or -1.
+  Array<int32_t> next_repeat;   ///< [nnz] if there are repeats: the one after each value, or none.
   Array<int32_t> column_start;  ///< [n + 1] Into the pairs.
   Array<int32_t> row_of_pair;   ///< [pairs] Ascending within a column.
   Array<int32_t> row_start;     ///< [n + 1] Into `links`.

@@ -30,9 +30,10 @@ Counts play(const HostStructure& structure, const BasicProgram<Owned, int32_t>& 
   Counts counts;
   int64_t hazards = 0;
   int32_t step = 0;
-  for (const Bundle<int32_t>& bundle : program.bundles) {
-    EXPECT_GE(bundle.terms[step_word][0].header, step);
-    step = bundle.terms[step_word][0].header;
+  for (int32_t number = 0; number <= program.size; ++number) {
+    const Bundle<int32_t>& bundle = program.bundles.at(number);
+    EXPECT_GE(program.step_of.at(number), step);
+    step = program.step_of[number];
     const auto read = [&](int32_t in_row, int32_t in_column, int32_t node) {
       ++counts.terms;
       for (const int32_t cell : {in_row, in_column, node}) {
@@ -42,11 +43,10 @@ Counts play(const HostStructure& structure, const BasicProgram<Owned, int32_t>& 
     };
     for (int lane = 0; lane < bundle_lanes; ++lane) {
       const auto word = [&](Header header) { return bundle.terms[header][lane].header; };
-      hazards += word(step_word) != step ? 1 : 0;
-      if ((word(flags_word) & is_present) == 0) continue;
       const int32_t target = word(target_word);
+      if (target == none) continue;
       for (const auto& terms : bundle.terms) {
-        if (terms[lane].in_row != 0)
+        if (terms[lane].node != none)
           read(terms[lane].in_row, terms[lane].in_column, terms[lane].node);
       }
       if ((word(flags_word) & is_merged) != 0) {
@@ -64,16 +64,16 @@ Counts play(const HostStructure& structure, const BasicProgram<Owned, int32_t>& 
     }
   }
   EXPECT_EQ(hazards, 0);
-  EXPECT_EQ(program.steps, program.bundles.empty() ? 0 : step + 1);
+  EXPECT_EQ(program.steps, step);
   return counts;
 }
 
 TEST(SparsePrograms, ApplyEveryTermOnceWithNoRaces) {
   int64_t merged = 0;
-  for (const Matrix& matrix :
-       {grid(1, 1), grid(1, 100), grid(30, 30), scrambled(60, 3), scrambled(600, 8)}) {
+  for (const Matrix& matrix : {grid(1, 1), grid(1, 100), grid(30, 30), grid(70, 70),
+                               scrambled(60, 3), scrambled(600, 8)}) {
     const HostStructure structure = structure_of(matrix);
-    const HostPrograms<int32_t> programs = schedule(structure);
+    const auto programs = schedule(structure).wide;
     int64_t terms = 0;
     for (int32_t k = 0; k < structure.n; ++k) {
       const int64_t below = structure.column_start[k + 1] - structure.column_start[k];
@@ -86,10 +86,32 @@ TEST(SparsePrograms, ApplyEveryTermOnceWithNoRaces) {
     EXPECT_EQ(play(structure, programs.forward).terms, structure.pairs);
     EXPECT_EQ(backward.terms, structure.pairs);
     EXPECT_EQ(backward.finished, structure.n);
-    EXPECT_LE(programs.factor.steps, structure.cells());  // What lets 16 bits number them.
     merged += factor.merged;
   }
   EXPECT_GT(merged, 0);
+}
+
+TEST(SparsePrograms, SlicesCoverEachLineWithinOneBundle) {
+  for (const Matrix& matrix : {grid(1, 1), grid(30, 30), scrambled(600, 8), scrambled(400, 200)}) {
+    const HostStructure structure = structure_of(matrix);
+    const std::vector<Slice> slices = schedule(structure).rows.slices;
+    ASSERT_EQ(slices.size() % bundle_lanes, 0);
+    int32_t lines = 0;
+    for (std::size_t first = 0; first < slices.size(); ++first) {
+      const Slice leader = slices[first];
+      if (leader.line == none) continue;
+      ASSERT_EQ(leader.line, lines++);
+      ASSERT_LT(first % bundle_lanes + leader.following, bundle_lanes);
+      int32_t reached = structure.rows.start[leader.line];
+      for (int32_t i = 0; i <= leader.following; ++i) {
+        ASSERT_EQ(slices[first + i].begin, reached);
+        ASSERT_EQ(slices[first + i].following, leader.following - i);
+        reached = slices[first + i].end;
+      }
+      ASSERT_EQ(reached, structure.rows.start[leader.line + 1]);
+    }
+    EXPECT_EQ(lines, structure.n);
+  }
 }
 
 }  // namespace
