@@ -8,11 +8,11 @@ add_executable(batched_solve batched_solve.cpp)
 target_link_libraries(batched_solve PRIVATE hotloop::hotloop)
 
 # An objective that is compiled into the solver reaches a GPU only through nvcc.
-add_executable(fit_curves fit_curves.cpp)
-target_link_libraries(fit_curves PRIVATE hotloop::hotloop)
 if(CUDAToolkit_FOUND)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   set(CMAKE_CUDA_ARCHITECTURES 80)
   enable_language(CUDA)
   set_source_files_properties(fit_curves.cpp PROPERTIES LANGUAGE CUDA COMPILE_OPTIONS -std=c++20)
 endif()
+add_executable(fit_curves fit_curves.cpp)
+target_link_libraries(fit_curves PRIVATE hotloop::hotloop)

@@ -53,9 +53,9 @@ struct Options {
   /// Converged when the projected gradient's infinity norm is at most this.
   double gtol = 1e-5;
 
-  /// Converged when five searches together, or one along the gradient, can lower f by no more than
-  /// ftol |f| plus what rounding x would change it by. The default is four machine epsilons, since
-  /// float32 often cannot reach gtol even at the right answer. 0 turns the test off.
+  /// Converged when five searches together, and then one along the gradient, lower f by no more
+  /// than ftol |f| plus what rounding x would change it by. The default is four machine epsilons,
+  /// since float32 often cannot reach gtol even at the right answer. 0 turns the test off.
   std::optional<double> ftol = {};
 
   /// Converged when a step moves no variable by more than this. 0 turns the test off.
@@ -69,7 +69,7 @@ struct Options {
   std::optional<View> upper = {};
 
   /// The typical size of each variable, positive; it broadcasts as the bounds do. The search then
-  /// works in these units, and gtol and xtol must be met in them as well as in the given ones.
+  /// works in these units, and the tolerances must be met in them as well as in the given ones.
   std::optional<View> scale = {};
 
   /// int32 or int64 [B]: problem b uses only its first sizes[b] variables. The rest keep x0's

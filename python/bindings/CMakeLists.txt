@@ -8,14 +8,19 @@ hotloop_internal(_core)
 
 # lbfgs.Objective compiles the solver's headers at run time. The module carries their text, so that
 # they cannot differ from the ones that it was built with.
+set(headers core/arithmetic core/inline lbfgs/batch lbfgs/dual lbfgs/lanes lbfgs/line_search
+  lbfgs/machine lbfgs/problem lbfgs/ring lbfgs/status lbfgs/team lbfgs/two_loop lbfgs/whole)
+list(TRANSFORM headers REPLACE ".+" "hotloop/\\0.hpp")
 set(embedded "")
-foreach(header core/arithmetic core/inline lbfgs/batch lbfgs/dual lbfgs/lanes lbfgs/line_search
-               lbfgs/machine lbfgs/problem lbfgs/ring lbfgs/status lbfgs/team lbfgs/two_loop lbfgs/whole)
-  set(path ${PROJECT_SOURCE_DIR}/include/hotloop/${header}.hpp)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
-  file(READ ${path} text)
-  string(APPEND embedded "{\"hotloop/${header}.hpp\", R\"header(${text})header\"},\n")
+function(embed folder name)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${name})
+  file(READ ${folder}/${name} text)
+  set(embedded "${embedded}{\"${name}\", R\"header(${text})header\"},\n" PARENT_SCOPE)
+endfunction()
+foreach(header IN LISTS headers)
+  embed(${PROJECT_SOURCE_DIR}/include ${header})
 endforeach()
+embed(${CMAKE_CURRENT_SOURCE_DIR} objective_prelude.hpp)
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/lbfgs/headers.inc CONTENT "@embedded@" @ONLY)
 
 target_link_libraries(_core PRIVATE hotloop)

@@ -92,6 +92,7 @@ struct Start {
       }
       if (features.bounded) start = lesser(greater(start, own(search.lower)), own(search.upper));
       own(Search::x) = own(Search::best) = start;
+      if (features.bounded) start = detail::boxed(start, own(search.lower), own(search.upper));
       own(Search::g) = own(Search::d) = 0;
     }
     for (int k = 0; k < search.settings.candidates; ++k) search.trial<T>(k, problem)[i] = start;

@@ -42,7 +42,7 @@ void check_search(const Call& call, DType dtype, const Options& options,
   }
   for (const double length : lengths) {
     const double rounded = dtype == DType::float32 ? static_cast<float>(length) : length;
-    if (!(rounded > 0 && is_finite(rounded))) {
+    if (rounded <= 0 || !is_finite(rounded)) {
       call.fail(options.step ? "step" : "step_lengths", " must be positive and finite, got ",
                 length);
     }

@@ -18,6 +18,12 @@ struct RunTeam : detail::LaneTeam<T, Count> {
   int first;    ///< This thread's first variable.
   bool in_row;  ///< Whether the batch's own rows reach it.
 
+  template <class... Totals>
+  __device__ void reduce(Totals&... totals) const {
+    detail::LaneTeam<T, Count>::reduce(totals...);
+    this->sync();
+  }
+
   __device__ Vector open(const T* row) const {
     Vector vector;
     detail::unrolled<Count>(

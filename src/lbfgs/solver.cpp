@@ -1,4 +1,5 @@
 // The host's side of Solver, and of minimize, which runs the same jobs in a workspace.
+#include "core/overlap.hpp"
 #include "lbfgs/elementwise.hpp"
 #include "lbfgs/request.hpp"
 
@@ -112,6 +113,9 @@ void Solver::reset(const View& x0, const std::optional<View>& mask, const Contex
   const Extent extent = extent_of(state.search.problems);
   call.reads("x0", x0).dtype({extent.dtype}).shape({extent.count, extent.n});
   state.check_device(call, "x0");
+  if (may_overlap(x0, ask()) && !same_elements(x0, {state.search.trials, x0.dtype, x0.shape,
+                                                    dense_strides(x0.shape), x0.device}))
+    call.fail("x0 overlaps the solver's trial points, but is not the first B rows of them");
   if (mask) call.reads("mask", *mask).dtype({DType::boolean}).shape({extent.count});
   Start job{extent, state.search, {}, mask ? table_of(*mask) : detail::Table{}, false};
   job.inputs.x0 = table_of(x0);

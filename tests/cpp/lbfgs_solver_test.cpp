@@ -146,6 +146,15 @@ TEST_P(Solver, RefusesBadOptions) {
           "may hold 16");
 }
 
+TEST_P(Solver, RestartsFromItsOwnPointsOnlyInTheirOrder) {
+  Trial trial({device()});
+  lbfgs::Solver solver(trial.input(normal(DType::float64, {3, 3}, 1)), {}, {trial.stream()});
+  View points = solver.ask();
+  solver.reset(points, std::nullopt, {trial.stream()});
+  points.strides = {1, 3};
+  EXPECT_THAT([&] { solver.reset(points); }, throws<ValueError>("x0 overlaps"));
+}
+
 // Evaluations that were made beforehand, so that a whole solve can be one call that never waits.
 TEST_P(Solver, ResetTellAndResultNeitherAllocateNorWait) {
   for (const int64_t n : {4, 36, 4100}) {

@@ -115,6 +115,12 @@ def test_a_flat_start_does_not_hide_a_lower_point():
     assert result.x == pytest.approx([0.95], abs=1e-3)
 
 
+def test_bounds_may_be_left_out_or_of_mixed_precision():
+    bounds = [None, 0, np.float32(0.1)], [-2, None, 0.1]
+    result = lbfgs.minimize(lambda x: ((x * x).sum(1), 2 * x), np.ones(3, "f4"), bounds=bounds)
+    assert result.x == pytest.approx([-2, 0, 0.1])
+
+
 def test_bounds_are_rounded_inward():
     bounds = ([1e-50, 0.7, 0.1], [1, 1, 0.1])
     result = lbfgs.minimize(lambda x: (x.sum(1), np.ones_like(x)), np.ones(3, "f4"), bounds=bounds)

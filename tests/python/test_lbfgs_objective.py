@@ -73,6 +73,13 @@ FORMULAS = {
     "asin(a) * acos(b) + atan(a * b)": lambda a, b: np.asin(a) * np.acos(b) + np.atan(a * b),
     "atan2(a, b) * hypot(a, b)": lambda a, b: np.atan2(a, b) * np.hypot(a, b),
     "sinh(a) * cosh(b) + tanh(a * b)": lambda a, b: np.sinh(a) * np.cosh(b) + np.tanh(a * b),
+    "asinh(a) * acosh(1 + b) + atanh(a * b)": lambda a, b: (
+        np.asinh(a) * np.acosh(1 + b) + np.atanh(a * b)
+    ),
+    "log2(a) * log10(b) + erfc(a) * floor(b + 2)": lambda a, b: (
+        np.log2(a) * np.log10(b) + 2 * scipy.special.erfc(a)
+    ),
+    "max(a, 0) * min(b, 1.0) + b / (1 + exp(1e4 * a)) + 1 / exp(1e4 * b)": lambda a, b: a * b,
     "erf(a * b) + sqrt(0 * a)": lambda a, b: scipy.special.erf(a * b),
     "fmin(a, b) * fmax(b, 0.1) + (a < b && b >= 0 ? -a : b)": lambda a, b: a * b - a,
 }
@@ -117,6 +124,19 @@ def compile_for(request):
     return run
 
 
+def test_everyday_cpp_suits_both_compilers(compile_for):
+    source = """
+        #include <algorithm>
+        #include <cmath>
+        __device__ T twice(T a) { return 2 * a; }
+        T objective(const T* x, T* g, Problem) {
+          for (const int64_t i : {0, 1}) g[i] = min(x[i], 1) + max(x[i], 0.0) + std::max(*x, *g);
+          return pow(x[0], 0.5) + pow(x[0], 2) + pow(2, 3) + fmax(x[0], 0.0) + atan2(x[1], 1.0) +
+                 sqrt(2) * log(n) + std::exp(x[0]) + std::abs(twice(M_PI)) + fmin(INFINITY, NAN);
+        }"""
+    assert compile_for(source).startswith(b"\x7fELF")
+
+
 def test_it_compiles_for_both_devices(compile_for):
     assert compile_for(BOWL.source.replace("\n", "\r\n"), 40).startswith(b"\x7fELF")
 
@@ -126,8 +146,13 @@ def test_it_compiles_for_both_devices(compile_for):
     [
         ("T objective(const T* x, T* g, Problem) {\n\n  return y;\n}", 2, r"objective[:(]3\b"),
         ("T objective(const T* x, T* g, Problem) { g[0] = 1; }", 2, "return"),
-        ("T objective(T x) { return x; }", 2, r"must take \(x, g, problem\)"),
+        ("T objective(T x) { return x; }", 2, r"must take \(const T\* x"),
         ("template <class S> S objective(const S* x, Problem) { return x[0]; }", 33, "past 32"),
+        (
+            "template <class S> T objective(const S* x, Problem) { return x[0].value; }",
+            2,
+            "return a Number",
+        ),
     ],
 )
 def test_an_error_points_into_the_source(compile_for, source, n, words):
@@ -145,7 +170,8 @@ def test_a_missing_compiler_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("x0", "data", "error", "words"),
     [
-        (np.zeros((2, 2049)), None, ValueError, "from 1 to 2048 variables"),
+        (np.zeros((2, 2049)), [1], ValueError, "from 1 to 2048 variables"),
+        (np.zeros((2, 3)), None, ValueError, "no data was given"),
         (np.zeros((2, 3)), np.zeros((3, 3)), ValueError, r"data must have shape \[2, 3\]"),
         (np.zeros((2, 3)), np.zeros((2, 3), "f4"), TypeError, "data must be float64"),
     ],
@@ -194,6 +220,14 @@ def test_the_cache_is_keyed_and_rebuilds_what_is_damaged(folder):
         compiler.fetch("one")
     assert compiler.runs == 5
     assert len(list(folder.iterdir())) == 3
+
+
+@pytest.mark.usefixtures("folder")
+def test_a_source_with_a_header_of_its_own_is_not_cached():
+    compiler = Counting()
+    for _ in range(2):
+        compiler.fetch('#include "/home/me/model.h"')
+    assert compiler.runs == 2
 
 
 def test_a_cache_that_others_can_open_is_not_used(folder):

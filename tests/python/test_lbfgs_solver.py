@@ -86,6 +86,74 @@ def test_bad_options_are_refused(options, error, words):
         lbfgs.minimize(bowl, np.zeros((2, 2)), **options)
 
 
+def exponential(x):
+    with np.errstate(all="ignore"):
+        return (np.exp(x) - 2 * x).sum(-1), np.exp(x) - 2
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("line_search", ["wolfe", "parallel", "none"])
+@pytest.mark.parametrize("scale", [None, [1, 1e-6, 30]])
+def test_pairs_or_a_scale_that_freeze_the_search_do_not_pass_for_convergence(
+    random, dtype, line_search, scale
+):
+    x0 = random.normal(0, 10, (100, 3)).astype(dtype)
+    result = lbfgs.minimize(exponential, x0, line_search=line_search, scale=scale, max_iter=300)
+    assert line_search == "none" or result.ok.mean() >= 0.9  # With no search, most diverge.
+    np.testing.assert_allclose(result.x[result.ok], np.log(2), atol=5e-3)
+
+
+@pytest.mark.parametrize("step", [1, 0.1])
+def test_with_no_search_float32_still_converges_where_gtol_is_out_of_reach(random, step):
+    weights, goals = np.array([300, 1000], "f4"), random.uniform(1, 2, (50, 2))
+
+    def steep(x):
+        return (1 + (weights * (x - goals) ** 2).sum(-1)).astype("f4"), (
+            2 * weights * (x - goals)
+        ).astype("f4")
+
+    result = lbfgs.minimize(
+        steep, np.zeros((50, 2), "f4"), line_search="none", step=step, max_step=0.5
+    )
+    assert result.ok.all()
+    np.testing.assert_allclose(result.x, goals, atol=1e-4)
+
+
+@pytest.mark.parametrize(("start", "goal"), [(1e8, 3e7), (0, 1e9)])
+def test_the_parallel_search_lengthens_steps_that_are_too_short(start, goal):
+    def far(x):
+        return ((x - goal) ** 2).sum(-1), 2 * (x - goal)
+
+    result = lbfgs.minimize(far, np.array([start], "f4"), line_search="parallel", max_iter=30)
+    assert result.ok
+    assert result.x == pytest.approx([goal])
+
+
+def test_neither_a_nan_start_nor_an_overflow_leaves_the_bounds():
+    def watched(x):
+        assert ((x >= -1) & (x <= 86)).all()
+        return exponential(x)
+
+    result = lbfgs.minimize(watched, np.array([[np.nan], [85]], "f4"), bounds=([-1], 86), scale=100)
+    assert result.status.tolist() == [lbfgs.Status.not_finite, lbfgs.Status.converged]
+
+
+def test_a_badly_scaled_fit_reaches_its_parameters():
+    t, truth = np.linspace(50, 125, 16), np.array([5.6e-3, 6181.0, 345.0])
+
+    def squares(points):
+        a, b, c = points[0]
+        with np.errstate(all="ignore"):
+            curve = a * np.exp(b / (t + c))
+            miss = curve - truth[0] * np.exp(truth[1] / (t + truth[2]))
+            slopes = curve * [np.full_like(t, 1 / a), 1 / (t + c), -b / (t + c) ** 2]
+            return (miss @ miss)[None], 2 * (slopes @ miss)[None]
+
+    x0 = np.array([0.02, 4000, 250])
+    result = lbfgs.minimize(squares, x0, scale=x0, gtol=0, ftol=0, max_iter=3000)
+    np.testing.assert_allclose(result.x, truth, rtol=1e-6)
+
+
 def powell(x):
     a, b, c, d = x
     return (a + 10 * b) ** 2 + 5 * (c - d) ** 2 + (b - 2 * c) ** 4 + 10 * (a - d) ** 4

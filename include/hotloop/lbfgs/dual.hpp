@@ -1,8 +1,8 @@
 // Dual numbers: a value with its derivatives by N variables, which arithmetic carries along.
 //
-// They mix with plain numbers, compare by value, and have abs, sqrt, cbrt, exp, expm1, log, log1p,
-// pow, sin, cos, tan, asin, acos, atan, atan2, sinh, cosh, tanh, erf, hypot, fmin and fmax. Call
-// those without `std::`.
+// They mix with plain numbers, compare by value, and have abs, min, max, floor, sqrt, cbrt, hypot,
+// pow, exp, expm1, log, log1p, log2, log10, erf, erfc, isfinite, and the trigonometric and
+// hyperbolic functions with their inverses. Call those without `std::`.
 #pragma once
 
 #ifndef __CUDACC_RTC__
@@ -35,7 +35,7 @@ struct Dual {
   }
   HOTLOOP_INLINE friend Dual operator/(const Dual& a, const Dual& b) {
     const T quotient = a.value / b.value;
-    return mixed(quotient, 1 / b.value, a, -quotient / b.value, b);
+    return a.scaled(quotient, 1 / b.value) + b.fading(0, -quotient / b.value);
   }
 
   HOTLOOP_INLINE friend Dual operator+(const Dual& a, T b) { return a.scaled(a.value + b, 1); }
@@ -47,7 +47,7 @@ struct Dual {
   HOTLOOP_INLINE friend Dual operator*(T a, const Dual& b) { return b * a; }
   HOTLOOP_INLINE friend Dual operator/(T a, const Dual& b) {
     const T quotient = a / b.value;
-    return b.scaled(quotient, -quotient / b.value);
+    return b.fading(quotient, -quotient / b.value);
   }
 
   template <class Other>
@@ -77,9 +77,13 @@ struct Dual {
   HOTLOOP_INLINE friend Dual fabs(const Dual& a) { return abs(a); }
   // Unlike the C functions, these pass a NaN on, so that the search can back off from it.
   HOTLOOP_INLINE friend Dual fmin(const Dual& a, const Dual& b) {
-    return b < a || b.value != b.value ? b : a;
+    return b < a || ::isnan(b.value) ? b : a;
   }
   HOTLOOP_INLINE friend Dual fmax(const Dual& a, const Dual& b) { return -fmin(-a, -b); }
+  HOTLOOP_INLINE friend Dual min(const Dual& a, const Dual& b) { return fmin(a, b); }
+  HOTLOOP_INLINE friend Dual max(const Dual& a, const Dual& b) { return fmax(a, b); }
+  HOTLOOP_INLINE friend Dual floor(const Dual& a) { return ::floor(a.value); }
+  HOTLOOP_INLINE friend bool isfinite(const Dual& a) { return is_finite(a.value); }
 
   HOTLOOP_INLINE friend Dual sqrt(const Dual& a) {
     const T root = ::sqrt(a.value);
@@ -97,6 +101,8 @@ struct Dual {
     return a.scaled(::expm1(a.value), ::exp(a.value));
   }
   HOTLOOP_INLINE friend Dual log(const Dual& a) { return a.scaled(::log(a.value), 1 / a.value); }
+  HOTLOOP_INLINE friend Dual log2(const Dual& a) { return log(a) * T(1.4426950408889634); }
+  HOTLOOP_INLINE friend Dual log10(const Dual& a) { return log(a) * T(0.4342944819032518); }
   HOTLOOP_INLINE friend Dual log1p(const Dual& a) {
     return a.scaled(::log1p(a.value), 1 / (1 + a.value));
   }
@@ -148,6 +154,16 @@ struct Dual {
     const T tangent = ::tanh(a.value);
     return a.scaled(tangent, 1 - tangent * tangent);
   }
+  HOTLOOP_INLINE friend Dual asinh(const Dual& a) {
+    return a.scaled(::asinh(a.value), 1 / ::hypot(a.value, T(1)));
+  }
+  HOTLOOP_INLINE friend Dual acosh(const Dual& a) {
+    return a.steep(::acosh(a.value), 1 / ::sqrt((a.value - 1) * (a.value + 1)));
+  }
+  HOTLOOP_INLINE friend Dual atanh(const Dual& a) {
+    return a.scaled(::atanh(a.value), 1 / ((1 - a.value) * (1 + a.value)));
+  }
+  HOTLOOP_INLINE friend Dual erfc(const Dual& a) { return erf(a).scaled(::erfc(a.value), -1); }
   HOTLOOP_INLINE friend Dual erf(const Dual& a) {
     return a.scaled(::erf(a.value), T(1.1283791670955126) * ::exp(-a.value * a.value));
   }
@@ -167,6 +183,11 @@ struct Dual {
     detail::unrolled<N>(
         [&](int i) { out.slopes[i] = slopes[i] == 0 ? 0 : derivative * slopes[i]; });
     return out;
+  }
+
+  // And for one that vanishes as this number overflows, as in 1 / (1 + exp(z)).
+  HOTLOOP_INLINE Dual fading(T result, T derivative) const {
+    return derivative == 0 ? Dual(result) : scaled(result, derivative);
   }
 
   HOTLOOP_INLINE static Dual mixed(T result, T by_a, const Dual& a, T by_b, const Dual& b) {

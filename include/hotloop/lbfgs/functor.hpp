@@ -10,7 +10,8 @@
 //   };
 //   lbfgs::minimize<float, 2>(Bowl{}, x0, data, result);
 //
-// The functor is copied to the GPU, and takes one of three forms:
+// The functor is copied to the GPU, where the solver has all the shared memory. It takes one of
+// three forms:
 //
 //   Number (const Number* x, problem)     the value alone, for n up to 32. Number is a Dual.
 //   T (const T* x, T* g, problem)         the value, with the gradient in g, which starts as zeros

@@ -64,8 +64,15 @@ struct Wolfe {
 
   /// What the searches that keep no bracket do instead.
   HOTLOOP_INLINE bool retreat(T factor) {
+    high.t = t;
     t *= factor;
     return ++trials < most_trials;
+  }
+
+  /// The reverse, for steps too short to move x, unless longer ones have been tried.
+  HOTLOOP_INLINE bool reach_out(T factor) {
+    t /= factor;
+    return high.t == 0 && is_finite(t) && ++trials < most_trials;
   }
 
   /// Whether a spent search at least found a lower point, at low.t.

@@ -18,6 +18,8 @@ struct alignas(16) Progress {
   Status status = Status::running;
   bool settling = false;  ///< The trial is the best of a spent search, and is taken as it is.
   bool turned = false;  ///< In this search, the slope turned within a step too short to gain much.
+  bool unscaled = false;  ///< For now, the search goes by the given units and not by the scale.
+  char check = 0;         ///< This search is the first or second check that f has stopped falling.
   int iterations = 0;
   int evaluations = 0;
   int flat_searches = 0;  ///< Since f last fell by enough to count,
@@ -27,6 +29,7 @@ struct alignas(16) Progress {
   T steepness = 0;        ///< and the same in units of the scale.
   T best_f = zero_if_finite(positive_infinity());
   T best_grad_norm = best_f;
+  T lowest = positive_infinity();  ///< The same as best_f, except with no line search.
   Wolfe<T> search = {};
 
   HOTLOOP_INLINE bool finished() const { return status != Status::running; }
@@ -44,11 +47,17 @@ struct Vectors {
   const T* scale;
 };
 
+/// The nearest point between the bounds. Even NaN gets one, though its problem has failed.
+template <class Pack>
+HOTLOOP_INLINE Pack boxed(Pack x, Pack lower, Pack upper) {
+  return lesser(greater(x <= positive_infinity() ? x : Pack{}, lower), upper);
+}
+
 /// The best so far of the candidates that a parallel search has weighed.
 template <class T>
 struct Choice {
   int candidate = -1;
-  bool lower = false;
+  int merit = 0;  ///< 2 if it is lower; else 1 if it moved x at all.
   Sample<T> sample = {};
 };
 
@@ -68,8 +77,7 @@ class Machine {
     const T t = length(candidate);
     team_.each([&](auto at) {
       const Pack free = at.load(v_.x) + t * at.load(v_.d);
-      at.store(trial,
-               is_.bounded ? lesser(greater(free, at.load(v_.lower)), at.load(v_.upper)) : free);
+      at.store(trial, is_.bounded ? boxed(free, at.load(v_.lower), at.load(v_.upper)) : free);
     });
   }
 
@@ -82,15 +90,16 @@ class Machine {
     const Reading reading = read(candidate, trial, f, g);
     if (reading.finite && f < p_.best_f) keep(trial, f, reading.grad_norm);
     const Sample<T> sample = reading.sample;
-    const bool lower = is_lower(reading);
-    bool better = lower;
-    if (lower == choice.lower) {
-      const bool alike = magnitude(f - choice.sample.f) <= p_.search.noise;
-      better = !lower  ? sample.t < choice.sample.t
-               : alike ? magnitude(sample.slope) < magnitude(choice.sample.slope)
-                       : f < choice.sample.f;
+    const int merit = reading.moved == 0 && reading.finite ? 0 : is_lower(reading) ? 2 : 1;
+    const T flatter = magnitude(choice.sample.slope) - magnitude(sample.slope);
+    bool better = merit > choice.merit;
+    if (merit == choice.merit) {
+      better = merit < 2                                          ? sample.t < choice.sample.t
+               : magnitude(f - choice.sample.f) > p_.search.noise ? f < choice.sample.f
+               : flatter != 0                                     ? flatter > 0
+                                                                  : sample.t > choice.sample.t;
     }
-    if (better || choice.candidate < 0) choice = {candidate, lower, sample};
+    if (better || choice.candidate < 0) choice = {candidate, merit, sample};
   }
 
   /// Takes the value and gradient at a candidate's trial point. The caller counts the evaluations,
@@ -98,7 +107,7 @@ class Machine {
   HOTLOOP_INLINE void tell(int candidate, const T* trial, T f, const T* g) {
     const Reading reading = read(candidate, trial, f, g);
     const bool first = p_.evaluations == 0;
-    if (first || (reading.finite && (f < p_.best_f || is(LineSearch::none))))
+    if (first || (reading.finite && (f < p_.best_f || is_blind())))
       keep(trial, f, reading.grad_norm);
     if (first && !reading.finite) return finish(Status::not_finite);
 
@@ -134,6 +143,10 @@ class Machine {
 
   HOTLOOP_INLINE bool is(LineSearch kind) const { return is_.line_search == kind; }
 
+  // A check must find a lower point if there is one, so even `none` then searches.
+  HOTLOOP_INLINE bool is_blind() const { return is(LineSearch::none) && p_.check == 0; }
+  HOTLOOP_INLINE bool is_scaling() const { return is_.scaled && !p_.unscaled; }
+
   HOTLOOP_INLINE T length(int candidate) const {
     return is(LineSearch::wolfe) ? p_.search.t
                                  : p_.search.t * static_cast<T>(settings_.step_lengths[candidate]);
@@ -141,13 +154,12 @@ class Machine {
 
   template <class At>
   HOTLOOP_INLINE Pack times_scale(At at, Pack value) const {
-    return is_.scaled ? value * at.load(v_.scale) : value;
+    return is_scaling() ? value * at.load(v_.scale) : value;
   }
 
   // Past the end, both are 0.
   template <class At>
   HOTLOOP_INLINE Pack over_scale(At at, Pack value) const {
-    if (!is_.scaled) return value;
     return value == 0 ? value : value / at.load(v_.scale);
   }
 
@@ -182,7 +194,7 @@ class Machine {
       const Pack d = at.load(v_.d);
       const Pack s = x - at.load(v_.x);
       const auto stopped = is_blocked(at, x, d);
-      poison.add(zero_if_finite(x) + zero_if_finite(g));
+      poison.add(zero_if_finite(s) + zero_if_finite(g));
       slope.add(stopped ? Pack{} : g * d);
       predicted.add(at.load(v_.g) * s);
       clamped.add(stopped ? Pack{} + 1 : Pack{});
@@ -190,7 +202,7 @@ class Machine {
       if (is_.scaled) moved.add(magnitude(over_scale(at, s)));
       const Pack pull = magnitude(projected(at, x, g));
       norm.add(pull);
-      steepness.add(times_scale(at, pull));
+      if (is_.scaled) steepness.add(pull * at.load(v_.scale));
     });
     team_.reduce(poison, slope, predicted, clamped, moved, norm, steepness);
     return {.sample = {length(candidate), f, slope.total + poison.total},
@@ -212,15 +224,19 @@ class Machine {
 
   HOTLOOP_INLINE Outcome judge(const Reading& reading) {
     Wolfe<T>& search = p_.search;
-    if (is(LineSearch::none)) {
+    if (is_blind()) {
       if (reading.finite) return Outcome::accept;
       if (!search.retreat(T(0.25))) finish(Status::not_finite);
       return Outcome::retry;
     }
-    const bool parallel = is(LineSearch::parallel);
-    const bool lower = is_lower(reading) && (!parallel || reading.moved > 0);
+    const bool bracketing = is(LineSearch::wolfe);
+    if (!bracketing && reading.finite && reading.moved == 0)
+      return search.reach_out(static_cast<T>(settings_.retreat)) && !is(LineSearch::none)
+                 ? Outcome::retry
+                 : Outcome::give_up;
+    const bool lower = is_lower(reading);
     if (p_.settling) return lower ? Outcome::accept : Outcome::give_up;
-    if (lower && (parallel || search.is_level(reading.sample) || reading.clamped ||
+    if (lower && (!bracketing || search.is_level(reading.sample) || reading.clamped ||
                   is_stationary(reading))) {
       return Outcome::accept;
     }
@@ -235,7 +251,7 @@ class Machine {
     const bool pinned = turned_within(p_.negligible);
     p_.turned = p_.turned || pinned || turned_within(doubtful());
     if (pinned) return Outcome::give_up;
-    if (parallel) {
+    if (!bracketing) {
       const bool again = search.retreat(static_cast<T>(settings_.retreat));
       return again ? Outcome::retry : Outcome::give_up;
     }
@@ -257,6 +273,7 @@ class Machine {
   // Returns whether the step gave a pair.
   HOTLOOP_INLINE bool accept(const Reading& reading, const T* trial, const T* g, bool first) {
     const bool telling = !first && is_telling(reading);
+    if (is_scaling() && !is_finite(reading.steepness)) switch_units();
     const bool learnt = ring_.offer(
         [&](auto at) {
           const Pack x = at.load(trial);
@@ -264,7 +281,7 @@ class Machine {
           Pack y = at.load(g) - at.load(v_.g);
           if (is_.bounded)
             y = s == 0 && (x <= at.load(v_.lower) || x >= at.load(v_.upper)) ? Pack{} : y;
-          return Difference<Pack>{over_scale(at, s), times_scale(at, y)};
+          return Difference<Pack>{is_scaling() ? over_scale(at, s) : s, times_scale(at, y)};
         },
         min_curvature);
     team_.each([&](auto at) {
@@ -281,23 +298,26 @@ class Machine {
     const bool flat =
         settings_.ftol > 0 && (is(LineSearch::none) ? magnitude(fall) : fall) <= p_.negligible;
     p_.flat_searches = telling && flat ? p_.flat_searches + 1 : 0;
-    if (p_.flat_searches == 0) p_.mark = reading.sample.f;
+    if (p_.flat_searches == 0) {
+      p_.mark = reading.sample.f;
+      p_.check = 0;
+    }
     if (is_stationary(reading) ||
         (telling && settings_.xtol > 0 && reading.moved <= static_cast<T>(settings_.xtol))) {
       converge(reading.sample.f);
     } else if (p_.flat_searches >= patience) {
-      run_flat(reading.sample.f);
-    } else if (p_.iterations >= settings_.max_iter) {
-      finish(Status::max_iter);
+      run_flat(reading.sample.f, p_.check > 0);
     }
+    if (!p_.finished() && p_.iterations >= settings_.max_iter) finish(Status::max_iter);
     return learnt;
   }
 
   // The search found nothing. The pairs may be to blame, so the gradient gets a turn.
   HOTLOOP_INLINE void give_up() {
-    // Along the gradient, there is nothing more to try.
+    // Along the gradient, there is nothing more to try. In the other units, it may be all overflow.
     if (p_.turned) p_.flat_searches += ring_.empty() ? patience : 1;
-    if (p_.flat_searches >= patience) return run_flat(p_.search.origin.f);
+    if (p_.check == 2 || (p_.turned && p_.flat_searches >= patience))
+      return run_flat(p_.search.origin.f, ring_.empty());
     if (ring_.empty()) return finish(Status::stalled);
     ring_.clear();
   }
@@ -311,7 +331,8 @@ class Machine {
       return is_blocked(at, x, d) || is_blocked(at, x, -at.load(v_.g)) ? Pack{} : d;
     });
     if (!usable) {  // A search goes so far down the gradient that the fastest variable moves by 1.
-      const T unit = is(LineSearch::none) || p_.steepness == 0 ? 1 : p_.steepness;
+      const T steepest = is_scaling() ? p_.steepness : p_.grad_norm;
+      const T unit = is_blind() || steepest == 0 ? 1 : steepest;
       team_.each([&](auto at) { at.store(v_.d, -gradient(at) / unit); });
     }
 
@@ -321,8 +342,8 @@ class Machine {
     team_.each([&](auto at) {
       const Pack x = at.load(v_.x);
       const Pack g = projected(at, x, at.load(v_.g));
-      if (is(LineSearch::none)) reach.add(magnitude(at.load(v_.d)));
       const Pack d = times_scale(at, at.load(v_.d));
+      if (is(LineSearch::none)) reach.add(magnitude(is_.scaled ? over_scale(at, d) : d));
       if (is_.scaled) at.store(v_.d, d);
       slope.add(g * d);
       sensitivity.add(magnitude(g * x));
@@ -330,8 +351,11 @@ class Machine {
         reach.add(d / ((d < 0 ? at.load(v_.lower) : at.load(v_.upper)) - x));
     });
     team_.reduce(slope, sensitivity, reach);
-    if (is(LineSearch::none))
-      t = lesser(t, static_cast<T>(settings_.max_step / settings_.step_lengths[0]) / reach.total);
+    if (is(LineSearch::none)) {
+      const auto step = static_cast<T>(settings_.step_lengths[0]);
+      t = lesser(is_blind() ? t : t / step,
+                 static_cast<T>(settings_.max_step) / step / reach.total);
+    }
     const T breakpoint = is_.bounded ? (1 + 4 * epsilon<T>) / reach.total : positive_infinity();
     p_.negligible = static_cast<T>(settings_.ftol) * magnitude(f) + epsilon<T> * sensitivity.total;
     p_.search = Wolfe<T>::begin(f, slope.total, 8 * epsilon<T> * (magnitude(f) + sensitivity.total),
@@ -342,12 +366,25 @@ class Machine {
   HOTLOOP_INLINE void keep(const T* x, T f, T grad_norm) {
     team_.each([&](auto at) { at.store(v_.best, at.load(x)); });
     p_.best_f = f;
+    p_.lowest = lesser(p_.lowest, f);
     p_.best_grad_norm = grad_norm;
   }
 
-  // f has stopped falling. That is no minimum if a clearly lower point was seen on the way.
-  HOTLOOP_INLINE void run_flat(T f) {
-    f - p_.best_f > greater(p_.negligible, doubtful()) ? finish(Status::stalled) : converge(f);
+  // f has stopped falling. The pairs may be to blame, or the scale, so that counts only once a
+  // search along the gradient agrees, in both units. And it is no minimum if a clearly lower point
+  // was seen.
+  HOTLOOP_INLINE void run_flat(T f, bool along_gradient) {
+    if (along_gradient && (!is_.scaled || p_.check == 2)) {
+      const bool undercut = f - p_.lowest > greater(p_.negligible, doubtful());
+      return undercut || !is_finite(doubtful()) ? finish(Status::stalled) : converge(f);
+    }
+    p_.check = along_gradient ? 2 : 1;
+    along_gradient ? switch_units() : ring_.clear();
+  }
+
+  HOTLOOP_INLINE void switch_units() {
+    p_.unscaled = !p_.unscaled || !is_finite(p_.steepness);
+    ring_.clear();
   }
 
   HOTLOOP_INLINE void converge(T f) {

@@ -7,7 +7,8 @@
 //   Scalar, Pack          the element type, and as many elements as a member takes at once
 //   each(body)            body(at) over the variables; at.load(vector) and at.store(vector, pack)
 //                         move a pack, and lanes past the end load as 0
-//   reduce(totals...)     finishes Sums and Maxima over all members; it is also a barrier
+//   reduce(totals...)     finishes Sums and Maxima over all members; a barrier too, if they
+//                         share memory
 //   sum_over(body)        the sum of body(at), which may run on several threads at once
 //   open(row)             a row in memory as a vector, `.values`, which may be a private copy
 //   blank(row)            the same for a row that is only to be written

@@ -165,8 +165,8 @@ class WholeSolve {
       using Number = Dual<T, lesser(Team::count, N)>;
       static_assert(
           requires(const Number* point) { functor_(point, problem); },
-          "the objective must take (x, g, problem), (x, g, problem, lanes), or "
-          "(x, problem) with x a pointer to any type of number");
+          "the objective must take (const T* x, T* g, Problem), the same and Lanes, or "
+          "(const Number* x, Problem) for any Number; T is the type of x0");
       static_assert(N <= most_dual_variables,
                     "past 32 variables, the objective must give its own gradient");
       Number point[N];
@@ -175,7 +175,10 @@ class WholeSolve {
         unrolled<lesser(Team::count, N)>(
             [&](int k) { point[i].slopes[k] = i == k * team_.lanes + team_.rank() ? 1 : 0; });
       });
-      const Number f = functor_(static_cast<const Number*>(point), problem);
+      const auto f = functor_(static_cast<const Number*>(point), problem);
+      static_assert(sizeof f == sizeof(Number),
+                    "an objective that gives only its value must return a Number, which carries "
+                    "the gradient");
       unrolled<lesser(Team::count, N)>([&](int k) {
         const int i = shared ? k * team_.lanes + team_.rank() : k;
         if (i < N) g[i] = f.slopes[k];

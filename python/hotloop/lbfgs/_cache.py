@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import stat
 import tempfile
 import warnings
@@ -14,6 +15,8 @@ from hotloop import _core
 from hotloop.lbfgs._toolchain import Compiler
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# A header of the user's, which only an absolute path can reach, could change under the same key.
+_OWN_HEADER = re.compile(r'#\s*include\s*(["<][/.]|\w)')
 
 
 @contextlib.contextmanager
@@ -24,7 +27,7 @@ def cached(compiler: Compiler, text: str) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         path = None
         try:
-            path = _own_folder() / key
+            path = None if _OWN_HEADER.search(text) else _own_folder() / key
         except (OSError, RuntimeError) as error:
             _warn(error)
         if path is None or not _is_whole(path):

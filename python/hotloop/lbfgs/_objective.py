@@ -1,6 +1,7 @@
 """An objective in C++, compiled into the solver when it is first used."""
 
 import ctypes
+import re
 import threading
 
 import numpy as np
@@ -16,7 +17,7 @@ from hotloop.lbfgs._toolchain import HostCompiler, Nvrtc
 _ENTRY = "hotloop_solve"
 
 _BEFORE = """\
-#include "hotloop/lbfgs/whole.hpp"
+#include "objective_prelude.hpp"
 using T = {scalar};
 constexpr int n = {n};
 using Problem = hotloop::lbfgs::Problem<T>;
@@ -62,7 +63,7 @@ class Objective:
     among the lanes that a GPU gives a problem of more than 16 variables.
 
     `T` is x0's element type and `n` its number of variables, up to 2,048. `problem` has `data`,
-    `data_size`, `size` and `index`. C's maths functions are there; a GPU can include no more.
+    `data_size`, `size` and `index`. The common parts of <cmath> are there, and min and max.
 
     It is compiled, and cached on disk, for each type, size, device and kind of options that it
     meets. The source runs as native code with the process's rights: use only what you trust.
@@ -82,6 +83,15 @@ class Objective:
     def _solve(
         self, call: Call, request: Request, data: Array | None, outputs: list[_core.Array]
     ) -> None:
+        if (
+            data is None
+            and re.search(r"(\.|->)\s*data\b", self._source)
+            and "data_size" not in self._source
+        ):
+            raise ValueError(
+                f"{call.operation}: the objective reads problem.data, but no data was given; "
+                "if it needs none, pass data=[]"
+            )
         rows = _read_data(call, data)
         x0 = request.x0
         on_chip = _core.plan_whole_solves(x0, outputs, request.options)

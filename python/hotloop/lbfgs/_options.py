@@ -1,5 +1,6 @@
 """The options that Solver and minimize share."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict
@@ -31,7 +32,7 @@ class Options(TypedDict, total=False):
     bounds: tuple[Array | None, Array | None] | None
     """(lower, upper). Each broadcasts to x0, and the objective is only evaluated between them."""
     scale: Array | None
-    """The typical size of each variable. `gtol` and `xtol` must then hold in these units too."""
+    """The typical size of each variable. The tolerances must then hold in these units too."""
     sizes: Array | None
     """[B] integers: how many variables each problem uses. The rest keep x0's values."""
     line_search: Literal["wolfe", "parallel", "none"]
@@ -132,9 +133,8 @@ def _read_bounds(call: Call, bounds: object) -> tuple[_core.Array | None, _core.
             "arrays, not a pair for each variable"
         )
 
-    lower, upper = (
-        _on_host(call, name, bound) for name, bound in zip(("lower", "upper"), bounds, strict=True)
-    )
+    lower = _on_host(call, "lower", _filled(bounds[0], -np.inf))
+    upper = _on_host(call, "upper", _filled(bounds[1], np.inf))
     lower, upper = _rounded_inward(lower, upper, call.first.dtype)
 
     def read(name: str, given: Array | None, rounded: Array | None) -> _core.Array | None:
@@ -143,6 +143,13 @@ def _read_bounds(call: Call, bounds: object) -> tuple[_core.Array | None, _core.
         return None if given is None else call.read(name, given)
 
     return read("lower", bounds[0], lower), read("upper", bounds[1], upper)
+
+
+def _filled(bound: Array | None, end: float) -> Array | None:
+    """In a list, None leaves one variable free."""
+    return (
+        [end if b is None else _filled(b, end) for b in bound] if isinstance(bound, list) else bound
+    )
 
 
 def _on_host(call: Call, name: str, bound: Array | None) -> Array | None:
@@ -156,10 +163,13 @@ def _on_host(call: Call, name: str, bound: Array | None) -> Array | None:
 
 def _rounded_inward(lower: Array | None, upper: Array | None, dtype: str) -> list[Array | None]:
     """Rounding to nearest could put a bound, and so an evaluation, on the wrong side of a pole."""
-    try:  # Equal ends fix a variable, at the nearest value.
-        fixed = lower is not None and upper is not None and lower == upper
-    except ValueError:  # They do not broadcast, which is reported later, by name.
-        fixed = False
+    fixed = False  # Equal ends fix a variable, at the nearest value; one may be rounded already.
+    if lower is not None and upper is not None:
+        # If they do not broadcast, that is reported later, by name.
+        with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+            fixed = (
+                (lower == upper) | (lower == upper.astype(dtype)) | (lower.astype(dtype) == upper)
+            )
 
     def toward(bound: Array, sign: float) -> Array:
         with np.errstate(over="ignore"):

@@ -68,7 +68,12 @@ class Solver:
         call = self._call("reset")
         start = call.read("x0", x0)
         chosen = None if mask is None else call.read("mask", mask)
-        self._solver.reset(start.batched() if len(start.shape) == 1 else start, chosen, call)
+        if len(start.shape) == 1:
+            start, chosen = (
+                start.batched(),
+                chosen.batched() if chosen and not chosen.shape else chosen,
+            )
+        self._solver.reset(start, chosen, call)
         self._asked = False
 
     def result(self) -> Result:

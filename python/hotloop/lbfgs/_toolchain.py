@@ -101,6 +101,8 @@ class Nvrtc:
         def strings(items: list[str]) -> ctypes.Array[ctypes.c_char_p]:
             return (ctypes.c_char_p * len(items))(*(item.encode() for item in items))
 
+        # The prelude stands in for these.
+        headers = headers | dict.fromkeys(("cmath", "math.h", "algorithm", "cstdint"), "")
         program = ctypes.c_void_p()
         included = len(headers), strings(list(headers.values())), strings(list(headers))
         self._call("CreateProgram", ctypes.byref(program), text.encode(), b"main.cu", *included)

@@ -36,7 +36,7 @@ def minimize(
             (g,) = torch.autograd.grad(f.sum(), x, allow_unused=True, retain_graph=True)
         if g is None:
             raise ValueError("torch.minimize: autograd finds no path from x to what fun returned")
-        return f.detach(), g
+        return f.detach().to(x.dtype), g
 
     with torch.inference_mode(False), torch.enable_grad():
         return lbfgs.minimize(evaluate, x0.detach(), **options)
