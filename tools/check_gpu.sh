@@ -20,12 +20,22 @@ export PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERE
 "$python" -m hotloop info
 "$python" -c 'import sys, hotloop; sys.exit(hotloop.info().why_no_gpu or None)'
 
+# The sanitizer spends most of its time on the host, so shards of it run beside the tests. Some tests
+# ask for what cannot be had, so CUDA's own error codes are not findings.
+trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
+shards=()
+for shard in 0 1 2 3; do
+  GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=$shard timeout 600 \
+    compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+    build/gpu/cmake/tests/cpp/hotloop_tests --gtest_filter='*/cuda' --gtest_brief=1 \
+    >"$results/memcheck-$shard.log" 2>&1 &
+  shards+=($!)
+done
 CTEST_PARALLEL_LEVEL=4 timeout 600 tools/run_tests.sh build/gpu/cmake "$python" 2>&1 | tee "$results/tests.log"
-
-# Some tests ask for what cannot be had, so CUDA's own error codes are not findings.
-timeout 600 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
-  build/gpu/cmake/tests/cpp/hotloop_tests --gtest_filter='*/cuda' --gtest_brief=1 2>&1 |
-  tee "$results/memcheck.log"
+failed=0
+for shard in "${shards[@]}"; do wait "$shard" || failed=1; done
+cat "$results"/memcheck-*.log
+[ $failed = 0 ]
 
 timeout 1200 "$python" -m bench --device cuda --json "$results/bench.json" "$@" 2>&1 |
   tee "$results/bench.log"

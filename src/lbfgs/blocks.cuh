@@ -84,7 +84,7 @@ class BlockTeam {
 
   template <class Body>
   __device__ void each(Body body) const {
-#pragma unroll 1
+#pragma unroll 4
     for (int64_t i = begin + gpu::Block::rank(); i < end; i += gpu::Block::size()) body(Element{i});
   }
 

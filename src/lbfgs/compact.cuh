@@ -117,9 +117,10 @@ class Compact {
     if (own != newest) product(own, newest) = fresh;
     if (owning && saving) rows_.rho.first[place_of(own, newest)] = fresh;
     const int newer = newest - own + (own > newest ? slots.size : 0);  // How many pairs are.
-#pragma unroll 2
+#pragma unroll 4
     for (int k = 0, slot = newest; k < count - 1; ++k, slot = slots.older(slot)) {
-      const T coupling = k < newer ? rho * product(own, slot) : 0;
+      const T any = rho * product(own, slot);  // Loaded with no condition, and so ahead of time.
+      const T coupling = k < newer ? any : 0;
       a -= __shfl_sync(~0U, a, slot) * coupling;
     }
     __syncwarp();
@@ -138,9 +139,10 @@ class Compact {
     const T rho = product(own, own);
     T c = -coefficients(count)[own] - rho * sums_[own];
     const int older = own - oldest + (own < oldest ? slots.size : 0);
-#pragma unroll 2
+#pragma unroll 4
     for (int k = 0, slot = oldest; k < count - 1; ++k, slot = slots.newer(slot)) {
-      const T coupling = k < older ? rho * product(slot, own) : 0;
+      const T any = rho * product(slot, own);
+      const T coupling = k < older ? any : 0;
       c -= __shfl_sync(~0U, c, slot) * coupling;
     }
     __syncwarp();

@@ -15,10 +15,10 @@ constexpr int64_t terms_per_pair = 6;
 
 // Cells that do not fit on chip are started this many to a step, in postorder, so that a subtree is
 // finished while its cells are in the cache. Fewer would leave a block's threads without work.
-constexpr int32_t cells_per_step = 512;
+constexpr int32_t cells_per_step = 256;
 
-// A slice's entries are loaded together. More of them need more registers; fewer, more shuffles.
-constexpr int32_t slice_entries = 4;
+// Longer slices need fewer shuffles, but leave more lanes waiting for their neighbours.
+constexpr int32_t slice_entries = 6;
 
 struct Record {
   Term<int32_t> terms[record_terms];
