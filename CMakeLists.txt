@@ -29,9 +29,10 @@ hotloop_sources(
   CPU rows/gather.cpu.cpp rows/scatter_add.cpu.cpp
   CUDA rows/gather.cu rows/scatter_add.cu)
 hotloop_sources(
-  HOST loss/cross_entropy.cpp
-  CPU loss/cross_entropy.cpu.cpp
-  CUDA loss/cross_entropy.cu)
+  HOST loss/c_api.cpp loss/cross_entropy.cpp loss/operands.cpp loss/router.cpp
+  CPU loss/cross_entropy.cpu.cpp loss/router.cpu.cpp
+  CUDA loss/balance.cu loss/cross_entropy.cu loss/router.cu
+  HOPPER loss/cross_entropy_hopper.cu)
 hotloop_sources(
   HOST sparse/analyze.cpp sparse/pattern.cpp sparse/matching.cpp sparse/minimum_degree.cpp
        sparse/ordering.cpp sparse/symbolic.cpp sparse/scheduling.cpp sparse/plan.cpp

@@ -1,11 +1,13 @@
-"""Mean cross entropy and its gradient."""
+"""Each loss with its gradient."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch.nn.functional import cross_entropy
 
+import hotloop.torch
 from bench.harness import Bench, Case, Timings, require
 from hotloop import loss
 
@@ -35,6 +37,14 @@ def check(
     require(abs(value.item() - total) <= 1e-5 * total, "loss")
 
 
+def time_liger(bench: Bench, logits: torch.Tensor, targets: torch.Tensor) -> float:
+    """Its forward pass, which writes the gradient over the logits and waits for the device."""
+    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
+
+    leaf = logits.clone().requires_grad_()
+    return bench.time(lambda: LigerCrossEntropyFunction.apply(leaf, targets, None), flush=True)
+
+
 def with_grad(bench: Bench, tokens: int, classes: int, dtype: str) -> Timings:
     logits = torch.randn(tokens, classes, dtype=getattr(torch, dtype))
     targets = torch.randint(classes, (tokens,))
@@ -48,13 +58,89 @@ def with_grad(bench: Bench, tokens: int, classes: int, dtype: str) -> Timings:
     peers = {"copy": bench.time_copy(logits), "PyTorch": through_autograd(cross_entropy)}
     if bench.on_gpu:
         peers["torch.compile"] = through_autograd(torch.compile(cross_entropy, dynamic=False))
+        if importlib.util.find_spec("liger_kernel"):
+            peers["Liger"] = time_liger(bench, logits, targets)
     ours = bench.time(
         lambda: loss.cross_entropy_with_grad(logits, targets, out=gradient), flush=True
     )
     return Timings(ours, peers)
 
 
+def with_autograd(bench: Bench, tokens: int, classes: int, dtype: str) -> Timings:
+    logits = torch.randn(tokens, classes, dtype=getattr(torch, dtype), requires_grad=True)
+    targets = torch.randint(classes, (tokens,))
+
+    def work() -> torch.Tensor:
+        logits.grad = None
+        value = hotloop.torch.cross_entropy(logits, targets)
+        value.backward()
+        return value
+
+    value = work()
+    check(logits.detach(), targets, value, logits.grad)
+    return Timings(bench.time(work, flush=True), {"copy": bench.time_copy(logits.detach())})
+
+
+def with_linear(bench: Bench, tokens: int, width: int, classes: int) -> Timings:
+    hidden = torch.randn(tokens, width, dtype=torch.bfloat16, requires_grad=True)
+    weight = (torch.randn(classes, width, dtype=torch.bfloat16) / width**0.5).requires_grad_()
+    targets = torch.randint(classes, (tokens,))
+
+    def work() -> tuple[torch.Tensor, ...]:
+        value = hotloop.torch.linear_cross_entropy(hidden, weight, targets)
+        return tuple(torch.autograd.grad(value, (hidden, weight)))
+
+    plain = cross_entropy((hidden @ weight.T).float(), targets)
+    for got, wanted in zip(work(), torch.autograd.grad(plain, (hidden, weight)), strict=True):
+        require((got - wanted).float().norm() <= 0.01 * wanted.float().norm(), "gradients")
+
+    def products() -> tuple[torch.Tensor, ...]:
+        logits = hidden.detach() @ weight.detach().T
+        return logits @ weight.detach(), logits.T @ hidden.detach()
+
+    return Timings(bench.time(work), {"three products": bench.time(products)})
+
+
+def plain_balance(probs: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+    shares = torch.zeros_like(probs).scatter_(1, experts, 1).mean(0)
+    return probs.shape[1] * (shares * probs.mean(0)).sum()
+
+
+def routing(bench: Bench, tokens: int, count: int, k: int, fused: bool) -> Timings:
+    """The balance loss of given probabilities, or if `fused` all of routing, from the logits."""
+    logits = torch.randn(tokens, count)
+    probs, chosen, upstream = logits.softmax(-1), logits.topk(k).indices, torch.randn(tokens, k)
+
+    def gradient(ours: bool) -> torch.Tensor:
+        leaf = (logits if fused else probs).detach().requires_grad_()
+        if not fused:
+            balance = hotloop.torch.load_balance_loss if ours else plain_balance
+            return torch.autograd.grad(balance(leaf, chosen), leaf)[0]
+        if ours:
+            value, _, gates = hotloop.torch.router_loss(leaf, k, z_loss=1e-3)
+        else:
+            gates, experts = (scores := leaf.softmax(-1)).topk(k)
+            gates = gates / gates.sum(-1, keepdim=True)
+            value = plain_balance(scores, experts) + 1e-3 * leaf.logsumexp(-1).square().mean()
+        return torch.autograd.grad((value, gates), leaf, (None, upstream))[0]
+
+    wanted = gradient(False)
+    # Rounded probabilities can tie where logits do not, so a few rows may differ.
+    wrong = (gradient(True) - wanted).norm(dim=1) > 1e-4 * wanted.norm(dim=1)
+    require(wrong.sum() <= 2, "gradient")
+    peers = {"PyTorch": bench.time_in_graph(partial(gradient, False))}
+    return Timings(bench.time_in_graph(partial(gradient, True)), peers)
+
+
 def cases(bench: Bench) -> Iterator[Case]:
-    for tokens, classes, dtype in _GPU_SHAPES if bench.on_gpu else _CPU_SHAPES:
-        name = f"loss.cross_entropy {tokens} x {classes} {dtype}"
-        yield Case(name, partial(with_grad, bench, tokens, classes, dtype))
+    shapes = _GPU_SHAPES if bench.on_gpu else _CPU_SHAPES
+    for name, measure in (("cross_entropy", with_grad), ("autograd", with_autograd)):
+        for shape in shapes:
+            yield Case("loss.{} {} x {} {}".format(name, *shape), partial(measure, bench, *shape))
+    if bench.on_gpu:
+        yield Case(
+            "loss.linear 8192 x 4096 x 128256", partial(with_linear, bench, 8192, 4096, 128_256)
+        )
+    for count, k, fused in ((8, 2, False), (256, 8, False), (256, 8, True)):
+        name = f"loss.{'router_loss' if fused else 'load_balance'} 16384 x {count}, top {k}"
+        yield Case(name, partial(routing, bench, 16_384, count, k, fused))

@@ -5,8 +5,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(HOTLOOP_X86 ON)
   list(APPEND HOTLOOP_ISAS avx2 avx512)
 endif()
-set(avx2_flags -mavx2 -mfma)
+set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+if(HOTLOOP_CUDA_VERSION AND 90 IN_LIST HOTLOOP_CUDA_TARGETS)
+  set(HOTLOOP_HOPPER ON)
+endif()
 
 file(READ src/core/config.hpp.in config)
 string(CONFIGURE "${config}" config @ONLY)
@@ -61,10 +65,22 @@ if(HOTLOOP_CUDA_VERSION)
   target_link_libraries(hotloop PRIVATE CUDA::cudart_static)
 endif()
 
+if(HOTLOOP_HOPPER)
+  add_library(hotloop_hopper OBJECT)
+  hotloop_internal(hotloop_hopper)
+  target_compile_options(hotloop_hopper PRIVATE -std=c++20 -gencode=arch=compute_90a,code=sm_90a)
+  target_sources(hotloop PRIVATE $<TARGET_OBJECTS:hotloop_hopper>)
+endif()
+
 # HOST files are compiled once and CPU files once per instruction set. CUDA files are compiled if
-# there is CUDA, and NO_CUDA files if there is not. Paths are relative to src/.
+# there is CUDA, NO_CUDA files if there is not, and HOPPER files for that GPU alone if it is a target.
+# Paths are relative to src/.
 function(hotloop_sources)
-  cmake_parse_arguments(PARSE_ARGV 0 files "" "" "HOST;CPU;CUDA;NO_CUDA")
+  cmake_parse_arguments(PARSE_ARGV 0 files "" "" "HOST;CPU;CUDA;NO_CUDA;HOPPER")
+  if(HOTLOOP_HOPPER)
+    list(TRANSFORM files_HOPPER PREPEND src/)
+    target_sources(hotloop_hopper PRIVATE ${files_HOPPER})
+  endif()
   if(HOTLOOP_CUDA_VERSION)
     list(APPEND files_HOST ${files_CUDA})
   else()

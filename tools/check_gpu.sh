@@ -20,21 +20,37 @@ export PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERE
 "$python" -m hotloop info
 "$python" -c 'import sys, hotloop; sys.exit(hotloop.info().why_no_gpu or None)'
 
-# The sanitizer spends most of its time on the host, so shards of it run beside the tests. Some tests
-# ask for what cannot be had, so CUDA's own error codes are not findings.
+# The checks spend most of their time on the host, so they all run at once, each with its own log.
+declare -A running
 trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
-shards=()
-for shard in 0 1 2 3; do
-  GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=$shard timeout 600 \
+start() {
+  local name=$1
+  shift
+  OMP_NUM_THREADS=2 timeout 600 "$@" >"$results/$name.log" 2>&1 &
+  running[$name]=$!
+}
+
+# Some tests ask for what cannot be had, so CUDA's own error codes are not findings.
+shards=6
+for ((shard = 0; shard < shards; ++shard)); do
+  GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard start "memcheck-$shard" \
     compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
-    build/gpu/cmake/tests/cpp/hotloop_tests --gtest_filter='*/cuda' --gtest_brief=1 \
-    >"$results/memcheck-$shard.log" 2>&1 &
-  shards+=($!)
+    build/gpu/cmake/tests/cpp/hotloop_tests --gtest_filter='*/cuda' --gtest_brief=1
 done
-CTEST_PARALLEL_LEVEL=4 timeout 600 tools/run_tests.sh build/gpu/cmake "$python" 2>&1 | tee "$results/tests.log"
+start ctest ctest --test-dir build/gpu/cmake --parallel 4 --output-on-failure --no-tests=error
+for file in tests/python/test_*.py; do
+  start "$(basename "$file" .py)" "$python" -m pytest --quiet -p no:cacheprovider "$file"
+done
+
 failed=0
-for shard in "${shards[@]}"; do wait "$shard" || failed=1; done
-cat "$results"/memcheck-*.log
+for name in "${!running[@]}"; do
+  if wait "${running[$name]}"; then
+    echo "passed: $name"
+  else
+    echo "FAILED: $name; see $results/$name.log"
+    failed=1
+  fi
+done
 [ $failed = 0 ]
 
 timeout 1200 "$python" -m bench --device cuda --json "$results/bench.json" "$@" 2>&1 |

@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("include", "src", "python", "tests", "examples", "bench")
-SUFFIXES = (".cpp", ".hpp", ".cu", ".cuh")
+SUFFIXES = (".c", ".h", ".cpp", ".hpp", ".cu", ".cuh")
 
 
 def read_flags(build: Path) -> dict[Path, list[str]]:
@@ -39,7 +39,8 @@ def cuda_flags(build: Path) -> list[str]:
 
 def tidy(file: Path, flags: list[str]) -> str:
     """What clang-tidy has against a file; empty if nothing."""
-    command = ["clang-tidy", "--quiet", str(file), "--", "-std=c++20", *flags]
+    standard = "-std=c11" if file.suffix == ".c" else "-std=c++20"
+    command = ["clang-tidy", "--quiet", str(file), "--", standard, *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return (done.stdout + done.stderr or f"{file}: failed\n") if done.returncode else ""
 
@@ -60,7 +61,7 @@ def main() -> int:
     # the core's flags, unless they need a CUDA that is not there.
     flags = read_flags(arguments.build)
     fallback = [*flags[ROOT / "src/core/call.cpp"], f"-I{ROOT}/tests/cpp"]
-    units = [file for file in files if file.suffix in (".cpp", ".cu")]
+    units = [file for file in files if file.suffix in (".c", ".cpp", ".cu")]
     if ROOT / "src/core/no_gpu.cpp" in flags:
         needing = [f for f in units if f.suffix == ".cu" or '"core/cuda/' in f.read_text()]
         print(f"Skipped clang-tidy on {len(needing)} files, since this build has no CUDA.")

@@ -6,6 +6,7 @@
 #include "hotloop/lbfgs/functor.hpp"
 #include "hotloop/lbfgs/shifted.hpp"
 #include "hotloop/loss.hpp"
+#include "hotloop/loss/router.hpp"
 #include "hotloop/match.hpp"
 #include "hotloop/rows.hpp"
 #include "hotloop/sparse.hpp"

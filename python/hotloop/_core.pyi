@@ -37,14 +37,65 @@ class Reduction(enum.Enum):
     sum = 1
     none = 2
 
+_Number: TypeAlias = float | Array
+_LossOptions: TypeAlias = tuple[
+    Reduction, int, float, Array | None, float | None, float, Array | None, _Number | None
+]
+
+def cross_entropy(
+    logits: Array, targets: Array, loss: Array, options: _LossOptions, call: Call, /
+) -> None: ...
 def cross_entropy_with_grad(
     logits: Array,
     targets: Array,
     loss: Array,
     out: Array,
-    reduction: Reduction,
-    ignore_index: int,
-    scale: float,
+    options: _LossOptions,
+    scale: _Number,
+    written: bool,
+    call: Call,
+    /,
+) -> None: ...
+def mean_divisor(
+    targets: Array, classes: int, out: Array, ignore_index: int, weight: Array | None, call: Call, /
+) -> None: ...
+def token_stats(
+    logits: Array, targets: Array, stats: Sequence[Array], ignore_index: int, call: Call, /
+) -> None: ...
+def log_softmax_nll(
+    logits: Array, targets: Array, loss: Array, out: Array, call: Call, /
+) -> None: ...
+def nll_backward(
+    log_probs: Array, targets: Array, out: Array, scale: _Number, call: Call, /
+) -> None: ...
+
+class Convention(enum.Enum):
+    switch = 0
+    megatron = 1
+
+class Scores(enum.Enum):
+    softmax = 0
+    sigmoid = 1
+
+_BalanceOptions: TypeAlias = tuple[float, Convention, Array | None, Array | None]
+_RouterOptions: TypeAlias = tuple[_BalanceOptions, Scores, bool, float]
+
+def load_balance(
+    probs: Array, experts: Array, outputs: Sequence[Array], options: _BalanceOptions, call: Call, /
+) -> None: ...
+def load_balance_backward(
+    slope: Array, out: Array, scale: _Number, options: _BalanceOptions, call: Call, /
+) -> None: ...
+def router_loss(
+    logits: Array, outputs: Sequence[Array], options: _RouterOptions, call: Call, /
+) -> None: ...
+def router_loss_backward(
+    logits: Array,
+    kept: Sequence[Array],
+    for_loss: _Number,
+    for_gates: Array | None,
+    out: Array,
+    options: _RouterOptions,
     call: Call,
     /,
 ) -> None: ...

@@ -22,6 +22,8 @@ struct Cuda {
   Stream stream;
   int multiprocessors;
   std::size_t shared_bytes;  ///< The most that one block can ask for.
+  bool hopper;  ///< Whether to use the kernels for compute capability 9.0. HOTLOOP_GPU_PATH can say
+                ///< no.
 };
 
 /// The widest instruction set that was built and that this processor has, unless HOTLOOP_ISA names

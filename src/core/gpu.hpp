@@ -6,9 +6,20 @@
 #include <optional>
 
 #include "core/backend.hpp"
+#include "hotloop/core/error.hpp"
 #include "hotloop/core/runtime.hpp"
 
 namespace hotloop::gpu {
+
+/// A failure that CUDA reported, with its cudaError_t.
+struct CudaError : DeviceError {
+  int status;
+
+  CudaError(const std::string& message, int status) : DeviceError(message), status(status) {}
+};
+
+/// This thread's current device, if there is any.
+std::optional<int> current_device();
 
 /// Fills in `gpus`, or `why_no_gpu`.
 void survey(Info& info);

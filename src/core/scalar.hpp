@@ -40,6 +40,7 @@ HOTLOOP_INLINE To bits_as(From from) {
   return to;
 }
 
+HOTLOOP_INLINE double widen(double value) { return value; }
 HOTLOOP_INLINE float widen(float value) { return value; }
 HOTLOOP_INLINE float widen(BFloat16 value) { return bits_as<float>(uint32_t{value.bits} << 16); }
 
@@ -50,13 +51,64 @@ HOTLOOP_INLINE Bits round_to_bfloat16(Bits bits) {
   return (bits & 0x7FFFFFFFU) > 0x7F800000U ? (bits >> 16) | 0x40U : rounded;
 }
 
+/// The float that a float16 in the low half stands for. Scalars or vectors.
+template <class Floats, class Bits>
+HOTLOOP_INLINE Floats float16_value(Bits bits) {
+  const Bits size = (bits & 0x7FFFU) << 13;
+  // A subnormal is 2^-14 less than the number with its mantissa and the lowest normal exponent.
+  const Bits small = bits_as<Bits>(bits_as<Floats>(size + 0x38800000U) - 0x1p-14F);
+  const Bits normal = size >= 0x0F800000U ? size | 0x70000000U : size + 0x38000000U;
+  return bits_as<Floats>((size < 0x00800000U ? small : normal) | (bits & 0x8000U) << 16);
+}
+
+/// The float16 nearest to a float, ties to even, in the low half. Scalars or vectors.
+template <class Bits, class Floats>
+HOTLOOP_INLINE Bits round_to_float16(Floats value) {
+  const auto bits = bits_as<Bits>(value);
+  const Bits size = bits & 0x7FFFFFFFU;
+  // Beside 0.5, a float's last place is a subnormal float16's, so the addition does the rounding.
+  const Bits small = bits_as<Bits>(bits_as<Floats>(size) + 0.5F) - 0x3F000000U;
+  const Bits normal =
+      lesser((size - 0x38000000U + 0xFFFU + ((size >> 13) & 1U)) >> 13, Bits{} + 0x7C00U);
+  const Bits finite = size < 0x38800000U ? small : normal;
+  return (size > 0x7F800000U ? Bits{} + 0x7E00U : finite) | (bits >> 16 & 0x8000U);
+}
+
+HOTLOOP_INLINE float widen(Float16 value) {
+#ifdef __CUDA_ARCH__
+  float result = 0;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+#else
+  return float16_value<float>(uint32_t{value.bits});
+#endif
+}
+
 template <class T>
-HOTLOOP_INLINE T narrow(float value) {
+HOTLOOP_INLINE T narrow(decltype(widen(T{})) value) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     return {static_cast<std::uint16_t>(round_to_bfloat16(bits_as<uint32_t>(value)))};
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return {static_cast<std::uint16_t>(round_to_float16<uint32_t>(value))};
   } else {
     return value;
   }
+}
+
+/// An integer that orders values, with NaN above all, and equal ones by the lower index. Never 0.
+template <class Real>
+HOTLOOP_INLINE auto ranking(Real value, uint32_t index) {
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  using Wide = std::conditional_t<sizeof(Real) == 4, uint64_t, __uint128_t>;
+  constexpr Bits sign = Bits{1} << (8 * sizeof(Bits) - 1);
+  const auto bits = bits_as<Bits>(value + 0);  // Makes -0 into 0.
+  const Bits order = !(value <= infinity<Real>) ? ~Bits{} : bits >= sign ? ~bits : bits | sign;
+  return Wide{order} << 32 | ~index;
+}
+
+template <class Wide>
+HOTLOOP_INLINE uint32_t index_of(Wide ranking) {
+  return ~static_cast<uint32_t>(ranking);
 }
 
 /// Calls `body(T{})` for the listed type that `dtype` names. The front has checked that one does.

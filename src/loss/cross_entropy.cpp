@@ -5,42 +5,178 @@
 namespace hotloop::loss {
 namespace {
 
-CrossEntropy check(Call& call, const View& logits, const View& targets, const MutableView& loss,
-                   const MutableView& out, const CrossEntropyOptions& options) {
-  call.reads("logits", logits)
-      .dtype({DType::float32, DType::bfloat16})
-      .rank(1, max_rank, "[..., classes]")
+using Task = CrossEntropy::Task;
+
+// In Task's order.
+constexpr FaultSite sites[] = {{"loss.cross_entropy", "targets", "classes"},
+                               {"loss.cross_entropy_with_grad", "targets", "classes"},
+                               {"loss.token_stats", "targets", "classes"},
+                               {"loss.log_softmax_nll", "targets", "classes"},
+                               {"loss.nll_backward", "targets", "classes"},
+                               {"loss.mean_divisor", "targets", "classes"}};
+
+const FaultSite* site_of(Task task) { return &sites[static_cast<int>(task)]; }
+Call call_for(Task task) { return Call(site_of(task)->operation); }
+Dims leading(const View& logits) { return logits.shape.first(logits.rank() - 1); }
+const char* input_name(Task task) { return task == Task::nll_backward ? "log_probs" : "logits"; }
+
+void check_logits(Call& call, const char* name, const View& logits) {
+  check_logit_type(call, name, logits);
+  call.reads(name, logits).rank(1, max_rank, "[..., classes]").contiguous_rows();
+}
+
+CrossEntropy check_rows(Call& call, Task task, const View& logits, const View& targets) {
+  check_logits(call, input_name(task), logits);
+  call.reads("targets", targets).dtype({DType::int32, DType::int64}).shape(leading(logits));
+  return {task,         site_of(task),  Indices(targets), logits.shape.back(),
+          logits.dtype, rows_of(logits)};
+}
+
+Sink check_reals(Call& call, const char* name, const MutableView& array, DType dtype,
+                 const Dims& shape) {
+  call.writes(name, array).dtype({real_of(dtype)}).shape(shape);
+  return elements_of(array);
+}
+
+void check_out(Call& call, CrossEntropy& job, const char* name, const MutableView& out,
+               const View& logits) {
+  call.writes(name, out, input_name(job.task))
+      .dtype({logits.dtype})
+      .shape(logits.shape)
       .contiguous_rows();
-  const Dims rows = logits.shape.first(logits.rank() - 1);
-  call.reads("targets", targets).dtype({DType::int32, DType::int64}).shape(rows);
-  call.writes("loss", loss)
-      .dtype({DType::float32})
-      .shape(options.reduction == Reduction::none ? rows : Dims{});
-  call.writes("out", out, "logits").dtype({logits.dtype}).shape(logits.shape).contiguous_rows();
-  return {.logits = rows_of(logits),
-          .targets = Indices(targets),
-          .loss = elements_of(loss),
-          .gradient = rows_of(out),
-          .dtype = logits.dtype,
-          .classes = logits.shape.back(),
-          .in_place = out.data == logits.data,
-          .options = options};
+  job.out = rows_of(out);
+  job.in_place = out.data == logits.data;
+}
+
+void check_counting(Call& call, CrossEntropy& job, const CrossEntropyOptions& options) {
+  job.ignores = true;
+  job.ignore_index = options.ignore_index;
+  if (!options.weight) return;
+  call.reads("weight", *options.weight)
+      .dtype({real_of(job.dtype)})
+      .shape({job.classes})
+      .contiguous_rows();
+  job.weights = options.weight->data;
+}
+
+CrossEntropy check(Call& call, Task task, const View& logits, const View& targets,
+                   const MutableView& loss, const CrossEntropyOptions& options) {
+  CrossEntropy job = check_rows(call, task, logits, targets);
+  check_counting(call, job, options);
+  if (options.token_weight) {
+    call.reads("token_weight", *options.token_weight)
+        .dtype({real_of(job.dtype)})
+        .shape(targets.shape);
+    job.token_weights = elements_of(*options.token_weight);
+  }
+  job.reduction = options.reduction;
+  job.smoothing = options.label_smoothing;
+  job.softcap = options.softcap.value_or(0);
+  job.z_loss = options.z_loss;
+  if (!(job.smoothing >= 0 && job.smoothing <= 1))
+    call.fail("label_smoothing must be from 0 to 1, got ", job.smoothing);
+  if (options.softcap && !(job.softcap >= 1e-30 && job.softcap <= 1e30))
+    call.fail("softcap must be from 1e-30 to 1e30, got ", job.softcap);
+  if (!is_finite(job.z_loss)) call.fail("z_loss must be finite, got ", job.z_loss);
+  if (options.denominator) {
+    if (job.reduction != Reduction::mean) call.fail("denominator needs the reduction 'mean'");
+    job.has_denominator = true;
+    job.denominator = check_number(call, "denominator", *options.denominator);
+  }
+  if (task == Task::gradient) {
+    job.scale = check_number(call, "scale", options.scale);
+    job.written_for_unit_scale = options.written_for_unit_scale;
+  }
+  job.loss = check_reals(call, "loss", loss, job.dtype,
+                         job.reduction == Reduction::none ? targets.shape : Dims{});
+  return job;
 }
 
 }  // namespace
 
+void cross_entropy(const View& logits, const View& targets, const MutableView& loss,
+                   const CrossEntropyOptions& options, const Context& context) {
+  Call call = call_for(Task::loss);
+  call.run(context, check(call, Task::loss, logits, targets, loss, options));
+}
+
 void cross_entropy_with_grad(const View& logits, const View& targets, const MutableView& loss,
                              const MutableView& out, const CrossEntropyOptions& options,
                              const Context& context) {
-  Call call(cross_entropy_site.operation);
-  call.run(context, check(call, logits, targets, loss, out, options));
+  Call call = call_for(Task::gradient);
+  CrossEntropy job = check(call, Task::gradient, logits, targets, loss, options);
+  check_out(call, job, "out", out, logits);
+  if (job.in_place && job.written_for_unit_scale)
+    call.fail("out cannot hold both the logits and a gradient that is already written");
+  call.run(context, job);
 }
 
-std::size_t cross_entropy_with_grad_workspace(const View& logits, const View& targets,
-                                              const MutableView& loss, const MutableView& out,
-                                              const CrossEntropyOptions& options) {
-  Call call(cross_entropy_site.operation);
-  return call.workspace_bytes(check(call, logits, targets, loss, out, options));
+void mean_divisor(const View& targets, int64_t classes, const MutableView& out,
+                  const CrossEntropyOptions& options, const Context& context) {
+  Call call = call_for(Task::divisor);
+  call.reads("targets", targets).dtype({DType::int32, DType::int64});
+  if (classes < 0) call.fail("classes must be 0 or more, got ", classes);
+  const bool wide =
+      options.weight && options.weight->dtype == DType::float64 && !targets.device.is_cuda();
+  CrossEntropy job{Task::divisor, site_of(Task::divisor), Indices(targets), classes,
+                   wide ? DType::float64 : DType::float32};
+  check_counting(call, job, options);
+  job.loss = check_reals(call, "out", out, DType::float64, {});
+  call.run(context, job);
+}
+
+void token_stats(const View& logits, const View& targets, const TokenStats& stats,
+                 int64_t ignore_index, const Context& context) {
+  Call call = call_for(Task::stats);
+  CrossEntropy job = check_rows(call, Task::stats, logits, targets);
+  if (job.classes > int64_t{1} << 32) call.fail("there may be 2^32 classes, got ", job.classes);
+  check_counting(call, job, {.ignore_index = ignore_index});
+  job.loss = check_reals(call, "log_prob", stats.log_prob, job.dtype, targets.shape);
+  job.logsumexp = check_reals(call, "logsumexp", stats.logsumexp, job.dtype, targets.shape);
+  job.entropy = check_reals(call, "entropy", stats.entropy, job.dtype, targets.shape);
+  call.writes("argmax", stats.argmax).dtype({DType::int64}).shape(targets.shape);
+  job.argmax = elements_of(stats.argmax);
+  call.run(context, job);
+}
+
+CrossEntropy check_log_softmax_nll(Call& call, const View& logits, const View& targets,
+                                   const MutableView& loss, const MutableView& log_probs) {
+  CrossEntropy job = check_rows(call, Task::log_softmax, logits, targets);
+  job.reduction = Reduction::mean;
+  job.has_denominator = true;
+  job.denominator = {static_cast<double>(job.rows())};
+  job.loss = check_reals(call, "loss", loss, job.dtype, {});
+  check_out(call, job, "log_probs", log_probs, logits);
+  return job;
+}
+
+void log_softmax_nll(const View& logits, const View& targets, const MutableView& loss,
+                     const MutableView& log_probs, const Context& context) {
+  Call call = call_for(Task::log_softmax);
+  call.run(context, check_log_softmax_nll(call, logits, targets, loss, log_probs));
+}
+
+CrossEntropy check_nll_backward(Call& call, const View& log_probs, const View& targets,
+                                const MutableView& out, const Number& scale) {
+  CrossEntropy job = check_rows(call, Task::nll_backward, log_probs, targets);
+  job.scale = check_number(call, "scale", scale);
+  check_out(call, job, "out", out, log_probs);
+  return job;
+}
+
+void nll_backward(const View& log_probs, const View& targets, const MutableView& out,
+                  const Number& scale, const Context& context) {
+  Call call = call_for(Task::nll_backward);
+  call.run(context, check_nll_backward(call, log_probs, targets, out, scale));
+}
+
+std::size_t cross_entropy_workspace(const View& logits) {
+  Call call("loss.cross_entropy_workspace");
+  check_logits(call, "logits", logits);
+  const View targets(static_cast<const int32_t*>(nullptr), leading(logits));
+  CrossEntropy job{Task::gradient, nullptr, Indices(targets), logits.shape.back(), logits.dtype};
+  job.reduction = Reduction::mean;
+  return call.workspace_bytes(job);
 }
 
 }  // namespace hotloop::loss

@@ -1,4 +1,5 @@
-// Cross entropy, as its back ends see it, and the formulas that they share.
+// Everything that takes a softmax of rows of logits, as one job, and the formulas that its back
+// ends share. A row is first summed, and then written.
 #pragma once
 
 #include <cmath>
@@ -6,46 +7,93 @@
 #include "core/arena.hpp"
 #include "core/backend.hpp"
 #include "core/fault.hpp"
-#include "core/strided.hpp"
-#include "hotloop/loss.hpp"
+#include "loss/operands.hpp"
 
 namespace hotloop::loss {
 
-inline constexpr FaultSite cross_entropy_site{"loss.cross_entropy_with_grad", "targets", "classes"};
+/// What a call needs to know of all its rows before it starts on one.
+struct Totals {
+  double targets;  ///< The counted targets' class weights.
+  double classes;  ///< All the class weights.
+};
 
 struct CrossEntropy {
-  Source logits;
+  enum class Task : std::uint8_t { loss, gradient, stats, log_softmax, nll_backward, divisor };
+
+  Task task;
+  const FaultSite* site;  ///< Null if a bad target is only to give NaN.
   Indices targets;
-  Sink loss;
-  Sink gradient;
-  DType dtype;
   int64_t classes;
-  bool in_place;
-  CrossEntropyOptions options;
+  DType dtype = {};
+  Source logits = {};
+  Sink loss = {};  ///< With Task::stats, the log-probabilities.
+  Sink out = {};
+  bool in_place = false;
+  Sink logsumexp = {};
+  Sink entropy = {};
+  Sink argmax = {};
+
+  Reduction reduction = Reduction::none;
+  bool ignores = false;
+  int64_t ignore_index = 0;
+  double smoothing = 0;
+  double softcap = 0;  ///< 0 for none.
+  double z_loss = 0;
+  const void* weights = nullptr;
+  Source token_weights = {};
+  bool has_denominator = false;
+  Operand denominator = {};
+  Operand scale = {1};
+  bool written_for_unit_scale = false;
+  bool loss_from_output = false;  ///< The mean is taken from `out`, so as to need no workspace.
 
   HOTLOOP_INLINE int64_t rows() const { return targets.count; }
-  HOTLOOP_INLINE bool is_ignored(int64_t target) const { return target == options.ignore_index; }
+  HOTLOOP_INLINE bool sums() const { return task != Task::nll_backward; }
+  HOTLOOP_INLINE bool writes() const { return task != Task::loss && task != Task::stats; }
+  HOTLOOP_INLINE bool is_done() const { return written_for_unit_scale && scale.get() == 1; }
+
+  /// Whether each logit needs more than an exponential.
+  HOTLOOP_INLINE bool is_general() const {
+    return smoothing != 0 || softcap != 0 || task == Task::log_softmax;
+  }
+
+  HOTLOOP_INLINE bool is_ignored(int64_t target) const { return ignores && target == ignore_index; }
   HOTLOOP_INLINE bool is_bad(int64_t target) const {
     return !is_ignored(target) && (target < 0 || target >= classes);
   }
 
-  /// What each row's loss is multiplied by, when `counted` rows are not ignored.
-  HOTLOOP_INLINE double weight(int64_t counted) const {
-    return options.reduction == Reduction::mean && counted > 0 ? 1 / static_cast<double>(counted)
-                                                               : 1;
+  template <class Real>
+  HOTLOOP_INLINE Real weight(int64_t column) const {
+    return weights != nullptr ? static_cast<const Real*>(weights)[column] : 1;
   }
 
-  HOTLOOP_INLINE float gradient_scale(int64_t counted) const {
-    return static_cast<float>(options.scale * weight(counted));
+  /// A row's part of Totals::targets.
+  template <class Real>
+  HOTLOOP_INLINE Real share(int64_t target) const {
+    return is_ignored(target) ? 0 : is_bad(target) ? 1 : weight<Real>(target);
   }
 
-  /// Room for the rows' losses, unless they go straight to the output.
-  HOTLOOP_INLINE float* take_row_losses(Arena& arena) const {
-    return arena.take<float>(options.reduction == Reduction::none ? 0 : rows());
+  HOTLOOP_INLINE bool needs_totals() const {
+    return (reduction == Reduction::mean && !has_denominator) ||
+           (smoothing != 0 && weights != nullptr);
   }
 
-  HOTLOOP_INLINE float& row_loss(float* row_losses, int64_t row) const {
-    return options.reduction == Reduction::none ? *loss.at<float>(row) : row_losses[row];
+  /// What the sum of the rows' losses is multiplied by.
+  HOTLOOP_INLINE double reducer(const Totals& totals) const {
+    if (reduction != Reduction::mean) return 1;
+    const double divisor = has_denominator ? denominator.get() : totals.targets;
+    return divisor == 0 ? 0 : 1 / divisor;
+  }
+
+  /// How many rows' losses need room, since they do not go straight to the output.
+  HOTLOOP_INLINE int64_t kept_losses() const {
+    return reduction == Reduction::none || loss_from_output ? 0 : rows();
+  }
+
+  template <class Real>
+  HOTLOOP_INLINE void set_loss(Real* kept, int64_t row, Real value) const {
+    if (task == Task::nll_backward || loss_from_output) return;
+    (reduction == Reduction::none ? *loss.at<Real>(row) : kept[row]) = value;
   }
 };
 
@@ -53,20 +101,101 @@ template <Isa isa>
 void run(Cpu<isa> cpu, const CrossEntropy& job, Arena& arena);
 void run(const Cuda& gpu, const CrossEntropy& job, Arena& arena);
 
+/// The checked jobs of the two calls that have C forms.
+CrossEntropy check_log_softmax_nll(Call& call, const View& logits, const View& targets,
+                                   const MutableView& loss, const MutableView& log_probs);
+CrossEntropy check_nll_backward(Call& call, const View& log_probs, const View& targets,
+                                const MutableView& out, const Number& scale);
+
 /// A row's softmax is exp(z - max) / sum.
-struct Softmax {
-  /// Starts at the lowest finite float, not at -inf, so that a masked class gives exp(-inf) = 0
+template <class Real>
+struct Sums {
+  /// Starts at the lowest finite number, not at -inf, so that a masked class gives exp(-inf) = 0
   /// even before any other class has been seen.
-  float max = -largest<float>;
-  float sum = 0;
+  Real max = -largest<Real>;
+  Real sum = 0;
+  /// For smoothing, sum(w (z[target] - z)). For the entropy, sum(exp(z - max) (max - z)). Both are
+  /// sums of differences, which an offset common to the row cannot swamp.
+  Real spread = 0;
+};
 
-  /// The difference comes first: at logits of 1e4, max + log(sum) would round the logarithm away.
-  HOTLOOP_INLINE float loss(float target_logit) const { return (max - target_logit) + logf(sum); }
+/// The soft cap, for scalars or vectors. Infinities and NaN pass through.
+template <class Value, class Real, class Tanh>
+HOTLOOP_INLINE Value capped(Value z, Real cap, Tanh tanh) {
+  return zero_if_finite(z) == 0 ? cap * tanh(z * (1 / cap)) : z;
+}
 
-  /// The one-hot is subtracted before any rounding to the logits' type.
-  HOTLOOP_INLINE float target_gradient(float target_logit, float scale) const {
-    return scale * (expf(target_logit - max) / sum - 1);
+/// Its derivative, from its result.
+template <class Value, class Real>
+HOTLOOP_INLINE Value cap_slope(Value result, Real cap) {
+  const Value ratio = result * (1 / cap);
+  return result == -infinity<Real> ? Value{} : (1 - ratio) * (1 + ratio);
+}
+
+/// A term of the smoothing's spread. A class with no weight may be masked.
+template <class Value>
+HOTLOOP_INLINE Value weighted(Value weight, Value difference) {
+  return weight == 0 ? Value{} : weight * difference;
+}
+
+/// A counted row, once it has been summed. Before the cap's slope, its gradient is
+/// factor exp(z - max) - even w - hot onehot.
+template <class Real>
+struct Row {
+  Real loss = 0;
+  Real max = 0;
+  Real log_sum = 0;
+  Real factor;
+  Real even = 0;
+  Real hot;
+
+  /// For nll_backward, whose input is a softmax already.
+  HOTLOOP_INLINE explicit Row(const CrossEntropy& job)
+      : factor(static_cast<Real>(job.scale.get())), hot(factor) {}
+
+  HOTLOOP_INLINE Row(const CrossEntropy& job, const Totals& totals, int64_t row, int64_t target,
+                     Real target_logit, const Sums<Real>& sums)
+      : max(sums.max), log_sum(std::log(sums.sum)) {
+    // The difference comes first: at logits of 1e4, max + log(sum) would round the logarithm away.
+    const Real surprise = (max - target_logit) + log_sum;
+    Real mass = hot = static_cast<Real>(1 - job.smoothing) * job.weight<Real>(target);
+    loss = hot * surprise;
+    if (job.smoothing != 0) {
+      even = static_cast<Real>(job.smoothing) / static_cast<Real>(job.classes);
+      const auto all = static_cast<Real>(job.weights != nullptr ? totals.classes : job.classes);
+      if (surprise < infinity<Real>) loss += even * (sums.spread + all * surprise);
+      mass += even * all;
+    }
+    if (job.z_loss != 0) {
+      const Real pull = static_cast<Real>(job.z_loss) * (max + log_sum);
+      loss += pull * (max + log_sum);
+      mass += 2 * pull;
+    }
+    const Real token = job.token_weights.data != nullptr ? *job.token_weights.at<Real>(row) : 1;
+    const Real scale = token * static_cast<Real>(job.scale.get() * job.reducer(totals));
+    loss *= token;
+    factor = scale * mass / sums.sum;
+    even *= scale;
+    hot *= scale;
+  }
+
+  /// The target's entry, from its capped logit. The one-hot comes off before any rounding.
+  HOTLOOP_INLINE Real target_gradient(const CrossEntropy& job, int64_t target, Real logit) const {
+    const Real value = factor * std::exp(logit - max) - hot - even * job.weight<Real>(target);
+    return job.softcap != 0 ? value * cap_slope(logit, static_cast<Real>(job.softcap)) : value;
   }
 };
+
+/// Writes a row's TokenStats. A bad target's are all NaN, or 0.
+template <class Real>
+HOTLOOP_INLINE void set_stats(const CrossEntropy& job, int64_t row, int64_t target,
+                              Real target_logit, const Sums<Real>& sums, int64_t argmax) {
+  const bool bad = job.is_bad(target);
+  const Real log_sum = bad || sums.sum == 0 ? not_a_number<Real> : std::log(sums.sum);
+  *job.loss.at<Real>(row) = job.is_ignored(target) ? 0 : (target_logit - sums.max) - log_sum;
+  *job.logsumexp.at<Real>(row) = sums.max + log_sum;
+  *job.entropy.at<Real>(row) = log_sum + sums.spread / sums.sum;
+  *job.argmax.at<int64_t>(row) = bad ? 0 : argmax;
+}
 
 }  // namespace hotloop::loss

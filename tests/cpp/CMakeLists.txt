@@ -6,7 +6,7 @@ endif()
 
 add_executable(hotloop_tests
   harness/allocations.cpp harness/promises.cpp harness/trial.cpp
-  main.cpp core_test.cpp harness_test.cpp rows_test.cpp loss_test.cpp sparse_test.cpp
+  main.cpp core_test.cpp harness_test.cpp rows_test.cpp loss_test.cpp loss_router_test.cpp sparse_test.cpp
   sparse_options_test.cpp sparse_program_test.cpp
   lbfgs_history_test.cpp lbfgs_minimize_test.cpp lbfgs_solver_test.cpp lbfgs_functor_test.cu
   lbfgs_shifted_test.cpp match_test.cpp)
@@ -32,8 +32,19 @@ foreach(isa IN LISTS HOTLOOP_ISAS)
     COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
             "-DOBJECTS=$<TARGET_OBJECTS:hotloop_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/symbols.cmake)
 endforeach()
-add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*/cuda)
-set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)
+add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*.*/cuda)
+add_test(NAME gpu_portable COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda)
+set_tests_properties(gpu_portable PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=portable)
+
+enable_language(C)
+add_executable(hotloop_c_test loss_c_test.c)
+target_link_libraries(hotloop_c_test PRIVATE hotloop)
+if(HOTLOOP_CUDA_VERSION)
+  target_compile_definitions(hotloop_c_test PRIVATE WITH_CUDA)
+  target_link_libraries(hotloop_c_test PRIVATE CUDA::cudart_static)
+endif()
+add_test(NAME c_entry_points COMMAND hotloop_c_test)
+set_tests_properties(gpu gpu_portable c_entry_points PROPERTIES SKIP_RETURN_CODE 77)
 
 add_test(NAME installed_package
   COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples

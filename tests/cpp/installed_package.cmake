@@ -10,3 +10,4 @@ run(${CMAKE_COMMAND} -S ${EXAMPLES} -B ${scratch}/build -DCMAKE_PREFIX_PATH=${sc
 run(${CMAKE_COMMAND} --build ${scratch}/build)
 run(${scratch}/build/batched_solve)
 run(${scratch}/build/fit_curves)
+run(${scratch}/build/train_step)

@@ -23,10 +23,11 @@ Scenario training(const Array& logits, const Array& targets, const Options& opti
     const MutableView value =
         trial.output(DType::float32, options.reduction == Reduction::none ? targets.shape : Dims{},
                      Strides::any);
-    trial.run(loss::cross_entropy_with_grad_workspace(in, classes, value, out, options),
-              [&](const Context& context) {
-                loss::cross_entropy_with_grad(in, classes, value, out, options, context);
-              });
+    View like = in;  // A mistaken device is for the call to refuse.
+    like.device = trial.device();
+    trial.run(loss::cross_entropy_workspace(like), [&](const Context& context) {
+      loss::cross_entropy_with_grad(in, classes, value, out, options, context);
+    });
   };
 }
 
@@ -44,7 +45,7 @@ struct Reference {
     double counted = 0;
     for (int64_t row = 0; row < targets.size(); ++row) counted += counts(row) ? 1 : 0;
     const double divisor = options.reduction == Reduction::mean ? std::max(counted, 1.0) : 1;
-    row_scale = options.scale / divisor;
+    row_scale = options.scale.value / divisor;
 
     double total = 0;
     for (int64_t row = 0; row < targets.size(); ++row) {
@@ -68,7 +69,8 @@ void expect_right(Device device, const Array& logits, const Array& targets,
                   const Options& options = {}) {
   SCOPED_TRACE(text(logits.dtype, logits.shape));
   const Reference reference(logits, targets, options);
-  const double rounding = logits.dtype == DType::bfloat16 ? 0x1p-8 : 0x1p-24;
+  const bool half = logits.dtype == DType::float16;
+  const double rounding = logits.dtype == DType::bfloat16 ? 0x1p-8 : half ? 0x1p-11 : 0x1p-24;
   for (const bool in_place : {false, true}) {
     hold_to_promises(device, training(logits, targets, options, in_place), [&](const Outputs& out) {
       for (int64_t i = 0; i < out[1].size(); ++i) {
@@ -79,7 +81,9 @@ void expect_right(Device device, const Array& logits, const Array& targets,
         const double expected = reference.gradient[i];
         const double floor =
             (expected * reference.row_scale < 0 ? 1e-6 : 1e-36) * std::abs(reference.row_scale);
-        ASSERT_NEAR(out[0][i], expected, (rounding + 1e-5) * std::abs(expected) + floor) << i;
+        ASSERT_NEAR(out[0][i], expected,
+                    (rounding + 1e-5) * std::abs(expected) + floor + (half ? 0x1p-25 : 0))
+            << i;
       }
     });
   }
@@ -98,12 +102,27 @@ TEST_P(CrossEntropy, MatchesAWorkedExample) {
 }
 
 TEST_P(CrossEntropy, IsRightAtEveryWidth) {
-  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+  for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
     for (const int64_t classes : {1, 3, 17, 1000, 2049, 50257}) {
+      if (dtype == DType::float16 && classes != 17 && classes != 50257) continue;
       const int64_t rows = classes < 5000 ? 37 : 3;
       expect_right(device(), normal(dtype, {rows, classes}, 1, 3),
                    integers(DType::int32, {rows}, 2, 0, classes));
     }
+  }
+}
+
+// Clusters of four and of eight, with an ignored row; and a row that none can hold.
+TEST_P(CrossEntropy, IsRightOnLongRows) {
+  for (const int64_t classes : {128'256, 262'144, 1'000'003}) {
+    const Array logits = normal(DType::bfloat16, {3, classes}, 1, 3);
+    const Array targets = targets_of({classes - 1, -100, classes / 3});
+    const Reference reference(logits, targets, {});
+    const Outputs out =
+        run_once({device(), 0xFF, Placement::awkward}, training(logits, targets, {}, true));
+    EXPECT_NEAR(out[1][0], reference.losses[0], 2e-6 * reference.losses[0]);
+    for (int64_t i = 0, size = logits.size(); i < size; ++i)
+      ASSERT_NEAR(out[0][i], reference.gradient[i], 0.004 * std::abs(reference.gradient[i])) << i;
   }
 }
 
@@ -171,10 +190,121 @@ TEST_P(CrossEntropy, GivesNaNToASpoiltRowAlone) {
   }
 }
 
+// The values are held to PyTorch by the Python tests; this is one case worked out by hand.
+TEST_P(CrossEntropy, KeepsThePromisesWithEveryOption) {
+  for (const int64_t classes : {4, 40'000}) {
+    const Scenario scenario = [&](Trial& trial) {
+      const View logits =
+          trial.input(generate(DType::float32, {3, classes}, [](int64_t) { return 3; }));
+      const View targets = trial.input(targets_of({1, -100, 2}), Strides::any);
+      const Options options{
+          .label_smoothing = 0.25,
+          .weight = trial.input(generate(DType::float32, {classes}, [](int64_t) { return 2; })),
+          .softcap = 2,
+          .z_loss = 0.5,
+          .token_weight = trial.input(Array({3}, std::vector<float>{1, 9, 3}), Strides::any),
+          .denominator = trial.input(Array({}, std::vector<int64_t>{8})),
+          .scale = trial.input(Array({}, std::vector<float>{16}))};
+      const MutableView out = trial.output(DType::float32, {3, classes});
+      const MutableView value = trial.output(DType::float32, {});
+      trial.run(loss::cross_entropy_workspace(logits), [&](const Context& context) {
+        loss::cross_entropy_with_grad(logits, targets, value, out, options, context);
+      });
+    };
+    hold_to_promises(device(), scenario, [&](const Outputs& out) {
+      const double count = static_cast<double>(classes), squashed = std::tanh(1.5);
+      const double size = 2 * squashed + std::log(count);
+      EXPECT_NEAR(out[1][0], (2 * std::log(count) + size * size / 2) / 2, 1e-4);
+      const double other = 2 * (1 - squashed * squashed) * (1.5 + size) / count;
+      EXPECT_NEAR(out[0][0], other, 1e-5 * other);
+      EXPECT_NEAR(out[0][1], other - 3 * (1 - squashed * squashed), 1e-5);
+    });
+  }
+}
+
+TEST_P(CrossEntropy, DescribesEachToken) {
+  for (const int64_t classes : {5, 3001}) {
+    Array logits = normal(DType::bfloat16, {4, classes}, 1, 3);
+    for (const int64_t row : {0, 1, 2}) logits.set(row * classes + 1, masked);
+    logits.set(classes + 2, 20);
+    logits.set(2 * classes - 1, 20);
+    logits.set(3 * classes + 3, not_a_number<double>);
+    const Scenario scenario = [&](Trial& trial) {
+      const View in = trial.input(logits);
+      const View targets = trial.input(targets_of({0, 3, -100, 0}), Strides::any);
+      const auto each = [&](DType dtype) { return trial.output(dtype, {4}, Strides::any); };
+      const loss::TokenStats stats{each(DType::float32), each(DType::float32), each(DType::float32),
+                                   each(DType::int64)};
+      trial.run(loss::cross_entropy_workspace(in), [&](const Context& context) {
+        loss::token_stats(in, targets, stats, -100, context);
+      });
+    };
+    hold_to_promises(device(), scenario, [&](const Outputs& out) {
+      for (const int64_t row : {0, 1, 2}) {
+        const auto z = [&](int64_t i) { return logits[row * classes + i]; };
+        double sum = 0;
+        double mean = 0;
+        int64_t best = 0;
+        for (int64_t i = 0; i < classes; ++i) {
+          sum += std::exp(z(i));
+          mean += i == 1 ? 0 : z(i) * std::exp(z(i));
+          best = z(i) > z(best) ? i : best;
+        }
+        EXPECT_NEAR(out[0][row], row == 2 ? 0 : z(3 * row) - std::log(sum), 1e-5);
+        EXPECT_NEAR(out[1][row], std::log(sum), 1e-5);
+        EXPECT_NEAR(out[2][row], std::log(sum) - mean / sum, 1e-5);
+        EXPECT_EQ(out[3][row], best);
+      }
+      EXPECT_TRUE(std::isnan(out[0][3]) && std::isnan(out[1][3]) && std::isnan(out[2][3]));
+      EXPECT_EQ(out[3][3], 3);
+    });
+  }
+}
+
+TEST_P(CrossEntropy, SplitsIntoLogSoftmaxAndItsBackward) {
+  for (const int64_t classes : {7, 20'001}) {
+    const Array logits = normal(DType::float32, {3, classes}, 1, 3);
+    const Array targets = targets_of({0, 6, 3});
+    const Reference reference(logits, targets, {.scale = 6});
+    const Scenario scenario = [&](Trial& trial) {
+      const View in = trial.input(logits);
+      const View at = trial.input(targets, Strides::any);
+      const MutableView value = trial.output(DType::float32, {});
+      const MutableView log_probs = trial.output(DType::float32, logits.shape);
+      const MutableView gradient = trial.output(DType::float32, logits.shape);
+      trial.run(loss::cross_entropy_workspace(in), [&](const Context& context) {
+        loss::log_softmax_nll(in, at, value, log_probs, context);
+        loss::nll_backward(log_probs, at, gradient, 2, context);
+      });
+    };
+    hold_to_promises(device(), scenario, [&](const Outputs& out) {
+      EXPECT_NEAR(out[0][0], reference.losses[0], 1e-5);
+      EXPECT_NEAR(out[1][1], std::log(reference.gradient[1] / 2), 1e-5);
+      for (int64_t i = 0; i < 3 * classes; ++i)
+        ASSERT_NEAR(out[2][i], reference.gradient[i], 1e-5 * std::abs(reference.gradient[i]));
+    });
+  }
+}
+
+TEST(Float16, EveryValueSurvivesAndTiesGoToEven) {
+  for (uint32_t bits = 0; bits < 0x7C00; ++bits) {
+    const auto exact = [](uint32_t b) {
+      return std::ldexp((b & 1023) + (b >> 10 != 0 ? 1024 : 0), greater<int>(b >> 10, 1) - 25);
+    };
+    const auto rounded = [](double value) {
+      return narrow<Float16>(static_cast<float>(value)).bits;
+    };
+    ASSERT_EQ(widen(Float16{static_cast<std::uint16_t>(bits | 0x8000)}), -exact(bits));
+    ASSERT_EQ(rounded(exact(bits)), bits);
+    ASSERT_EQ(rounded((exact(bits) + exact(bits + 1)) / 2), bits + bits % 2);
+  }
+  EXPECT_EQ(widen(narrow<Float16>(-1e30F)), masked);
+  EXPECT_TRUE(std::isnan(widen(narrow<Float16>(not_a_number<float>))));
+}
+
 TEST_P(CrossEntropy, RefusesBadArguments) {
   const Array logits = normal(DType::float32, {3, 9}, 1);
-  hold_to_refusals(device(), "loss.cross_entropy_with_grad",
-                   training(logits, targets_of({0, 1, 2})));
+  hold_to_refusals(device(), "loss.cross_entropy", training(logits, targets_of({0, 1, 2})));
 }
 
 TEST_P(CrossEntropy, ReportsATargetOutOfRange) {

@@ -14,7 +14,7 @@ constexpr int skipped = 77;
 std::string obstacle() {
   try {
     const hotloop::Info info = hotloop::info();
-    return GTEST_FLAG_GET(filter) == "*/cuda" ? info.why_no_gpu : "";
+    return GTEST_FLAG_GET(filter).ends_with(".*/cuda") ? info.why_no_gpu : "";
   } catch (const hotloop::ValueError& lacks_instruction_set) {
     return lacks_instruction_set.what();
   }

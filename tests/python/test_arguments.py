@@ -99,6 +99,30 @@ MISTAKES = [
     ),
     (lambda t: plan().solve([[1.0]], [[1.0]], active=[1]), TypeError, "active must be bool"),
     (lambda t: plan().factor([[1.0]]).refactor([[1.0], [2.0]]), ValueError, r"shape \[1, 1\]"),
+    (lambda t: loss.cross_entropy(t[:2].astype("i4"), IDS), TypeError, "logits must be float32 or"),
+    (lambda t: loss.cross_entropy(t[:2], IDS, smoothing=0.1), TypeError, "no option 'smoothing'"),
+    (lambda t: loss.cross_entropy(t[:2], IDS, label_smoothing=2), ValueError, "from 0 to 1"),
+    (lambda t: loss.cross_entropy(t[:2], IDS, softcap=0), ValueError, "softcap must be"),
+    (
+        lambda t: loss.cross_entropy(t[:2], IDS, weight=[1, 2]),
+        ValueError,
+        r"weight must have shape \[4\]",
+    ),
+    (
+        lambda t: loss.cross_entropy(t[:2], IDS, reduction="sum", denominator=2),
+        ValueError,
+        "needs the reduction 'mean'",
+    ),
+    (
+        lambda t: loss.load_balance(t, [[0]] * 4, convention="gshard"),
+        ValueError,
+        "one of 'switch', 'megatron'",
+    ),
+    (
+        lambda t: loss.load_balance(t, [[0]] * 4, sequences=[0, 3]),
+        ValueError,
+        r"sequences\[1\] is 3",
+    ),
     (lambda t: sparse.solve(t, t), TypeError, "must be SciPy sparse"),
     (lambda t: plan().to("gpu"), ValueError, "device must be 'cpu', 'cuda' or 'cuda:N'"),
     (
@@ -146,17 +170,6 @@ NOT_SUPPORTED = [
     (lambda t: rows.gather(t, IDS, dtype=np.float16), ValueError, "only dtype=None"),
     (lambda t: rows.gather(t, IDS, dtype=np.dtype("f8")), ValueError, "only dtype=None"),
     (lambda t: rows.scatter_add(t, IDS, t[:2] + 1, ordered=False), ValueError, "only ordered=True"),
-    (lambda t: loss.cross_entropy_with_grad(t.astype("f2"), IDS), TypeError, "float32 or bfloat16"),
-    (
-        lambda t: loss.cross_entropy_with_grad(t[:2], IDS, label_smoothing=0.1),
-        TypeError,
-        "label_smoothing",
-    ),
-    (
-        lambda t: loss.cross_entropy_with_grad(t[:2], IDS, scale=np.ones(())),
-        TypeError,
-        "scale must be a number",
-    ),
     (lambda t: match.nearest(MAP, MAP, border="overlap"), ValueError, "only border='zero'"),
     (lambda t: match.nearest(MAP, MAP, step=2), ValueError, "only step=1"),
 ]

@@ -56,3 +56,32 @@ def test_the_usual_shift_by_one_token_needs_no_copy(random):
     logits, tokens = random.normal(size=(3, 5, 20)).astype("f4"), random.integers(20, size=(3, 5))
     value, _ = loss.cross_entropy_with_grad(logits[:, :-1], tokens[:, 1:])
     assert value == pytest.approx(reference(logits[:, :-1], tokens[:, 1:])[0].mean(), rel=1e-6)
+
+
+def test_the_other_calls_agree_with_it(kind, random):
+    values, classes = random.normal(size=(5, 11)).astype("f4"), random.integers(11, size=5)
+    logits, targets = kind(values), kind(classes)
+    losses, gradients = reference(values, classes)
+    mean, log_probs = loss.log_softmax_nll(logits, targets)
+    stats = loss.token_stats(logits, targets)
+    for got, wanted in (
+        (
+            loss.cross_entropy(logits, targets, token_weight=[2] * 5, denominator=kind(10)),
+            losses.mean(),
+        ),
+        (mean, losses.mean()),
+        (loss.nll_backward(log_probs, targets, kind(0.5)), gradients / 2),
+        (stats.log_prob, -losses),
+        (stats.argmax, values.argmax(1)),
+        (loss.mean_divisor(targets, 11, weight=range(11)), classes.sum()),
+        (loss.cross_entropy(logits, targets, denominator=0), 0),
+    ):
+        assert kind.owns(got)
+        np.testing.assert_allclose(to_host(got), wanted, rtol=1e-5)
+
+
+def test_load_balance(kind):
+    probs = kind([[0.5, 0.5], [0.25, 0.75], [np.nan, 0]], "f4")
+    experts = kind([[0, 0], [1, 0], [1, 1]])
+    result = loss.load_balance(probs, experts, mask=[True, True, False], alpha=2)
+    assert [to_host(each).tolist() for each in result] == [2.75, [1, 0.5], [0.375, 0.625], [2, 1]]

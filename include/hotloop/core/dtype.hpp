@@ -31,6 +31,11 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+/// Storage for one IEEE half-precision number.
+struct Float16 {
+  std::uint16_t bits;
+};
+
 /// Bytes in one element.
 int size_of(DType dtype);
 
@@ -57,6 +62,8 @@ constexpr DType dtype_of() {
                               (sizeof(T) > 4));
   } else if constexpr (std::is_same_v<Plain, BFloat16>) {
     return DType::bfloat16;
+  } else if constexpr (std::is_same_v<Plain, Float16>) {
+    return DType::float16;
   } else if constexpr (std::is_same_v<Plain, float>) {
     return DType::float32;
   } else if constexpr (std::is_same_v<Plain, double>) {

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hotloop.sparse import Plan
+from hotloop.torch._common import refuse_tangents
 
 _library = torch.library.Library("hotloop", "FRAGMENT")
 _library.define(
@@ -33,11 +34,7 @@ def sparse_solve(
         raise TypeError(
             f"torch.sparse_solve: plan must be a sparse.Plan, got {type(plan).__name__}"
         )
-    # PyTorch would drop the tangent without a word.
-    if not torch.compiler.is_compiling() and any(
-        torch.autograd.forward_ad.unpack_dual(each).tangent is not None for each in (values, rhs)
-    ):
-        raise NotImplementedError("torch.sparse_solve: forward-mode derivatives are not supported")
+    refuse_tangents("torch.sparse_solve", values, rhs)
     return torch.ops.hotloop.sparse_solve(values, rhs, plan._number, False, recover)
 
 

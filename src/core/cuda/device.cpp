@@ -1,6 +1,8 @@
 // Finding GPUs, and making one current.
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
+#include <string_view>
 
 #include "core/cuda/runtime.hpp"
 #include "core/text.hpp"
@@ -16,6 +18,7 @@ struct Limits {
   std::atomic<bool> used;
   int multiprocessors;
   int shared_bytes;
+  bool hopper;
 };
 
 Limits limits[most_devices];
@@ -54,6 +57,14 @@ std::string why_too_old(int device) {
   return text("its compute capability is ", found / 10, ".", found % 10, ", and 8.0 is needed");
 }
 
+bool wants_portable_path() {
+  const char* const asked = std::getenv("HOTLOOP_GPU_PATH");
+  const std::string_view path = asked != nullptr ? asked : "";
+  if (!path.empty() && path != "portable")
+    throw ValueError(text("HOTLOOP_GPU_PATH must be 'portable' or empty, got '", path, "'"));
+  return !path.empty();
+}
+
 void require_usable(int device) {
   std::string why;
   if (const int count = count_devices(why); count > 0) {
@@ -68,12 +79,20 @@ void require_usable(int device) {
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw DeviceError(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)));
+  throw CudaError(text("CUDA failed while ", action, ": ", cudaGetErrorString(status)), status);
 }
 
 int capability(int device) {
   return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
          attribute(cudaDevAttrComputeCapabilityMinor, device);
+}
+
+std::optional<int> current_device() {
+  std::string why;
+  if (count_devices(why) == 0) return std::nullopt;
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current device");
+  return device;
 }
 
 void survey(Info& info) {
@@ -101,11 +120,13 @@ std::vector<int> used_devices() {
 Scope::Scope(int device) : device_(device) {
   if (device < 0 || device >= most_devices || !limits[device].used) {
     require_usable(device);
-    std::call_once(limits[device].asked, [device] {
+    const bool portable = wants_portable_path();
+    std::call_once(limits[device].asked, [device, portable] {
       cudaDeviceGetAttribute(&limits[device].multiprocessors, cudaDevAttrMultiProcessorCount,
                              device);
       cudaDeviceGetAttribute(&limits[device].shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
                              device);
+      limits[device].hopper = !portable && capability(device) == 90;
       limits[device].used = true;
     });
   }
@@ -119,7 +140,8 @@ Scope::~Scope() {
 
 Cuda Scope::backend(Stream stream) const {
   const Limits& limit = limits[device_];
-  return {device_, stream, limit.multiprocessors, static_cast<std::size_t>(limit.shared_bytes)};
+  return {device_, stream, limit.multiprocessors, static_cast<std::size_t>(limit.shared_bytes),
+          limit.hopper};
 }
 
 const void* load_kernel(const void* image, const char* name) {

@@ -17,6 +17,7 @@ struct Grid {
   int threads;
   std::size_t shared_bytes = 0;
   bool together = false;  ///< The blocks wait for each other, so all must run at once.
+  int cluster = 1;  ///< Blocks to a cluster. Only for kernels built for Hopper, and not `together`.
 };
 
 /// A thread for each of `count` items.
@@ -70,11 +71,16 @@ void launch(const Cuda& gpu, void (*kernel)(Parameters...), Grid grid,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = gpu.stream;
-  cudaLaunchAttribute cooperative{};
-  cooperative.id = cudaLaunchAttributeCooperative;
-  cooperative.val.cooperative = 1;
-  config.attrs = &cooperative;
-  config.numAttrs = grid.together ? 1 : 0;
+  cudaLaunchAttribute attribute{};
+  if (grid.together) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  config.attrs = &attribute;
+  config.numAttrs = grid.together || grid.cluster > 1 ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 

@@ -64,17 +64,16 @@ __device__ inline float fast_exp(float x) {
   return result;
 }
 
-/// The greater of each half of two pairs of bfloat16. As in fmaxf, a NaN loses.
-__device__ inline uint32_t max_bfloat16(uint32_t a, uint32_t b) {
-  uint32_t pair = 0;
-  asm("max.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-
 /// Two floats rounded to nearest-even bfloat16, in memory order.
 __device__ inline uint32_t pack_bfloat16(float first, float second) {
   uint32_t pair = 0;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+__device__ inline uint32_t pack_float16(float first, float second) {
+  uint32_t pair = 0;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 

@@ -93,7 +93,8 @@ struct Block {
     if (Warp::rank() == 0) of_warp[rank() / warp_size] = value;
     __syncthreads();
     value = of_warp[0];
-    for (int warp = 1; warp < size() / warp_size; ++warp) value = combine(value, of_warp[warp]);
+#pragma unroll 4
+    for (int i = 1; i < warps(); ++i) value = combine(value, of_warp[i]);
     return value;
   }
 };

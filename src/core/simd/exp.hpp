@@ -1,4 +1,4 @@
-// The exponential, for softmax.
+// The exponential and tanh, for softmax. The float64 forms are the C library's, a lane at a time.
 #pragma once
 
 #include "core/simd/vec.hpp"
@@ -6,9 +6,9 @@
 namespace hotloop::simd {
 inline namespace HOTLOOP_ISA {
 
-/// e^x for x <= 0, with a relative error under 3e-7. Exactly 1 at 0; 0 below -87, where the result
-/// would soon be subnormal; NaN for NaN.
-HOTLOOP_INLINE Vec<float> exp_nonpositive(Vec<float> x) {
+/// e^x, with a relative error under 3e-7. Exactly 1 at 0; 0 below -87, where the result would soon
+/// be subnormal; infinite above 88; NaN for NaN.
+HOTLOOP_INLINE Vec<float> exp(Vec<float> x) {
   // x = k ln 2 + r, with k whole and |r| <= ln 2 / 2. Adding 1.5 * 2^23 rounds to a whole number
   // and leaves it in the low bits, here with the exponent's bias already added.
   constexpr float rounder = 0x1.8p23F + 127;
@@ -26,7 +26,32 @@ HOTLOOP_INLINE Vec<float> exp_nonpositive(Vec<float> x) {
   series = series * r + 0.5F;
   series = series * r + 1.0F;
   series = series * r + 1.0F;
-  return x < -87.0F ? Vec<float>{} : series * two_to_k;
+  return x < -87.0F ? Vec<float>{} : x > 88.0F ? broadcast(infinity<float>) : series * two_to_k;
+}
+
+/// With a relative error under 3e-7.
+HOTLOOP_INLINE Vec<float> tanh(Vec<float> x) {
+  // Near 0 the quotient would cancel, so the Taylor series takes over.
+  const Vec<float> square = x * x;
+  Vec<float> series = square * (-929569.0F / 638512875) + 21844.0F / 6081075;
+  series = series * square - 1382.0F / 155925;
+  series = series * square + 62.0F / 2835;
+  series = series * square - 17.0F / 315;
+  series = series * square + 2.0F / 15;
+  series = series * square - 1.0F / 3;
+  const Vec<float> decay = exp(-2 * magnitude(x));
+  const Vec<float> far = 1 - 2 * decay / (1 + decay);
+  return square < 0.3F ? x + x * square * series : x < 0 ? -far : far;
+}
+
+HOTLOOP_INLINE Vec<double> exp(Vec<double> x) {
+  for (int lane = 0; lane < lanes<double>; ++lane) x[lane] = __builtin_exp(x[lane]);
+  return x;
+}
+
+HOTLOOP_INLINE Vec<double> tanh(Vec<double> x) {
+  for (int lane = 0; lane < lanes<double>; ++lane) x[lane] = __builtin_tanh(x[lane]);
+  return x;
 }
 
 }  // namespace HOTLOOP_ISA

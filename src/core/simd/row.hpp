@@ -3,10 +3,6 @@
 //   for_each_vector<float>(n, [&](auto at) { at.store(y, at.load(y) + a * at.load(x)); });
 #pragma once
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
 #include "core/simd/vec.hpp"
 
 namespace hotloop::simd {
@@ -21,9 +17,9 @@ struct Whole {
     return simd::load(row + index);
   }
 
-  template <class T>
-  HOTLOOP_INLINE auto load(const T* row, float) const {
-    return load(row);
+  template <class V, class T>
+  HOTLOOP_INLINE static V or_else(V value, T) {
+    return value;
   }
 
   template <class T, class V>
@@ -54,10 +50,12 @@ struct Remainder {
     return simd::load(padded);
   }
 
-  /// The lanes past the end are `fill`. For rows that load as floats.
+  /// A vector with `fill` in the lanes past the end.
   template <class T>
-  HOTLOOP_INLINE Vec<float> load(const T* row, float fill) const {
-    return lane_numbers() < count ? load(row) : broadcast(fill);
+  HOTLOOP_INLINE Vec<T> or_else(std::type_identity_t<Vec<T>> value, T fill) const {
+    const auto inside = lane_numbers() < static_cast<int>(count * sizeof(T) / 4);
+    return bits_as<Vec<T>>(inside ? bits_as<Vec<int32_t>>(value)
+                                  : bits_as<Vec<int32_t>>(broadcast(fill)));
   }
 
   template <class T, class V>

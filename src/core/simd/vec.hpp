@@ -5,6 +5,10 @@
 // that the linker cannot give one build's code to another.
 #pragma once
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "core/backend.hpp"
 #include "core/scalar.hpp"
 
@@ -45,18 +49,43 @@ HOTLOOP_INLINE void store(T* to, V value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
-// bfloat16 is a storage format: it is loaded to, and stored from, a full vector of floats.
-using PackedBFloat16 = Vec<std::uint16_t, vector_bytes / 2>;
+// The 16-bit types are storage formats: they are loaded to, and stored from, a full vector of
+// floats.
+using Halves = Vec<std::uint16_t, vector_bytes / 2>;
 
 HOTLOOP_INLINE Vec<float> load(const BFloat16* from) {
-  PackedBFloat16 packed;
+  Halves packed;
   __builtin_memcpy(&packed, from, sizeof packed);
   return bits_as<Vec<float>>(__builtin_convertvector(packed, Vec<uint32_t>) << 16);
 }
 
 HOTLOOP_INLINE void store(BFloat16* to, Vec<float> value) {
   const Vec<uint32_t> rounded = round_to_bfloat16(bits_as<Vec<uint32_t>>(value));
-  const auto packed = __builtin_convertvector(rounded, PackedBFloat16);
+  const auto packed = __builtin_convertvector(rounded, Halves);
+  __builtin_memcpy(to, &packed, sizeof packed);
+}
+
+// The AVX-512 forms are the masked ones, since g++ 12 warns of the others' undefined source.
+HOTLOOP_INLINE Vec<float> load(const Float16* from) {
+  Halves packed;
+  __builtin_memcpy(&packed, from, sizeof packed);
+#ifdef __AVX512F__
+  return _mm512_maskz_cvtph_ps(0xFFFF, bits_as<__m256i>(packed));
+#elif defined(__F16C__) && defined(__AVX2__)
+  return _mm256_cvtph_ps(bits_as<__m128i>(packed));
+#else
+  return float16_value<Vec<float>>(__builtin_convertvector(packed, Vec<uint32_t>));
+#endif
+}
+
+HOTLOOP_INLINE void store(Float16* to, Vec<float> value) {
+#ifdef __AVX512F__
+  const auto packed = _mm512_maskz_cvtps_ph(0xFFFF, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__F16C__) && defined(__AVX2__)
+  const auto packed = _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const auto packed = __builtin_convertvector(round_to_float16<Vec<uint32_t>>(value), Halves);
+#endif
   __builtin_memcpy(to, &packed, sizeof packed);
 }
 

@@ -44,6 +44,7 @@ struct Array {
       case DType::int32: return as<int32_t>()[i];
       case DType::int64: return static_cast<double>(as<int64_t>()[i]);
       case DType::bfloat16: return widen(as<BFloat16>()[i]);
+      case DType::float16: return widen(as<Float16>()[i]);
       case DType::float32: return as<float>()[i];
       case DType::float64: return as<double>()[i];
       default: throw std::logic_error("not a real or index type");
@@ -55,6 +56,7 @@ struct Array {
       case DType::int32: as<int32_t>()[i] = static_cast<int32_t>(value); break;
       case DType::int64: as<int64_t>()[i] = static_cast<int64_t>(value); break;
       case DType::bfloat16: as<BFloat16>()[i] = narrow<BFloat16>(static_cast<float>(value)); break;
+      case DType::float16: as<Float16>()[i] = narrow<Float16>(static_cast<float>(value)); break;
       case DType::float32: as<float>()[i] = static_cast<float>(value); break;
       case DType::float64: as<double>()[i] = value; break;
       default: throw std::logic_error("not a real or index type");

@@ -1,0 +1,85 @@
+"""Trains a small mixture-of-experts language model on Python's own help text. Needs PyTorch.
+
+The model predicts each byte from the eight before it. `router_loss` picks two experts for each
+token and keeps them evenly used, and `linear_cross_entropy` is the last layer and the loss at once.
+
+    python -m hotloop.examples.mixture_of_experts [cpu|cuda]
+"""
+
+import pydoc_data.topics
+import sys
+import time
+
+import torch
+from torch.nn.functional import embedding, gelu, rms_norm
+
+import hotloop.torch
+from hotloop.examples import Report
+
+CONTEXT, WIDTH, EXPERTS, CHOSEN = 8, 96, 8, 2
+STEPS, BATCH = 300, 512
+
+Parameters = dict[str, torch.Tensor]
+
+
+def new_parameters() -> Parameters:
+    shapes = {
+        "bytes": (256, WIDTH // CONTEXT),
+        "router": (WIDTH, EXPERTS),
+        "up": (EXPERTS, WIDTH, WIDTH),
+        "down": (EXPERTS, WIDTH, WIDTH),
+        "head": (256, WIDTH),
+    }
+    return {
+        name: (torch.randn(shape) / WIDTH**0.5).requires_grad_() for name, shape in shapes.items()
+    }
+
+
+def losses(p: Parameters, windows: torch.Tensor) -> tuple[torch.Tensor, hotloop.torch.Routing]:
+    x = rms_norm(embedding(windows[:, :-1], p["bytes"]).flatten(1), [WIDTH])
+    routing = hotloop.torch.router_loss(x @ p["router"], CHOSEN, alpha=0.02, z_loss=1e-3)
+    mixed = x
+    for expert in range(EXPERTS):
+        token, slot = torch.where(routing.experts == expert)
+        output = gelu(x[token] @ p["up"][expert]) @ p["down"][expert]
+        mixed = mixed.index_add(0, token, routing.gates[token, slot, None] * output)
+    return hotloop.torch.linear_cross_entropy(mixed, p["head"], windows[:, -1]), routing
+
+
+def run(device: str) -> Report:
+    torch.manual_seed(0)
+    with torch.device(device):
+        text = torch.tensor(list("".join(pydoc_data.topics.topics.values()).encode()))
+        windows = text.unfold(0, CONTEXT + 1, 1)
+        training, held_out = windows[:-20_000], windows[-20_000 + CONTEXT :]
+        p = new_parameters()
+        optimizer = torch.optim.Adam(p.values(), 5e-3)
+
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            loss, routing = losses(p, training[torch.randint(len(training), (BATCH,))])
+            optimizer.zero_grad()
+            (loss + routing.loss).backward()
+            optimizer.step()
+        hotloop.synchronize()
+        seconds = time.perf_counter() - start
+
+    with torch.no_grad():
+        loss, routing = losses(p, held_out)
+    shares = routing.experts.flatten().bincount(minlength=EXPERTS) / routing.experts.numel()
+    unigram = torch.special.entr(held_out[:, -1].bincount() / len(held_out)).sum()
+    return Report(
+        job="Mixture of experts (loss)",
+        device=device,
+        size=f"{STEPS} steps of {BATCH} tokens",
+        seconds=seconds,
+        check=f"held-out loss {loss:.2f}, where counting bytes gives {unigram:.2f}; "
+        f"each expert has {shares.min():.0%} to {shares.max():.0%} of the work",
+        passed=bool(loss < 0.7 * unigram and shares.min() > 0.5 / EXPERTS),
+    )
+
+
+if __name__ == "__main__":
+    report = run(sys.argv[1] if len(sys.argv) > 1 else "cpu")
+    print(f"{report.size} in {report.seconds:.1f} s on {report.device}: {report.check}")
+    sys.exit(not report.passed)

@@ -1,0 +1,34 @@
+"""Training losses, fused with their gradients. Autograd does not see these: see `hotloop.torch`.
+
+Logits are [..., V] in float32, bfloat16 or float16, or on the CPU float64; targets are [...], int32
+or int64. Losses and weights are float32, or float64 with float64 logits.
+
+A logit of -inf is a masked class, and a row with NaN, +inf or only -inf gives NaN. A target out of
+range that is not ignored raises IndexError: at once on the CPU, with nothing written, and from
+`hotloop.synchronize()` on a GPU.
+"""
+
+from hotloop.loss._balance import Balance, load_balance
+from hotloop.loss._cross_entropy import (
+    Options,
+    TokenStats,
+    cross_entropy,
+    cross_entropy_with_grad,
+    log_softmax_nll,
+    mean_divisor,
+    nll_backward,
+    token_stats,
+)
+
+__all__ = [
+    "Balance",
+    "Options",
+    "TokenStats",
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "load_balance",
+    "log_softmax_nll",
+    "mean_divisor",
+    "nll_backward",
+    "token_stats",
+]

@@ -1,0 +1,255 @@
+"""A linear layer and cross entropy together, over a few rows of logits at a time.
+
+A reduced loss takes its gradients in the forward pass, which makes three matrix products, and the
+backward pass only scales them. Otherwise the backward pass makes the logits again: float16 must
+meet its loss scaler before it is rounded, and reduction="none" has a scale for each token.
+"""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hotloop import loss
+from hotloop.torch._common import define, real_of, refuse_tangents, require_tensors
+from hotloop.torch._loss_options import Maybe, as_operands, as_options, folded
+
+_OPERATION = "torch.linear_cross_entropy"
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Maybe = None,
+    memory_budget: int = 512 << 20,
+    *,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    class_weight: Maybe = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    token_weight: Maybe = None,
+    denominator: float | Maybe = None,
+) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), targets)`, in `memory_budget` bytes of logits.
+
+    `hidden` is [..., H] and `weight` is [V, H]. The weight's gradient is accumulated in float32,
+    and skipped if it is frozen.
+    """
+    require_tensors(_OPERATION, hidden=hidden, weight=weight, targets=targets)
+    refuse_tangents(_OPERATION, hidden, weight, bias)
+    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        hidden, weight, bias = (
+            hidden.to(dtype),
+            weight.to(dtype),
+            None if bias is None else bias.to(dtype),
+        )
+    _check(hidden, weight, bias, targets, token_weight)
+    early = torch.is_grad_enabled() and reduction != "none" and hidden.dtype != torch.float16
+    wanted = [early and each is not None and each.requires_grad for each in (hidden, weight, bias)]
+    tensors = as_operands(_OPERATION, hidden, class_weight, token_weight, denominator)
+    numbers = reduction, ignore_index, label_smoothing, softcap, z_loss
+    return _operator(
+        hidden, weight, bias, targets, None, wanted, memory_budget, *tensors, *numbers
+    )[0]
+
+
+def _check(
+    hidden: Tensor, weight: Tensor, bias: Maybe, targets: Tensor, token_weight: Maybe
+) -> None:
+    if hidden.dim() < 1 or weight.dim() != 2 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(
+            f"{_OPERATION}: hidden must be [..., H] and weight [V, H], got {list(hidden.shape)} "
+            f"and {list(weight.shape)}"
+        )
+    rows = hidden.shape[:-1]
+    for name, tensor, shape in (
+        ("weight", weight, weight.shape),
+        ("bias", bias, weight.shape[:1]),
+        ("targets", targets, rows),
+        ("token_weight", token_weight, rows),
+    ):
+        if tensor is None:
+            continue
+        require_tensors(_OPERATION, **{name: tensor})
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{_OPERATION}: {name} must have shape {list(shape)}, got {list(tensor.shape)}"
+            )
+        if tensor.device != hidden.device:
+            raise ValueError(
+                f"{_OPERATION}: {name} is on {tensor.device} but hidden is on {hidden.device}"
+            )
+        if name in ("weight", "bias") and tensor.dtype != hidden.dtype:
+            raise TypeError(
+                f"{_OPERATION}: {name} must be {hidden.dtype}, like hidden, got {tensor.dtype}"
+            )
+
+
+def _empty_outputs(
+    hidden: Tensor,
+    weight: Tensor,
+    _bias: Maybe,
+    targets: Tensor,
+    _scale: Maybe,
+    wanted: list[bool],
+    _budget: int,
+    *operands: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    real = real_of(hidden.dtype)
+    return (
+        hidden.new_empty(
+            targets.shape if as_options(*operands)["reduction"] == "none" else (), dtype=real
+        ),
+        hidden.new_empty(hidden.shape if wanted[0] else 0),
+        hidden.new_empty(weight.shape if wanted[1] else 0, dtype=real),
+        hidden.new_empty(weight.shape[0] if wanted[2] else 0, dtype=real),
+    )
+
+
+def _logits_buffer(hidden: Tensor, classes: int, budget: int, widened: bool) -> Tensor:
+    """As many rows as fit, in chunks of like size. The products are fastest on aligned rows."""
+    size = hidden.element_size() + (4 if widened else 0)
+    pitch = -(-classes // 64) * 64
+    if pitch * size > budget:
+        pitch = classes
+    if pitch * size > budget:
+        raise ValueError(
+            f"{_OPERATION}: memory_budget must hold a row of {pitch * size} bytes, got {budget}"
+        )
+    tokens, most = max(len(hidden), 1), budget // max(pitch * size, 1)
+    even = -(-tokens // -(-tokens // max(most, 1)))
+    rows = min(-(-even // 128) * 128, max(most, 1), tokens)
+    return hidden.new_empty(rows, pitch)[:, :classes]
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """total += left @ right, inside the product: a separate addition is a pass over all of it."""
+    beta = 0 if first else 1
+    if total.is_cuda and total.dtype != left.dtype:
+        torch.addmm(total, left, right, total.dtype, beta=beta, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
+
+
+def _run(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Maybe,
+    targets: Tensor,
+    scale: Maybe,
+    wanted: list[bool],
+    budget: int,
+    class_weight: Maybe,
+    token_weight: Maybe,
+    denominator: Maybe,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None,
+    z_loss: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, and `scale` times the wanted gradients for hidden, weight and bias."""
+    operands = (
+        class_weight,
+        token_weight,
+        denominator,
+        reduction,
+        ignore_index,
+        label_smoothing,
+        softcap,
+        z_loss,
+    )
+    outputs = _empty_outputs(hidden, weight, bias, targets, scale, wanted, budget, *operands)
+    value, for_hidden, for_weight, for_bias = outputs
+    options, tokens = as_options(*operands), targets.numel()
+    # Even where it is not needed, this reports a bad target by its place in the whole batch.
+    divisor = loss.mean_divisor(
+        targets, len(weight), ignore_index=ignore_index, weight=class_weight
+    )
+    if reduction == "mean" and denominator is None:
+        options["denominator"] = divisor
+
+    rows, classes = hidden.reshape(tokens, weight.shape[1]), targets.reshape(-1)
+    token_weights = None if token_weight is None else token_weight.reshape(-1)
+    widened = hidden.element_size() == 2 and not hidden.is_cuda and (wanted[1] or wanted[2])
+    buffer = _logits_buffer(rows, len(weight), budget, widened)
+    losses = []
+    for start in range(0, max(tokens, 1), len(buffer)):
+        part = slice(start, start + len(buffer))
+        logits = buffer[: len(rows[part])]
+        if bias is None:
+            torch.mm(rows[part], weight.T, out=logits)
+        else:
+            torch.addmm(bias, rows[part], weight.T, out=logits)
+        options["token_weight"] = None if token_weights is None else token_weights[part]
+        if not any(wanted):
+            losses.append(loss.cross_entropy(logits, classes[part], **options))
+            continue
+        factor = 1 if scale is None else scale
+        losses.append(
+            loss.cross_entropy_with_grad(
+                logits, classes[part], out=logits, scale=factor, **options
+            )[0]
+        )
+        if wanted[0]:
+            torch.mm(logits, weight, out=for_hidden.view(rows.shape)[part])
+        if wanted[1]:
+            _accumulate(for_weight, logits.T, rows[part], start == 0)
+        if wanted[2]:
+            sums = logits.sum(0, dtype=for_bias.dtype)
+            (for_bias.copy_ if start == 0 else for_bias.add_)(sums)
+    value.copy_(
+        torch.cat(losses).view(value.shape) if reduction == "none" else torch.stack(losses).sum()
+    )
+    return outputs
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.early, ctx.budget, ctx.numbers, ctx.dtype = (
+        any(inputs[5]),
+        inputs[6],
+        inputs[10:],
+        inputs[0].dtype,
+    )
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*(output[1:] if ctx.early else (*inputs[:4], *inputs[7:10])))
+
+
+def _backward(ctx: Any, upstream: Maybe, *_: Maybe) -> tuple[Maybe, ...]:
+    wanted = [bool(each) for each in ctx.needs_input_grad[:3]]
+    if upstream is None:
+        return (None,) * 15
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"{_OPERATION}: second derivatives are not supported")
+    if ctx.early:
+        gradients = [_scaled(each, upstream, ctx.dtype) for each in ctx.saved_tensors]
+    else:
+        *inputs, class_weight, token_weight, denominator = ctx.saved_tensors
+        scale, token_weight = folded(upstream, token_weight, ctx.numbers[0])
+        operands = class_weight, token_weight, denominator, *ctx.numbers
+        gradients = [
+            each.to(ctx.dtype)
+            for each in _operator(*inputs, scale, wanted, ctx.budget, *operands)[1:]
+        ]
+    return *(each if want else None for each, want in zip(gradients, wanted, strict=True)), *(
+        None,
+    ) * 12
+
+
+def _scale(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one pass, with no float32 copy."""
+    # With no axes, it would be rounded to the gradient's type first.
+    factor = upstream.view([1] * gradient.dim())
+    return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+
+
+_operator = define("linear_cross_entropy", _run, _empty_outputs)
+_operator.register_autograd(_backward, setup_context=_save)
+_scaled = define(
+    "scaled", _scale, lambda gradient, _, dtype: torch.empty_like(gradient, dtype=dtype)
+)

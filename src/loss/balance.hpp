@@ -1,0 +1,145 @@
+// The load-balance loss and its gradient, as their back ends see them. Each sequence is cut into a
+// fixed number of chunks, which are tallied apart and then added in order.
+#pragma once
+
+#include "core/arena.hpp"
+#include "core/backend.hpp"
+#include "core/fault.hpp"
+#include "hotloop/loss/router.hpp"
+#include "loss/operands.hpp"
+
+namespace hotloop::loss {
+
+/// Which tokens count, and the sequences that they are in.
+struct Tokens {
+  int64_t count;
+  int64_t experts;
+  Source mask;
+  Indices offsets;  ///< Empty if there is one sequence.
+  const FaultSite* site;
+
+  HOTLOOP_INLINE int64_t sequences() const { return offsets.count > 0 ? offsets.count - 1 : 1; }
+
+  HOTLOOP_INLINE bool counts(int64_t token) const {
+    return mask.data == nullptr || *mask.at<std::uint8_t>(token) != 0;
+  }
+
+  /// Kept within the tokens, even if the offsets are bad.
+  HOTLOOP_INLINE int64_t start(int64_t sequence) const {
+    return offsets.count > 0 ? lesser(greater<int64_t>(offsets[sequence], 0), count)
+                             : sequence * count;
+  }
+
+  HOTLOOP_INLINE bool is_bad_offset(int64_t i) const {
+    return (i == 0 ? offsets[i] != 0 : offsets[i] < offsets[i - 1]) ||
+           (i == offsets.count - 1 ? offsets[i] != count : offsets[i] > count);
+  }
+
+  HOTLOOP_INLINE int64_t sequence_of(int64_t token) const {
+    int64_t low = 0;
+    for (int64_t high = sequences(); high - low > 1;) {
+      const int64_t middle = (low + high) / 2;
+      (start(middle) <= token ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+struct LoadBalance {
+  Tokens tokens;
+  DType dtype;
+  Source probs;
+  Indices choices;  ///< [tokens, k]
+  int64_t k;
+  double coefficient;  ///< Of sum(f P), for each sequence.
+  void* loss;
+  void* fraction;
+  void* mean_prob;
+  void* slope;  ///< May be null.
+
+  /// For router_loss: z_loss times the counted tokens' mean of these is added.
+  const void* squares = nullptr;
+  double z_loss = 0;
+  int64_t* counted = nullptr;
+
+  bool in_outputs = false;  ///< The tallies are kept in the outputs, so as to need no workspace.
+
+  /// Enough to fill a GPU, and few enough for one block to add up.
+  HOTLOOP_INLINE int64_t chunks() const {
+    const int64_t wanted = lesser<int64_t>(ceil_div(tokens.count * tokens.experts, 4096), 128);
+    return in_outputs ? 1 : greater<int64_t>(wanted / tokens.sequences(), 1);
+  }
+
+  struct Range {
+    int64_t begin;
+    int64_t end;
+  };
+
+  /// The tokens of one of the sequences * chunks() parts.
+  HOTLOOP_INLINE Range range(int64_t part, int64_t chunks) const {
+    const int64_t first = tokens.start(part / chunks);
+    const int64_t last = tokens.start(part / chunks + 1);
+    const int64_t length = ceil_div(greater<int64_t>(last - first, 0), chunks);
+    const int64_t begin = first + part % chunks * length;
+    return {begin, lesser(begin + length, last)};
+  }
+
+  /// The expert in a token's slot, or -1 if that is dropped or a repeat.
+  HOTLOOP_INLINE int64_t listed(int64_t token, int64_t slot) const {
+    const int64_t expert = choices[token * k + slot];
+    bool fresh = expert >= 0 && expert < tokens.experts;
+    for (int64_t earlier = 0; earlier < slot; ++earlier)
+      fresh &= choices[token * k + earlier] != expert;
+    return fresh ? expert : -1;
+  }
+
+  /// Writes one entry of each array from its totals, and returns its part of the loss.
+  template <class Real>
+  HOTLOOP_INLINE double finish(int64_t entry, double listings, double probability,
+                               double counted_tokens) const {
+    const double each = counted_tokens > 0 ? 1 / counted_tokens : 0;
+    const double gradient = coefficient * listings * each * each;
+    static_cast<Real*>(fraction)[entry] = static_cast<Real>(listings * each);
+    static_cast<Real*>(mean_prob)[entry] = static_cast<Real>(probability * each);
+    if (slope != nullptr) static_cast<Real*>(slope)[entry] = static_cast<Real>(gradient);
+    return gradient * probability;
+  }
+
+  template <class Real>
+  HOTLOOP_INLINE void finish_loss(double balance, double all_squares, double all_counted) const {
+    const double mean_square = z_loss != 0 && all_counted > 0 ? all_squares / all_counted : 0;
+    *static_cast<Real*>(loss) = static_cast<Real>(balance + z_loss * mean_square);
+    if (counted != nullptr) *counted = static_cast<int64_t>(all_counted);
+  }
+};
+
+/// What a chunk has beside its entries for the experts.
+struct ChunkTotals {
+  double counted;
+  double squares;
+};
+
+struct BalanceBackward {
+  Tokens tokens;
+  DType dtype;
+  const void* slope;
+  Sink out;
+  Operand scale;
+};
+
+template <Isa isa>
+void run(Cpu<isa> cpu, const LoadBalance& job, Arena& arena);
+void run(const Cuda& gpu, const LoadBalance& job, Arena& arena);
+template <Isa isa>
+void run(Cpu<isa> cpu, const BalanceBackward& job, Arena& arena);
+void run(const Cuda& gpu, const BalanceBackward& job, Arena& arena);
+
+/// The CPU's check of the offsets, made before anything is written.
+void check_offsets(const Tokens& tokens);
+
+/// The checked job of load_balance, which may leave the slope out.
+LoadBalance check_load_balance(Call& call, const View& probs, const View& experts,
+                               const Balance& result, const BalanceOptions& options,
+                               bool with_slope);
+
+}  // namespace hotloop::loss

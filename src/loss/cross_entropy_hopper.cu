@@ -1,0 +1,61 @@
+// A row that is too long for one block is held by a cluster of 2, 4 or 8, each with a part in its
+// shared memory. They meet once, to exchange their sums, so memory still sees one read and one
+// write.
+#include "core/cuda/hopper.cuh"
+#include "loss/rows.cuh"
+
+namespace hotloop::loss {
+namespace {
+
+constexpr int most_parts = 8;
+
+struct Cluster : gpu::Block {
+  __device__ static int64_t number() { return gpu::cluster_number(); }
+  __device__ static int part() { return gpu::cluster_rank(); }
+
+  // A block's shared memory may be written only once it is known to have started.
+  __device__ static void begin() { gpu::cluster_arrive_relaxed(); }
+
+  // Each warp posts its sums to every block, so that none is read after it may have ended.
+  template <bool Spread>
+  __device__ static Sums<float> join(const Sums<float>& sums) {
+    __shared__ float4 posts[most_parts * most_holding_threads / gpu::warp_size];
+    const int parts = gpu::cluster_size();
+    gpu::cluster_wait();
+    if (const int to = gpu::Warp::rank(); to < parts)
+      gpu::store_to_block(&posts[part() * warps() + warp()], to,
+                          {sums.max, sums.sum, sums.spread, 0});
+    gpu::cluster_arrive();
+    gpu::cluster_wait();
+    return across_posts<Spread>(posts, parts * warps());
+  }
+};
+
+template <class T>
+bool launch_as(const Cuda& gpu, RowsLaunch launch) {
+  const CrossEntropy& job = launch.job;
+  const auto bytes_with = [&](int parts) -> int64_t {
+    return vectors_per_part<T>(job.classes, parts) * sizeof(uint4);
+  };
+  int parts = 2;
+  while (parts < most_parts && bytes_with(parts) > preferred_slice_bytes) parts *= 2;
+  if (bytes_with(parts) > static_cast<int64_t>(gpu.shared_bytes) - 4096) return false;
+  launch.part_vectors = vectors_per_part<T>(job.classes, parts);
+  gpu::launch(gpu, job.is_general() ? hold_rows<Cluster, T, true> : hold_rows<Cluster, T, false>,
+              {.blocks = job.rows() * parts,
+               .threads = holding_threads(launch.part_vectors),
+               .shared_bytes = static_cast<std::size_t>(bytes_with(parts)),
+               .cluster = parts},
+              launch);
+  return true;
+}
+
+}  // namespace
+
+bool launch_on_clusters(const Cuda& gpu, RowsLaunch launch) {
+  bool launched = false;
+  with_gpu_type(launch.job.dtype, [&]<class T>(T) { launched = launch_as<T>(gpu, launch); });
+  return launched;
+}
+
+}  // namespace hotloop::loss

@@ -1,0 +1,50 @@
+// What all the losses check, and how kernels see it.
+#pragma once
+
+#include "core/strided.hpp"
+#include "hotloop/loss.hpp"
+
+namespace hotloop {
+class Call;
+}
+
+namespace hotloop::loss {
+
+/// The type that sums over T are kept in.
+template <class T>
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+inline DType real_of(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
+
+/// Calls `body(T{})` for the type of some logits.
+template <class Body>
+void with_gpu_type(DType dtype, Body body) {
+  with_dtype<float, BFloat16, Float16>(dtype, body);
+}
+
+template <class Body>
+void with_cpu_type(DType dtype, Body body) {
+  with_dtype<float, BFloat16, Float16, double>(dtype, body);
+}
+
+/// A checked Number.
+struct Operand {
+  double value = 0;
+  const void* data = nullptr;
+  DType dtype = {};
+
+  HOTLOOP_INLINE double get() const {
+    if (data == nullptr) return value;
+    if (dtype == DType::float32) return *static_cast<const float*>(data);
+    if (dtype == DType::float64) return *static_cast<const double*>(data);
+    if (dtype == DType::int32) return *static_cast<const int32_t*>(data);
+    return static_cast<double>(*static_cast<const int64_t*>(data));
+  }
+};
+
+Operand check_number(Call& call, const char* name, const Number& number);
+
+/// Refuses a type that the array's device does not take.
+void check_logit_type(const Call& call, const char* name, const View& array);
+
+}  // namespace hotloop::loss

@@ -1,0 +1,180 @@
+// The fronts of hotloop/loss/router.hpp.
+#include "loss/router.hpp"
+
+#include "core/call.hpp"
+
+namespace hotloop::loss {
+namespace {
+
+[[noreturn]] void throw_bad_offset(const FaultSite& site, int64_t position, int64_t value) {
+  throw ValueError(text(site.operation, ": sequences[", position, "] is ", value,
+                        ", but they must rise from 0 to the number of tokens"));
+}
+
+constexpr FaultSite balance_site{"loss.load_balance", nullptr, nullptr, throw_bad_offset};
+constexpr FaultSite router_site{"loss.router_loss", nullptr, nullptr, throw_bad_offset};
+
+Indices no_indices(const Dims& shape) {
+  return Indices(View(static_cast<const int64_t*>(nullptr), shape));
+}
+
+// `rows` has been added to the call.
+Tokens check_tokens(Call& call, const Argument& rows, const BalanceOptions& options,
+                    const FaultSite& site) {
+  check_logit_type(call, rows.name, rows.view);
+  const Dims& shape = rows.rank(2, "[tokens, experts]").contiguous_rows().view.shape;
+  if (shape[1] > 1 << 30) call.fail("there may be 2^30 experts, got ", shape[1]);
+  Tokens tokens{shape[0], shape[1], {}, no_indices({0}), &site};
+  if (options.mask) {
+    call.reads("mask", *options.mask).dtype({DType::boolean}).shape({tokens.count});
+    tokens.mask = elements_of(*options.mask);
+  }
+  if (options.sequences) {
+    call.reads("sequences", *options.sequences)
+        .dtype({DType::int32, DType::int64})
+        .rank(1, "[sequences + 1]");
+    if (options.sequences->size() < 2)
+      call.fail("sequences must hold at least two offsets, got ", options.sequences->size());
+    tokens.offsets = Indices(*options.sequences);
+  }
+  if (!is_finite(options.alpha)) call.fail("alpha must be finite, got ", options.alpha);
+  return tokens;
+}
+
+Dims expert_shape(const Tokens& tokens) {
+  return tokens.offsets.count > 0 ? Dims{tokens.sequences(), tokens.experts} : Dims{tokens.experts};
+}
+
+LoadBalance plain_job(const Tokens& tokens, DType dtype) {
+  return {tokens, dtype, {}, no_indices({0}), 0, 0, nullptr, nullptr, nullptr, nullptr};
+}
+
+LoadBalance check_balance(Call& call, const Tokens& tokens, DType dtype, const View& experts,
+                          const Balance& result, const BalanceOptions& options, bool with_slope) {
+  const auto reals = [&](const char* name, const MutableView& array, const Dims& shape) {
+    call.writes(name, array).dtype({real_of(dtype)}).shape(shape).dense();
+    return array.data;
+  };
+  LoadBalance job = plain_job(tokens, dtype);
+  job.choices = Indices(experts);
+  job.k = experts.shape[1];
+  const int64_t slots = options.convention == Convention::megatron ? greater<int64_t>(job.k, 1) : 1;
+  job.coefficient = options.alpha * static_cast<double>(tokens.experts) /
+                    static_cast<double>(slots * tokens.sequences());
+  job.loss = reals("loss", result.loss, {});
+  job.fraction = reals("fraction", result.fraction, expert_shape(tokens));
+  job.mean_prob = reals("mean_prob", result.mean_prob, expert_shape(tokens));
+  if (with_slope) job.slope = reals("slope", result.slope, expert_shape(tokens));
+  return job;
+}
+
+// `experts` has been added to the call too.
+Router check_router(Call& call, const View& logits, const Tokens& tokens, const Argument& experts,
+                    const RouterOptions& options) {
+  experts.dtype({DType::int64}).rank(2, "[tokens, k]");
+  const int64_t k = experts.view.shape[1];
+  experts.shape({tokens.count, k}).dense();
+  if (k < 1 || k > tokens.experts)
+    call.fail("k must be from 1 to the ", tokens.experts, " experts, got ", k);
+  if (!is_finite(options.z_loss)) call.fail("z_loss must be finite, got ", options.z_loss);
+  return {tokens,         logits.dtype,      rows_of(logits), k,
+          options.scores, options.normalize, options.z_loss};
+}
+
+}  // namespace
+
+void check_offsets(const Tokens& tokens) {
+  for (int64_t i = 0; i < tokens.offsets.count; ++i) {
+    if (tokens.is_bad_offset(i)) throw_bad_offset(*tokens.site, i, tokens.offsets[i]);
+  }
+}
+
+LoadBalance check_load_balance(Call& call, const View& probs, const View& experts,
+                               const Balance& result, const BalanceOptions& options,
+                               bool with_slope) {
+  const Tokens tokens = check_tokens(call, call.reads("probs", probs), options, balance_site);
+  const Argument& listed =
+      call.reads("experts", experts).dtype({DType::int32, DType::int64}).rank(2, "[tokens, k]");
+  listed.shape({tokens.count, experts.shape[1]});
+  LoadBalance job = check_balance(call, tokens, probs.dtype, experts, result, options, with_slope);
+  job.probs = rows_of(probs);
+  return job;
+}
+
+void load_balance(const View& probs, const View& experts, const Balance& result,
+                  const BalanceOptions& options, const Context& context) {
+  Call call(balance_site.operation);
+  call.run(context, check_load_balance(call, probs, experts, result, options, true));
+}
+
+std::size_t load_balance_workspace(const View& probs, const BalanceOptions& options) {
+  Call call(balance_site.operation);
+  const Tokens tokens = check_tokens(call, call.reads("probs", probs), options, balance_site);
+  return call.workspace_bytes(plain_job(tokens, probs.dtype));
+}
+
+void load_balance_backward(const View& slope, const MutableView& out, const Number& scale,
+                           const BalanceOptions& options, const Context& context) {
+  Call call("loss.load_balance_backward");
+  const Tokens tokens = check_tokens(call, call.writes("out", out), options, balance_site);
+  call.reads("slope", slope).dtype({real_of(out.dtype)}).shape(expert_shape(tokens)).dense();
+  call.run(context, BalanceBackward{tokens, out.dtype, slope.data, rows_of(out),
+                                    check_number(call, "scale", scale)});
+}
+
+void router_loss(const View& logits, const Routing& result, const RouterOptions& options,
+                 const Context& context) {
+  Call call(router_site.operation);
+  const Tokens tokens =
+      check_tokens(call, call.reads("logits", logits), options.balance, router_site);
+  const Router router =
+      check_router(call, logits, tokens, call.writes("experts", result.experts), options);
+  call.writes("gates", result.gates).dtype({logits.dtype}).shape(result.experts.shape).dense();
+  call.writes("counted", result.counted).dtype({DType::int64}).shape({});
+  const DType real = real_of(logits.dtype);
+  LoadBalance balance =
+      check_balance(call, tokens, real, result.experts, result.balance, options.balance, true);
+  balance.probs = rows_of(View(nullptr, real, logits.shape, dense_strides(logits.shape)));
+  balance.z_loss = options.z_loss;
+  balance.counted = static_cast<int64_t*>(result.counted.data);
+  call.run(context,
+           Route{router, static_cast<int64_t*>(result.experts.data), result.gates.data, balance});
+}
+
+std::size_t router_loss_workspace(const View& logits, const RouterOptions& options) {
+  Call call(router_site.operation);
+  const Tokens tokens =
+      check_tokens(call, call.reads("logits", logits), options.balance, router_site);
+  return call.workspace_bytes(Route{{tokens, logits.dtype, {}, 0, {}, false, 0},
+                                    nullptr,
+                                    nullptr,
+                                    plain_job(tokens, real_of(logits.dtype))});
+}
+
+void router_loss_backward(const View& logits, const RouterUpstream& upstream,
+                          const MutableView& out, const RouterOptions& options,
+                          const Context& context) {
+  Call call("loss.router_loss_backward");
+  const Tokens tokens =
+      check_tokens(call, call.reads("logits", logits), options.balance, router_site);
+  const Router router =
+      check_router(call, logits, tokens, call.reads("experts", upstream.experts), options);
+  call.reads("slope", upstream.slope)
+      .dtype({real_of(logits.dtype)})
+      .shape(expert_shape(tokens))
+      .dense();
+  call.reads("counted", upstream.counted).dtype({DType::int64}).shape({});
+  if (upstream.gates)
+    call.reads("the gates' gradient", *upstream.gates)
+        .dtype({logits.dtype})
+        .shape(upstream.experts.shape)
+        .dense();
+  const Operand for_loss = check_number(call, "the loss's gradient", upstream.loss);
+  call.writes("out", out).dtype({logits.dtype}).shape(logits.shape).contiguous_rows();
+  call.run(context,
+           RouteBackward{router, static_cast<const int64_t*>(upstream.experts.data),
+                         upstream.slope.data, static_cast<const int64_t*>(upstream.counted.data),
+                         for_loss, upstream.gates ? upstream.gates->data : nullptr, rows_of(out)});
+}
+
+}  // namespace hotloop::loss

@@ -1,0 +1,172 @@
+// A team's part of a row of logits, as aligned 16-byte vectors and the few loose elements on either
+// side of them. A thread always has the same vectors, so it can keep them in shared memory, or
+// overwrite them, with no barrier.
+#pragma once
+
+#include "core/cuda/ptx.cuh"
+#include "core/cuda/team.cuh"
+
+namespace hotloop::loss {
+
+/// Some neighbouring logits.
+template <int Count>
+struct Logits {
+  float values[Count];
+};
+
+template <class T>
+inline constexpr int vector_length = sizeof(uint4) / sizeof(T);
+
+template <class T>
+__device__ Logits<vector_length<T>> unpack(uint4 bits) {
+  T stored[vector_length<T>];
+  memcpy(stored, &bits, sizeof bits);
+  Logits<vector_length<T>> logits;
+#pragma unroll
+  for (int i = 0; i < vector_length<T>; ++i) logits.values[i] = widen(stored[i]);
+  return logits;
+}
+
+template <class T>
+__device__ uint4 pack(const Logits<vector_length<T>>& logits) {
+  if constexpr (std::is_same_v<T, float>) {
+    return bits_as<uint4>(logits);
+  } else {
+    const auto pair = [&](int i) {
+      const float* const two = logits.values + 2 * i;
+      return std::is_same_v<T, BFloat16> ? gpu::pack_bfloat16(two[0], two[1])
+                                         : gpu::pack_float16(two[0], two[1]);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+}
+
+/// The most vectors in each of a row's parts.
+template <class T>
+HOTLOOP_INLINE int64_t vectors_per_part(int64_t length, int parts) {
+  return ceil_div(length / vector_length<T>, parts);
+}
+
+/// Where a team's part of a row lies. The loose elements go with the first part.
+template <class Team, class T>
+struct Peeling {
+  int64_t first;  ///< The column of its first vector.
+  int vectors;
+  int64_t loose;  ///< The column of this thread's loose element, or -1.
+
+  __device__ Peeling(const T* row, int64_t length, int64_t part_vectors) {
+    constexpr int width = vector_length<T>;
+    const auto head =
+        lesser<int64_t>(-reinterpret_cast<uintptr_t>(row) % sizeof(uint4) / sizeof(T), length);
+    const int64_t all = (length - head) / width;
+    const int64_t before = Team::part() * part_vectors;
+    first = head + before * width;
+    vectors = static_cast<int>(greater<int64_t>(lesser(all - before, part_vectors), 0));
+    const bool has_loose = Team::part() == 0 && Team::rank() < length - all * width;
+    loose = !has_loose ? -1 : Team::rank() < head ? Team::rank() : Team::rank() + all * width;
+  }
+
+  /// Whether this thread has that column.
+  __device__ bool owns(int64_t column) const {
+    const int64_t i = (column - first) / vector_length<T>;
+    return column == loose ||
+           (column >= first && i < vectors && static_cast<int>(i) % Team::size() == Team::rank());
+  }
+
+  __device__ void fill(T* row, float value) const {
+    Logits<vector_length<T>> values;
+    for (float& each : values.values) each = value;
+    for (int i = Team::rank(); i < vectors; i += Team::size())
+      __stcs(reinterpret_cast<uint4*>(row + first) + i, pack<T>(values));
+    if (loose >= 0) row[loose] = narrow<T>(value);
+  }
+};
+
+/// If `Held`, it is read once, into shared memory. Otherwise each pass reads it from memory.
+template <class Team, class T, bool Held>
+class Slice {
+ public:
+  static constexpr int width = vector_length<T>;
+
+  const Peeling<Team, T> place;
+
+  __device__ Slice(const T* row, int64_t length, int64_t part_vectors)
+      : place(row, length, part_vectors), row_(row) {
+    if constexpr (Held) {
+#pragma unroll 4
+      for (int i = Team::rank(); i < place.vectors; i += Team::size())
+        gpu::copy_async(gpu::dynamic_shared<uint4>() + i, body() + i);
+      gpu::commit_copies();
+    }
+    loose_ = place.loose >= 0 ? widen(row[place.loose]) : 0;
+  }
+
+  /// Calls visit(logits, column) on all of this thread's.
+  template <class Visit>
+  __device__ void read(Visit visit) const {
+    if (place.loose >= 0) visit(Logits<1>{loose_}, place.loose);
+    for_each_vector<false>([&](int i, uint4 bits) { visit(unpack<T>(bits), column_of(i)); });
+  }
+
+  /// out[column] = value(logit, column), for all of this thread's. `out` may be the row itself.
+  template <class Value>
+  __device__ void write(T* out, Value value) const {
+    if (place.loose >= 0) out[place.loose] = narrow<T>(value(loose_, place.loose));
+    T* const to = out + place.first;
+    const bool aligned = reinterpret_cast<uintptr_t>(to) % sizeof(uint4) == 0;
+    for_each_vector<true>([&](int i, uint4 bits) {
+      Logits<width> logits = unpack<T>(bits);
+#pragma unroll
+      for (int k = 0; k < width; ++k) logits.values[k] = value(logits.values[k], column_of(i) + k);
+      bits = pack<T>(logits);
+      if (aligned) {
+        __stcs(reinterpret_cast<uint4*>(to) + i,
+               bits);  // It is not wanted again: first to leave L2.
+      } else {
+        memcpy(to + int64_t{i} * width, &bits, sizeof bits);
+      }
+    });
+  }
+
+ private:
+  // More hide more of memory's latency, but take registers.
+  static constexpr int in_flight = 4;
+
+  __device__ const uint4* body() const {
+    return reinterpret_cast<const uint4*>(row_ + place.first);
+  }
+  __device__ int64_t column_of(int vector) const { return place.first + int64_t{vector} * width; }
+
+  // From memory, the last pass goes backwards, so that it starts on what L2 still holds.
+  template <bool Last, class Body>
+  __device__ void for_each_vector(Body use) const {
+    if constexpr (Held) {
+      gpu::await_copies<0>();
+#pragma unroll 2
+      for (int i = Team::rank(); i < place.vectors; i += Team::size())
+        use(i, gpu::dynamic_shared<uint4>()[i]);
+    } else {
+      const int step = in_flight * Team::size();
+      const int rounds = ceil_div(place.vectors, step);
+#pragma unroll 1
+      for (int round = 0; round < rounds; ++round) {
+        const int first = (Last ? rounds - 1 - round : round) * step + Team::rank();
+        uint4 loaded[in_flight];
+#pragma unroll
+        for (int k = 0; k < in_flight; ++k) {
+          if (const int i = first + k * Team::size(); i < place.vectors)
+            loaded[k] = Last ? __ldcs(body() + i) : __ldcg(body() + i);
+        }
+#pragma unroll
+        for (int k = 0; k < in_flight; ++k) {
+          if (const int i = first + k * Team::size(); i < place.vectors) use(i, loaded[k]);
+        }
+      }
+    }
+  }
+
+  const T* const row_;
+  float loose_;
+};
+
+}  // namespace hotloop::loss

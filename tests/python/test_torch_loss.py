@@ -1,0 +1,350 @@
+"""The losses through autograd, against PyTorch's own operations in float64."""
+
+import pytest
+
+import hotloop
+from hotloop import loss
+
+pytestmark = pytest.mark.torch
+
+
+@pytest.fixture
+def ht(torch):
+    import hotloop.torch
+
+    return hotloop.torch
+
+
+def reference(
+    torch,
+    z,
+    targets,
+    reduction="mean",
+    weight=None,
+    softcap=None,
+    z_loss=0.0,
+    token_weight=None,
+    denominator=None,
+    **rest,
+):
+    counted = targets != rest.get("ignore_index", -100)
+    weight = None if weight is None else weight.double()
+    if softcap:
+        z = torch.where(z.isneginf(), z.detach(), softcap * torch.tanh(z / softcap))
+    each = torch.nn.functional.cross_entropy(
+        z.flatten(0, -2), targets.flatten(), weight, reduction="none", **rest
+    )
+    each = each.view(targets.shape) + z_loss * z.logsumexp(-1) ** 2 * counted
+    each = each if token_weight is None else each * token_weight
+    if reduction == "mean" and denominator is None:
+        denominator = counted.sum() if weight is None else weight[targets[counted]].sum()
+    return each if reduction == "none" else each.sum() / (1 if denominator is None else denominator)
+
+
+def random_options(torch, random, shape, classes):
+    choices = {
+        "reduction": str(random.choice(["mean", "sum", "none"])),
+        "ignore_index": 0,
+        "label_smoothing": float(random.choice([0.1, 1.0])),
+        "weight": torch.rand(classes) + 0.1,
+        "softcap": float(random.choice([2.0, 30.0, 1e4])),
+        "z_loss": 1e-2,
+        "token_weight": torch.rand(shape) * 2,
+    }
+    options = {name: value for name, value in choices.items() if random.random() < 0.5}
+    if options.get("reduction", "mean") == "mean" and random.random() < 0.3:
+        options["denominator"] = torch.tensor(7) if random.random() < 0.5 else 7
+    return options
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_random_mixes_of_the_options(torch, ht, device, random, dtype):
+    dtype = getattr(torch, dtype)
+    for _ in range(40):
+        classes = int(random.choice([2, 9, 500, 4099, 50_257, 140_001]))
+        with torch.device(device):
+            options = random_options(torch, random, (2, 3), classes)
+            logits = (torch.randn(2, 3, classes) * 4 + 1).to(dtype)
+            targets = torch.randint(1, classes, (2, 3))
+            targets[0, 1] = options.get("ignore_index", -100)
+            if "label_smoothing" not in options:
+                logits[..., 0] = -torch.inf
+            upstream = (
+                torch.rand(2, 3)
+                if options.get("reduction") == "none"
+                else torch.tensor(random.choice([1.0, 300.0]), dtype=torch.float32)
+            )
+        exact = logits.double().requires_grad_()
+        expected = reference(torch, exact, targets, **options)
+        expected.backward(upstream.double())
+        value = ht.cross_entropy(logits.requires_grad_(), targets, **options)
+        value.backward(upstream)
+
+        assert ((value - expected).abs() <= 1e-5 * expected.abs().clamp(min=1)).all(), options
+        scale = exact.grad.abs().amax(-1, keepdim=True).clamp(min=0.05 * upstream.max())
+        rounding = torch.finfo(dtype).eps / 2 * exact.grad.abs().clamp(min=torch.finfo(dtype).tiny)
+        assert ((logits.grad - exact.grad).abs() <= rounding + 1e-5 * scale).all(), options
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_gradcheck(torch, ht, reduction):
+    def leaves(*shapes):
+        return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    targets, weight = torch.tensor([1, -100, 4, 0]), torch.rand(5)
+    options = {
+        "reduction": reduction,
+        "label_smoothing": 0.1,
+        "softcap": 2.0,
+        "z_loss": 0.1,
+        "token_weight": torch.rand(4),
+    }
+    assert torch.autograd.gradcheck(
+        lambda z: ht.cross_entropy(z, targets, weight=weight, **options), leaves((4, 5))
+    )
+    assert torch.autograd.gradcheck(
+        lambda h, w, b: ht.linear_cross_entropy(
+            h, w, targets, b, 128, class_weight=weight, **options
+        ),
+        leaves((4, 3), (5, 3), (5,)),
+    )
+
+
+def test_opcheck(torch, ht, device):
+    with torch.device(device):
+        z, w, t = (
+            torch.randn(4, 5, requires_grad=True),
+            torch.randn(6, 5, requires_grad=True),
+            torch.tensor([1, -100, 4, 0]),
+        )
+        mask, offsets = t != 4, torch.tensor([0, 1, 4])
+    options = None, None, None, "mean", -100, 0.1, None, 0.0
+    operators = torch.ops.hotloop
+    for operator, arguments in (
+        (operators.cross_entropy, (z, t, "late", *options)),
+        (
+            operators.linear_cross_entropy,
+            (z, w, None, t, None, [True, True, False], 1 << 20, *options),
+        ),
+        (operators.load_balance, (z, t[:, None], mask, offsets, 1.0, "switch")),
+        (operators.router_loss, (z, 2, mask, offsets, 1.0, "switch", "softmax", True, 0.1)),
+    ):
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_logits_that_another_node_saved_stay_intact_unless_it_is_asked(torch, ht, device):
+    x, targets = (
+        torch.randn(4, 9, device=device, requires_grad=True),
+        torch.arange(4, device=device),
+    )
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(x.exp(), targets), x)
+    value = ht.cross_entropy(x.exp(), targets)
+    for factor in (1, 3, 1):
+        (gradient,) = torch.autograd.grad(factor * value, x, retain_graph=True)
+        torch.testing.assert_close(gradient, factor * expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        ht.cross_entropy(x.exp(), targets, overwrite=True).backward()
+    logits = x.exp() * 1
+    ht.cross_entropy(logits, targets, overwrite=True).backward()
+    torch.testing.assert_close(x.grad, expected)
+    torch.testing.assert_close(logits * x.exp(), expected)
+
+
+def test_a_loss_scaler_is_applied_before_float16_rounds(torch, ht, device):
+    logits = torch.randn(8, 128_256, device=device).half().requires_grad_()
+    targets = torch.zeros(8, dtype=torch.int64, device=device)
+    (ht.cross_entropy(logits, targets, denominator=8192) * 65_536).backward()
+    expected = 8 * logits.detach().double().softmax(-1)[:, 1:]
+    torch.testing.assert_close(logits.grad[:, 1:].double(), expected, rtol=2**-10, atol=2**-24)
+
+
+def test_what_would_get_no_gradient_is_refused(torch, ht):
+    z, t = torch.randn(2, 3, requires_grad=True), torch.tensor([0, 1])
+    with pytest.raises(ValueError, match="token_weight would get no gradient"):
+        ht.cross_entropy(z, t, token_weight=z.sum(1))
+    (gradient,) = torch.autograd.grad(ht.cross_entropy(z, t), z, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.square().sum().backward()
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(ht.linear_cross_entropy(z, z, t), z, create_graph=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_linear_cross_entropy_in_chunks(torch, ht, device, random, dtype):
+    dtype = getattr(torch, dtype)
+    for budget in (2000, 9000, 9000, 1 << 29):
+        with torch.device(device):
+            options = random_options(torch, random, (3, 11), 101)
+            leaves = [
+                (torch.randn(shape) / 2).to(dtype).requires_grad_()
+                for shape in ((3, 11, 16), (101, 16), (101,))
+            ]
+            targets = torch.randint(1, 101, (3, 11))
+            upstream = (
+                torch.rand(3, 11) if options.get("reduction") == "none" else torch.tensor(3.0)
+            )
+        exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
+        expected = reference(torch, torch.nn.functional.linear(*exact), targets, **options)
+        options["class_weight"] = options.pop("weight", None)
+        value = ht.linear_cross_entropy(*leaves[:2], targets, leaves[2], budget, **options)
+        tolerance = 1e-5 + 3 * torch.finfo(dtype).eps
+        for got, wanted in zip(
+            (value, *torch.autograd.grad(value, leaves, upstream)),
+            (expected, *torch.autograd.grad(expected, exact, upstream.double())),
+            strict=True,
+        ):
+            assert (got - wanted).norm() <= tolerance * wanted.norm(), options
+
+
+def test_linear_cross_entropy_keeps_to_its_budget_and_skips_a_frozen_head(torch, ht, monkeypatch):
+    hidden, weight = torch.randn(300, 8, requires_grad=True), torch.randn(1000, 8)
+    targets, held, original = torch.randint(1000, (300,)), [], loss.cross_entropy_with_grad
+
+    def watched(logits, *arguments, **options):
+        held.append(logits.untyped_storage().nbytes())
+        return original(logits, *arguments, **options)
+
+    monkeypatch.setattr(loss, "cross_entropy_with_grad", watched)
+    monkeypatch.setattr(ht._linear_loss, "_accumulate", None)
+    ht.linear_cross_entropy(hidden, weight, targets, memory_budget=100_000).backward()
+    assert 0 < max(held) <= 100_000
+    with pytest.raises(ValueError, match="must hold a row of 4000 bytes"):
+        ht.linear_cross_entropy(hidden, weight, targets, memory_budget=3999)
+    targets[277] = 1000
+    with pytest.raises(IndexError, match=r"targets\[277\] is 1000"):
+        ht.linear_cross_entropy(hidden, weight, targets, memory_budget=100_000)
+
+
+def routing_reference(torch, z, k, mask, sequences, scores, normalize, convention, z_loss):
+    probs = (
+        z.softmax(-1) if scores == "softmax" else z.sigmoid() / z.sigmoid().sum(-1, keepdim=True)
+    )
+    experts = z.argsort(dim=-1, descending=True, stable=True)[:, :k]
+    gates = probs.gather(1, experts)
+    listed = torch.zeros_like(probs).scatter(1, experts, 1)
+    total = z_loss * (z[mask].logsumexp(-1) ** 2).mean()
+    for part in map(slice, sequences, sequences[1:]):
+        if mask[part].any():
+            balance = (listed[part][mask[part]].mean(0) * probs[part][mask[part]].mean(0)).sum()
+            total = total + z.shape[1] * balance / (k if convention == "megatron" else 1) / (
+                len(sequences) - 1
+            )
+    return total, experts, gates / gates.sum(-1, keepdim=True) if normalize else gates, probs
+
+
+@pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "count", "k"), [(9, 1, 1), (3000, 8, 2), (200, 257, 40), (20, 1100, 3)]
+)
+def test_routing_and_balance(torch, ht, device, scores, normalize, tokens, count, k):
+    with torch.device(device):
+        logits = (torch.randn(tokens, count) * 8).round().div(4).requires_grad_()  # With ties.
+        mask, upstream = torch.arange(tokens) % 5 != 1, torch.randn(tokens, k) / tokens
+    shared = {
+        "mask": mask,
+        "sequences": [0, 4, 4, tokens] if normalize else [0, tokens],
+        "convention": "megatron" if normalize else "switch",
+    }
+    options = {**shared, "scores": scores, "normalize": normalize, "z_loss": 0.01}
+    exact = logits.detach().double().requires_grad_()
+    total, experts, gates, probs = routing_reference(torch, exact, k, **options)
+    routing = ht.router_loss(logits, k, **options)
+    assert torch.equal(routing.experts, experts)
+    (3 * total + (gates * upstream).sum()).backward()
+    (3 * routing.loss + (routing.gates * upstream).sum()).backward()
+    for got, wanted in ((routing.loss, total), (routing.gates, gates), (logits.grad, exact.grad)):
+        torch.testing.assert_close(
+            got.double(), wanted, rtol=1e-5, atol=1e-5 * wanted.abs().max().item() + 1e-8
+        )
+
+    leaf = probs.detach().float().requires_grad_()
+    balance = ht.load_balance_loss(leaf, experts, **shared)
+    total, *_, probs = routing_reference(torch, exact, k, **{**options, "z_loss": 0})
+    torch.testing.assert_close(balance.double(), total, rtol=1e-5, atol=0)
+    torch.testing.assert_close(
+        torch.autograd.grad(balance, leaf)[0],
+        torch.autograd.grad(total, probs)[0].float(),
+        rtol=1e-5,
+        atol=0,
+    )
+
+
+def test_padding_may_hold_nan(torch, ht, device):
+    logits, mask = torch.randn(6, 4, device=device).bfloat16(), torch.arange(6, device=device) < 4
+    logits[4:] = torch.nan
+    routing = ht.router_loss(logits.requires_grad_(), 2, mask=mask, z_loss=0.1)
+    (routing.loss + routing.gates[:4, 0].sum()).backward()
+    torch.testing.assert_close(routing.loss, ht.router_loss(logits[:4], 2, z_loss=0.1).loss)
+    assert logits.grad[:4].isfinite().all()
+    assert (logits.grad[4:] == 0).all()
+    assert routing.experts[4:].tolist() == [[0, 1], [0, 1]]
+
+
+def all_four(ht, hidden, head, router, targets):
+    routing = ht.router_loss(hidden @ router, 2, z_loss=0.01)
+    mixed = hidden * routing.gates[:, :1]
+    return (
+        ht.cross_entropy(mixed @ head.T, targets, denominator=9)
+        + ht.linear_cross_entropy(mixed, head, targets, memory_budget=4000)
+        + ht.linear_cross_entropy(mixed, head, targets, reduction="none").square().mean()
+        + ht.load_balance_loss((hidden @ router).softmax(-1), routing.experts)
+        + routing.loss
+    )
+
+
+def model(torch, device):
+    leaves = [
+        torch.randn(shape, device=device, requires_grad=True)
+        for shape in ((24, 16), (50, 16), (16, 4))
+    ]
+    return leaves, torch.randint(50, (24,), device=device)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_they_compile_whole_and_follow_autocast(torch, ht, device, autocast):
+    leaves, targets = model(torch, device)
+    # Inductor takes long to start for each device, so it gets only the best one.
+    whole_way = not autocast and (device == "cuda" or not hotloop.info().gpus)
+    compiled = torch.compile(
+        all_four, fullgraph=True, backend="inductor" if whole_way else "aot_eager"
+    )
+    results = []
+    for function in (all_four, compiled):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            value = function(ht, *leaves, targets)
+        assert value.dtype == torch.float32
+        results.append((value, *torch.autograd.grad(value, leaves)))
+    for eager, traced in zip(*results, strict=True):
+        assert (eager - traced).norm() <= (2e-2 if autocast else 1e-5) * eager.norm()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_they_are_captured_with_their_backward_passes(torch, ht):
+    leaves, targets = model(torch, "cuda")
+    factor = torch.ones((), device="cuda")
+
+    def work():
+        fresh = [leaf.detach().requires_grad_() for leaf in leaves]
+        return torch.autograd.grad(factor * all_four(ht, *fresh, targets), fresh)
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = work()
+    for value in (1, 128):
+        factor.fill_(value)
+        leaves[0].detach().normal_()
+        graph.replay()
+        torch.testing.assert_close(captured, work())
+    hotloop.synchronize()
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_mixture_of_experts_learns(device):
+    from hotloop.examples import mixture_of_experts
+
+    report = mixture_of_experts.run(device)
+    assert report.passed, report.check
