@@ -59,10 +59,12 @@ void bind_cross_entropy(nb::module_& module) {
   });
   module.def("cross_entropy_with_grad",
              [](const Array& logits, const Array& targets, const Array& value, const Array& out,
-                const LossOptions& given, const Number& scale, bool written, nb::handle call) {
+                const LossOptions& given, const Number& scale, bool written, bool disposable,
+                nb::handle call) {
                loss::CrossEntropyOptions options = options_of(given);
                options.scale = number_of(scale);
                options.written_for_unit_scale = written;
+               options.disposable = disposable;
                run(call, [&](const Context& context) {
                  loss::cross_entropy_with_grad(logits.view, targets.view, value.view, out.view,
                                                options, context);

@@ -53,6 +53,7 @@ def cross_entropy_with_grad(
     options: _LossOptions,
     scale: _Number,
     written: bool,
+    disposable: bool,
     call: Call,
     /,
 ) -> None: ...

@@ -106,8 +106,9 @@ void cross_entropy_with_grad(const View& logits, const View& targets, const Muta
   Call call = call_for(Task::gradient);
   CrossEntropy job = check(call, Task::gradient, logits, targets, loss, options);
   check_out(call, job, "out", out, logits);
-  if (job.in_place && job.written_for_unit_scale)
+  if (job.in_place && job.written_for_unit_scale && logits.size() > 0)
     call.fail("out cannot hold both the logits and a gradient that is already written");
+  if (options.disposable) job.in_place = false;
   call.run(context, job);
 }
 

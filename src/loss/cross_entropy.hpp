@@ -28,7 +28,7 @@ struct CrossEntropy {
   Source logits = {};
   Sink loss = {};  ///< With Task::stats, the log-probabilities.
   Sink out = {};
-  bool in_place = false;
+  bool in_place = false;  ///< A bad target's row is then left as it is.
   Sink logsumexp = {};
   Sink entropy = {};
   Sink argmax = {};

@@ -1,9 +1,10 @@
 """The losses through autograd, against PyTorch's own operations in float64."""
 
+import warnings
+
 import pytest
 
 import hotloop
-from hotloop import loss
 
 pytestmark = pytest.mark.torch
 
@@ -150,6 +151,43 @@ def test_logits_that_another_node_saved_stay_intact_unless_it_is_asked(torch, ht
     torch.testing.assert_close(logits * x.exp(), expected)
 
 
+def test_nothing_is_overwritten_where_that_would_go_unnoticed(torch, ht):
+    from torch.utils.checkpoint import checkpoint
+
+    x, targets = torch.randn(4, 9, requires_grad=True), torch.arange(4)
+    before = x.detach().clone()
+    (expected,) = torch.autograd.grad(torch.nn.functional.cross_entropy(x.tanh(), targets), x)
+    value = checkpoint(
+        lambda x: ht.cross_entropy(x.tanh(), targets, overwrite=True), x, use_reentrant=False
+    )
+    torch.testing.assert_close(torch.autograd.grad(value, x)[0], expected)
+    for logits in (x, x[:, 1:], (x * 1)[:1].expand(4, 9)):
+        ht.cross_entropy(logits, targets, overwrite=True).backward()
+    assert torch.equal(x, before)
+
+
+def test_an_empty_batch_and_a_nan_in_padding_give_finite_gradients(torch, ht):
+    hidden, head = torch.randn(3, 4), torch.randn(5, 4, requires_grad=True)
+    hidden[1], targets = torch.nan, torch.tensor([0, -100, 2])
+    ht.linear_cross_entropy(hidden, head, targets).backward()
+    ht.cross_entropy(hidden[:0] @ head.T, targets[:0]).backward()
+    assert head.grad.isfinite().all()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_bad_target_on_a_gpu_spoils_the_gradient_visibly(torch, ht):
+    hidden, head = (
+        torch.randn(3, 4, device="cuda", requires_grad=True),
+        torch.randn(5, 4, device="cuda"),
+    )
+    targets = torch.tensor([0, 5, 2], device="cuda")
+    with warnings.catch_warnings(action="ignore"):  # A later call may notice the error first.
+        ht.linear_cross_entropy(hidden, head, targets).backward()
+    with pytest.raises(IndexError, match=r"targets\[1\] is 5"):
+        hotloop.synchronize()
+    assert hidden.grad.isnan().any(1).tolist() == [False, True, False]
+
+
 def test_a_loss_scaler_is_applied_before_float16_rounds(torch, ht, device):
     logits = torch.randn(8, 128_256, device=device).half().requires_grad_()
     targets = torch.zeros(8, dtype=torch.int64, device=device)
@@ -198,13 +236,13 @@ def test_linear_cross_entropy_in_chunks(torch, ht, device, random, dtype):
 
 def test_linear_cross_entropy_keeps_to_its_budget_and_skips_a_frozen_head(torch, ht, monkeypatch):
     hidden, weight = torch.randn(300, 8, requires_grad=True), torch.randn(1000, 8)
-    targets, held, original = torch.randint(1000, (300,)), [], loss.cross_entropy_with_grad
+    targets, held, original = torch.randint(1000, (300,)), [], ht._linear_loss.with_grad
 
     def watched(logits, *arguments, **options):
         held.append(logits.untyped_storage().nbytes())
         return original(logits, *arguments, **options)
 
-    monkeypatch.setattr(loss, "cross_entropy_with_grad", watched)
+    monkeypatch.setattr(ht._linear_loss, "with_grad", watched)
     monkeypatch.setattr(ht._linear_loss, "_accumulate", None)
     ht.linear_cross_entropy(hidden, weight, targets, memory_budget=100_000).backward()
     assert 0 < max(held) <= 100_000

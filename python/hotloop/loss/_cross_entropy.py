@@ -73,7 +73,7 @@ def cross_entropy_with_grad(
 
     `out=logits` overwrites the logits with the gradient. `scale` may be a scalar on the GPU.
     """
-    return with_grad(logits, targets, out, scale, options, written=False)
+    return with_grad(logits, targets, out, scale, options)
 
 
 def with_grad(
@@ -83,16 +83,20 @@ def with_grad(
     scale: float | Array,
     options: Options,
     *,
-    written: bool,
+    written: bool = False,
+    disposable: bool = False,
 ) -> tuple[Array, Array]:
-    """If `written`, `out` holds the gradient for a scale of 1, and the loss is not to be used."""
+    """If `written`, `out` holds the gradient for a scale of 1, and the loss is not to be used.
+
+    If `disposable`, a bad target's row becomes NaN on a GPU even when `out` is the logits.
+    """
     call = Call("loss.cross_entropy_with_grad", "logits", logits)
     checked, shape = _read_options(call, options)
     loss, loss_view = call.empty(shape, real_of(call.first.dtype))
     gradient, view = call.output(out, call.first.shape, call.first.dtype)
     classes, factor = call.read("targets", targets), read_number(call, "scale", scale)
     _core.cross_entropy_with_grad(
-        call.first, classes, loss_view, view, checked, factor, written, call
+        call.first, classes, loss_view, view, checked, factor, written, disposable, call
     )
     call.changed(out)
     return loss, gradient

@@ -47,7 +47,7 @@ def cross_entropy(
     plan = "late"
     if not torch.compiler.is_compiling() and logits.requires_grad and torch.is_grad_enabled():
         if overwrite:
-            plan = "overwrite"
+            plan = "overwrite" if _can_overwrite(logits) else "late"
         elif (
             reduction != "none" and logits.dtype != torch.float16
         ):  # That comes with a loss scaler.
@@ -55,6 +55,15 @@ def cross_entropy(
     tensors = as_operands(operation, logits, weight, token_weight, denominator)
     numbers = reduction, ignore_index, label_smoothing, softcap, z_loss
     return _operator(with_contiguous_rows(logits), targets, plan, *tensors, *numbers)[0]
+
+
+def _can_overwrite(logits: Tensor) -> bool:
+    # PyTorch checks no versions of what is saved through hooks, as in activation checkpointing.
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    if hooks is None or hooks(True) is not None:
+        return False
+    owner = logits if logits._base is None else logits._base
+    return not owner.is_leaf and 0 not in logits.stride()
 
 
 def _forward(
@@ -134,7 +143,13 @@ def _backward(ctx: Any, upstream: Maybe, _: Maybe) -> tuple[Maybe, ...]:
         out = early.data if plan == "early" else logits.detach()
         factor = 1 if scale is None else scale
         gradient = with_grad(
-            logits, targets, out, factor, as_options(*operands), written=plan == "early"
+            logits,
+            targets,
+            out,
+            factor,
+            as_options(*operands),
+            written=plan == "early",
+            disposable=True,
         )[1]
     return gradient, *(None,) * 10
 

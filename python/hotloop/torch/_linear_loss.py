@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hotloop import loss
+from hotloop.loss._cross_entropy import with_grad
 from hotloop.torch._common import define, real_of, refuse_tangents, require_tensors
 from hotloop.torch._loss_options import Maybe, as_operands, as_options, folded
 
@@ -47,18 +48,23 @@ def linear_cross_entropy(
             weight.to(dtype),
             None if bias is None else bias.to(dtype),
         )
-    _check(hidden, weight, bias, targets, token_weight)
+    _check(hidden, weight, bias, targets, class_weight, token_weight)
     early = torch.is_grad_enabled() and reduction != "none" and hidden.dtype != torch.float16
     wanted = [early and each is not None and each.requires_grad for each in (hidden, weight, bias)]
     tensors = as_operands(_OPERATION, hidden, class_weight, token_weight, denominator)
     numbers = reduction, ignore_index, label_smoothing, softcap, z_loss
     return _operator(
-        hidden, weight, bias, targets, None, wanted, memory_budget, *tensors, *numbers
+        hidden, weight, bias, targets, None, wanted, int(memory_budget), *tensors, *numbers
     )[0]
 
 
 def _check(
-    hidden: Tensor, weight: Tensor, bias: Maybe, targets: Tensor, token_weight: Maybe
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Maybe,
+    targets: Tensor,
+    class_weight: Maybe,
+    token_weight: Maybe,
 ) -> None:
     if hidden.dim() < 1 or weight.dim() != 2 or weight.shape[1] != hidden.shape[-1]:
         raise ValueError(
@@ -69,6 +75,7 @@ def _check(
     for name, tensor, shape in (
         ("weight", weight, weight.shape),
         ("bias", bias, weight.shape[:1]),
+        ("class_weight", class_weight, weight.shape[:1]),
         ("targets", targets, rows),
         ("token_weight", token_weight, rows),
     ):
@@ -190,15 +197,13 @@ def _run(
             losses.append(loss.cross_entropy(logits, classes[part], **options))
             continue
         factor = 1 if scale is None else scale
-        losses.append(
-            loss.cross_entropy_with_grad(
-                logits, classes[part], out=logits, scale=factor, **options
-            )[0]
-        )
+        losses.append(with_grad(logits, classes[part], logits, factor, options, disposable=True)[0])
         if wanted[0]:
             torch.mm(logits, weight, out=for_hidden.view(rows.shape)[part])
         if wanted[1]:
-            _accumulate(for_weight, logits.T, rows[part], start == 0)
+            # An ignored token may hold NaN, which its gradient of 0 would not remove.
+            counted = rows[part].masked_fill((classes[part] == ignore_index)[:, None], 0)
+            _accumulate(for_weight, logits.T, counted, start == 0)
         if wanted[2]:
             sums = logits.sum(0, dtype=for_bias.dtype)
             (for_bias.copy_ if start == 0 else for_bias.add_)(sums)

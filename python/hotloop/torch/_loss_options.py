@@ -18,8 +18,9 @@ def as_operands(
     denominator: float | Maybe,
 ) -> tuple[Maybe, Maybe, Maybe]:
     """The three options that are tensors, in the types that the kernels take."""
+    # As a product, so that a compiler does not take the number for a constant.
     plain = denominator is not None and not isinstance(denominator, torch.Tensor)
-    divisor: Any = like.new_full((), denominator, dtype=torch.float64) if plain else denominator
+    divisor: Any = like.new_ones((), dtype=torch.float64) * denominator if plain else denominator
     given = {"the class weights": weight, "token_weight": token_weight, "denominator": divisor}
     for name, tensor in given.items():
         if tensor is None:

@@ -69,9 +69,11 @@ def router_loss(
 
 def _offsets(sequences: Any, like: Tensor) -> Maybe:
     return (
-        torch.tensor(sequences, device=like.device)
-        if isinstance(sequences, list | tuple)
-        else sequences
+        None
+        if sequences is None
+        else torch.as_tensor(
+            sequences, device=None if isinstance(sequences, Tensor) else like.device
+        )
     )
 
 
