@@ -17,6 +17,7 @@ constexpr FaultSite sites[] = {{"loss.cross_entropy", "targets", "classes"},
 
 const FaultSite* site_of(Task task) { return &sites[static_cast<int>(task)]; }
 Call call_for(Task task) { return Call(site_of(task)->operation); }
+bool is_within(double value, double low, double high) { return value >= low && value <= high; }
 Dims leading(const View& logits) { return logits.shape.first(logits.rank() - 1); }
 const char* input_name(Task task) { return task == Task::nll_backward ? "log_probs" : "logits"; }
 
@@ -73,9 +74,9 @@ CrossEntropy check(Call& call, Task task, const View& logits, const View& target
   job.smoothing = options.label_smoothing;
   job.softcap = options.softcap.value_or(0);
   job.z_loss = options.z_loss;
-  if (!(job.smoothing >= 0 && job.smoothing <= 1))
+  if (!is_within(job.smoothing, 0, 1))
     call.fail("label_smoothing must be from 0 to 1, got ", job.smoothing);
-  if (options.softcap && !(job.softcap >= 1e-30 && job.softcap <= 1e30))
+  if (options.softcap && !is_within(job.softcap, 1e-30, 1e30))
     call.fail("softcap must be from 1e-30 to 1e30, got ", job.softcap);
   if (!is_finite(job.z_loss)) call.fail("z_loss must be finite, got ", job.z_loss);
   if (options.denominator) {

@@ -33,7 +33,7 @@ HOTLOOP_INLINE Vec<float> exp(Vec<float> x) {
 HOTLOOP_INLINE Vec<float> tanh(Vec<float> x) {
   // Near 0 the quotient would cancel, so the Taylor series takes over.
   const Vec<float> square = x * x;
-  Vec<float> series = square * (-929569.0F / 638512875) + 21844.0F / 6081075;
+  Vec<float> series = square * -1.45583439e-3F + 21844.0F / 6081075;
   series = series * square - 1382.0F / 155925;
   series = series * square + 62.0F / 2835;
   series = series * square - 17.0F / 315;
