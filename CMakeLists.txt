@@ -25,9 +25,10 @@ hotloop_sources(
        core/cuda/sort.cu
   NO_CUDA core/no_gpu.cpp)
 hotloop_sources(
-  HOST rows/gather.cpp rows/scatter_add.cpp
-  CPU rows/gather.cpu.cpp rows/scatter_add.cpu.cpp
-  CUDA rows/gather.cu rows/scatter_add.cu)
+  HOST rows/bag.cpp rows/move.cpp rows/scatter_add.cpp rows/table.cpp
+  CPU rows/bag.cpu.cpp rows/convert.cpu.cpp rows/move.cpu.cpp rows/scatter_add.cpu.cpp
+  CUDA rows/bag.cu rows/move.cu rows/scatter_add.cu
+  HOPPER rows/move_hopper.cu)
 hotloop_sources(
   HOST loss/c_api.cpp loss/cross_entropy.cpp loss/operands.cpp loss/router.cpp
   CPU loss/cross_entropy.cpu.cpp loss/router.cpu.cpp

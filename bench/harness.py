@@ -16,6 +16,8 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 30
 _SHORTEST_DIRECT_SECONDS = 50e-6
 _CALLS_IN_A_GRAPH = 32
 _FLUSH_BYTES = 256 << 20
+# About a millisecond, which covers a forward and a backward pass through autograd.
+_HEAD_START_CYCLES = 2_000_000
 
 
 class WrongAnswerError(Exception):
@@ -88,7 +90,7 @@ class Bench:
     def _event_time(self, work: Work, flush: bool) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # Keeps the GPU busy while the host enqueues, so that Python's time is not counted.
-        torch.cuda._sleep(300_000)
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         if flush:
             self._flushed.zero_()
         start.record()

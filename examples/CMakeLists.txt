@@ -7,6 +7,9 @@ find_package(hotloop REQUIRED)
 add_executable(batched_solve batched_solve.cpp)
 target_link_libraries(batched_solve PRIVATE hotloop::hotloop)
 
+add_executable(embedding_step embedding_step.cpp)
+target_link_libraries(embedding_step PRIVATE hotloop::hotloop)
+
 add_executable(train_step train_step.cpp)
 target_link_libraries(train_step PRIVATE hotloop::hotloop)
 

@@ -1,7 +1,7 @@
 // What every operation shares: views, errors, the context, and seven promises.
 //
 // 1. One call, any device. The arrays decide where a call runs, and the current CUDA device is
-//    restored. Arrays on different devices are refused; nothing moves unasked.
+//    restored. Arrays on different devices are refused, pinned tables aside; nothing moves unasked.
 // 2. Only what it was given. No result depends on what was in the workspace, an output or padding,
 //    and nothing but the outputs and the workspace is written.
 // 3. Same bits every run on one device and build, whatever the thread count.

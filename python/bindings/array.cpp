@@ -14,6 +14,11 @@ using Code = nb::dlpack::dtype_code;
 constexpr int dtype_count = static_cast<int>(DType::complex128) + 1;
 
 nb::dlpack::dtype to_dlpack(DType dtype) {
+  if (dtype >= DType::float8_e4m3fn && dtype <= DType::float8_e8m0fnu) {
+    constexpr int first_code = 10;  // DLPack numbers these five in the same order.
+    const int place = static_cast<int>(dtype) - static_cast<int>(DType::float8_e4m3fn);
+    return {static_cast<std::uint8_t>(first_code + place), 8, 1};
+  }
   const Code code = dtype == DType::boolean    ? Code::Bool
                     : dtype <= DType::int64    ? Code::Int
                     : dtype <= DType::uint64   ? Code::UInt
@@ -41,8 +46,12 @@ Device device_of(const nb::ndarray<nb::ro>& array) {
   }
 }
 
-// NumPy's bfloat16 cannot cross DLPack, so it comes as uint16 with a flag.
-Array import_array(nb::handle source, bool bfloat16) {
+DType dtype_named(std::string_view name) {
+  return find_dtype([&](DType each) { return name == name_of(each); });
+}
+
+// The types that ml_dtypes adds to NumPy cannot cross DLPack, so they come as integers with a name.
+Array import_array(nb::handle source, std::string_view true_dtype) {
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(source, array, false)) {
     throw TypeError("its element type, byte order or strides cannot be shared through DLPack");
@@ -53,15 +62,15 @@ Array import_array(nb::handle source, bool bfloat16) {
     shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
     strides.push_back(array.stride(axis));
   }
-  const DType dtype =
-      bfloat16 ? DType::bfloat16
-               : find_dtype([&](DType each) { return to_dlpack(each) == array.dtype(); });
+  const DType dtype = !true_dtype.empty() ? dtype_named(true_dtype) : find_dtype([&](DType each) {
+    return to_dlpack(each) == array.dtype();
+  });
   return {{const_cast<void*>(array.data()), dtype, shape, strides, device_of(array)}, array};
 }
 
 // Dense memory on a GPU, in the order of the legacy default stream.
 Array allocate(int device, const std::vector<std::size_t>& extents, std::string_view dtype_name) {
-  const DType dtype = find_dtype([&](DType each) { return dtype_name == name_of(each); });
+  const DType dtype = dtype_named(dtype_name);
   Dims shape;
   for (const std::size_t extent : extents) shape.push_back(static_cast<std::int64_t>(extent));
   // Never empty, so that a device that cannot be used is always noticed.
@@ -113,6 +122,11 @@ void bind_array(nb::module_& module) {
       .def("batched", batched)
       .def("export", export_array);
   module.def("import_array", import_array);
+  module.def("dtype_names", [] {
+    nb::list names;
+    for (int i = 0; i < dtype_count; ++i) names.append(name_of(static_cast<DType>(i)));
+    return names;
+  });
   module.def("allocate", allocate);
   module.def("copy", [](const Array& from, const Array& to, nb::handle call) {
     run(call, [&](const Context& context) { copy(from.view, to.view, context.stream); });

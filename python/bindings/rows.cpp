@@ -1,26 +1,71 @@
 #include "hotloop/rows.hpp"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
 #include "bindings.hpp"
 
 namespace hotloop::python {
+namespace {
+
+using Maybe = std::optional<Array>;
+using Rules = std::pair<bool, std::int64_t>;
+
+rows::IdRules rules_of(const Rules& rules) { return {rules.first, rules.second}; }
+
+void gather(const Array& table, const Array& ids, const Array& out, rows::Padding padding,
+            rows::Path path, const Rules& rules, nb::handle call) {
+  run(call, [&](const Context& context) {
+    rows::gather(table.view, ids.view, out.view, {padding, path, rules_of(rules)}, context);
+  });
+}
+
+void scatter(const Array& table, const Array& ids, const Array& source, bool unique,
+             rows::Path path, nb::handle call) {
+  run(call, [&](const Context& context) {
+    rows::scatter(table.view, ids.view, source.view, {unique, path}, context);
+  });
+}
+
+void scatter_add(const Array& table, const Array& ids, const Array& source, double alpha,
+                 bool ordered, const Maybe& weights, const Maybe& source_ids, const Rules& rules,
+                 nb::handle call) {
+  run(call, [&](const Context& context) {
+    rows::scatter_add(table.view, ids.view, source.view,
+                      {alpha, ordered, view_of(weights), view_of(source_ids), rules_of(rules)},
+                      context);
+  });
+}
+
+void bag(const Array& table, const Array& ids, const Array& offsets, const Array& out,
+         rows::Mode mode, const Maybe& weights, const Maybe& winners, const Rules& rules,
+         nb::handle call) {
+  rows::BagOptions options{.mode = mode, .weights = view_of(weights), .ids = rules_of(rules)};
+  if (winners) options.winners = winners->view;
+  run(call, [&](const Context& context) {
+    rows::bag(table.view, ids.view, offsets.view, out.view, options, context);
+  });
+}
+
+}  // namespace
 
 void bind_rows(nb::module_& module) {
   nb::enum_<rows::Padding>(module, "Padding")
       .value("zero", rows::Padding::zero)
       .value("keep", rows::Padding::keep);
+  nb::enum_<rows::Path>(module, "Path")
+      .value("auto", rows::Path::automatic)
+      .value("vector", rows::Path::vector)
+      .value("bulk", rows::Path::bulk);
+  nb::enum_<rows::Mode>(module, "Mode")
+      .value("sum", rows::Mode::sum)
+      .value("mean", rows::Mode::mean)
+      .value("max", rows::Mode::max);
 
-  module.def("gather", [](const Array& table, const Array& ids, const Array& out,
-                          rows::Padding padding, nb::handle call) {
-    run(call, [&](const Context& context) {
-      rows::gather(table.view, ids.view, out.view, {padding}, context);
-    });
-  });
-  module.def("scatter_add", [](const Array& table, const Array& ids, const Array& source,
-                               float alpha, nb::handle call) {
-    run(call, [&](const Context& context) {
-      rows::scatter_add(table.view, ids.view, source.view, {alpha}, context);
-    });
-  });
+  module.def("gather", gather);
+  module.def("scatter", scatter);
+  module.def("scatter_add", scatter_add);
+  module.def("bag", bag);
 }
 
 }  // namespace hotloop::python

@@ -1,14 +1,18 @@
 """Argument handling for one call. Shapes, types and overlap are checked in C++."""
 
+import contextlib
 import numbers
 from collections.abc import Callable
 from enum import Enum
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from hotloop import _core
 from hotloop._frameworks import Array, Shape, framework_of
 
 _Choice = TypeVar("_Choice", bound=Enum)
+_DTYPES = frozenset(_core.dtype_names())
 
 
 class Options:
@@ -57,6 +61,16 @@ class Options:
             raise ValueError(f"{self.operation}: {name} must fit in {bits} bits, got {value}")
         return int(value)
 
+    def dtype(self, value: Any) -> str:
+        """NumPy's name for an element type, from that name or a type of any framework."""
+        name = str(value).removeprefix("torch.")
+        if name not in _DTYPES:
+            with contextlib.suppress(TypeError, ValueError):
+                name = str(np.dtype(value))
+        if name not in _DTYPES:
+            raise TypeError(f"{self.operation}: dtype must be an element type, got {value!r}")
+        return name
+
     def gpu_index(self, device: object) -> int:
         """The index in "cuda" or "cuda:1", or -1 for "cpu". A torch.device will do."""
         kind, colon, index = str(device).partition(":")
@@ -98,6 +112,9 @@ class Call(Options):
             )
         return view
 
+    def read_optional(self, name: str, array: Array | None) -> _core.Array | None:
+        return None if array is None else self.read(name, array)
+
     def empty(self, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
         """A new output, and its view."""
         array = self.framework.empty(self.gpu, shape, dtype)
@@ -111,6 +128,16 @@ class Call(Options):
         if out is None:
             return self.empty(shape, dtype)
         return out, self.read("out", out, written=True)
+
+    def typed_output(
+        self, out: Array | None, shape: Shape, dtype: object, default: str
+    ) -> tuple[Array, _core.Array]:
+        """The same, where the caller may choose the type by `dtype`, by `out`, or by both."""
+        name = default if dtype is None else self.dtype(dtype)
+        array, view = self.output(out, shape, name)
+        if dtype is not None and view.dtype != name:
+            raise TypeError(f"{self.operation}: dtype is {name}, but out is {view.dtype}")
+        return array, view
 
     def changed(self, array: Array | None) -> None:
         """To be called once an array of the caller's has been written."""

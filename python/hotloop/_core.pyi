@@ -14,7 +14,8 @@ class Array:
     def batched(self) -> Array: ...
     def export(self) -> Any: ...
 
-def import_array(source: object, bfloat16: bool, /) -> Array: ...
+def import_array(source: object, true_dtype: str, /) -> Array: ...
+def dtype_names() -> list[str]: ...
 def allocate(gpu: int, shape: Sequence[int], dtype: str, /) -> Array: ...
 def copy(source: Array, target: Array, call: Call, /) -> None: ...
 def wait_for_default_stream(gpu: int, /) -> None: ...
@@ -29,8 +30,55 @@ class Padding(enum.Enum):
     zero = 0
     keep = 1
 
-def gather(table: Array, ids: Array, out: Array, padding: Padding, call: Call, /) -> None: ...
-def scatter_add(table: Array, ids: Array, source: Array, alpha: float, call: Call, /) -> None: ...
+class Path(enum.Enum):
+    auto = 0
+    vector = 1
+    bulk = 2
+
+class Mode(enum.Enum):
+    sum = 0
+    mean = 1
+    max = 2
+
+_IdRules: TypeAlias = tuple[bool, int]
+
+def gather(
+    table: Array,
+    ids: Array,
+    out: Array,
+    padding: Padding,
+    path: Path,
+    rules: _IdRules,
+    call: Call,
+    /,
+) -> None: ...
+def scatter(
+    table: Array, ids: Array, source: Array, unique: bool, path: Path, call: Call, /
+) -> None: ...
+def scatter_add(
+    table: Array,
+    ids: Array,
+    source: Array,
+    alpha: float,
+    ordered: bool,
+    weights: Array | None,
+    source_ids: Array | None,
+    rules: _IdRules,
+    call: Call,
+    /,
+) -> None: ...
+def bag(
+    table: Array,
+    ids: Array,
+    offsets: Array,
+    out: Array,
+    mode: Mode,
+    weights: Array | None,
+    winners: Array | None,
+    rules: _IdRules,
+    call: Call,
+    /,
+) -> None: ...
 
 class Reduction(enum.Enum):
     mean = 0

@@ -52,9 +52,9 @@ class NumPy(Framework):
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError("its mask would be ignored; pass array.filled(...)")
         array = np.asarray(array, np.int64 if isinstance(array, list) and not array else None)
-        if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
-            return _core.import_array(array.view(np.uint16), True)
-        return _core.import_array(array, False)
+        if array.dtype.isbuiltin == 2:  # A type that another package has registered.
+            return _core.import_array(array.view(f"u{array.itemsize}"), array.dtype.name)
+        return _core.import_array(array, "")
 
     def write(self, array: Array) -> _core.Array:
         if not isinstance(array, np.ndarray):
@@ -64,10 +64,10 @@ class NumPy(Framework):
         return self.read(array)
 
     def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
-        if dtype == "bfloat16":
+        if dtype.startswith(("bfloat16", "float8")):
             import ml_dtypes
 
-            return np.empty(shape, ml_dtypes.bfloat16)
+            return np.empty(shape, getattr(ml_dtypes, dtype))
         return np.empty(shape, dtype)
 
     def dense(self, array: Array) -> Array:
@@ -90,7 +90,7 @@ class Torch(Framework):
             capsule = self._to_dlpack(array)
         except (RuntimeError, BufferError) as error:
             raise TypeError(f"it is not a plain strided tensor ({error})") from None
-        return _core.import_array(capsule, False)
+        return _core.import_array(capsule, "")
 
     def write(self, array: Array) -> _core.Array:
         if array.is_neg() or array.is_conj():
@@ -123,7 +123,7 @@ class CuPy(Framework):
     def read(self, array: Array) -> _core.Array:
         # -1 asks for no ordering: the work goes on CuPy's own stream.
         with array.device:
-            return _core.import_array(array.__dlpack__(stream=-1), False)
+            return _core.import_array(array.__dlpack__(stream=-1), "")
 
     def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
         with self._cupy.cuda.Device(gpu):

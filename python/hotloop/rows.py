@@ -1,17 +1,32 @@
-"""Gathering and scattering the rows of a table.
+"""Gathering, scattering and pooling the rows of a table.
 
-A table is [rows, dim], contiguous along dim. Ids are int32 or int64, of any shape. A negative id is
-padding and is skipped. An id past the table raises IndexError: at once on the CPU, with nothing
-written, and from `hotloop.synchronize()` on a GPU.
+A table is [rows, dim], contiguous along dim. Ids are int32 or int64. A negative id is padding and
+is skipped. An id past the table raises IndexError: at once on the CPU, with nothing written, and
+from `hotloop.synchronize()` on a GPU.
+
+Floating types convert among themselves on the way, and so do integers. With the other arrays on a
+GPU, the table may be in pinned host memory.
 """
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
 
-__all__ = ["gather", "scatter_add"]
+__all__ = ["bag", "gather", "scatter", "scatter_add"]
+
+_Path: TypeAlias = Literal["auto", "vector", "bulk"]
+_PLAIN_IDS = (False, -1)
+
+
+def _begin(
+    operation: str, table: Array, ids: Array, written: bool = False
+) -> tuple[Call, _core.Array, _core.Array]:
+    """The call, and views of both. With a table on the host, ids on a GPU decide where it runs."""
+    call = Call(operation, "table", table, written=written)
+    rows, indices = call.first, call.read("ids", ids)
+    return Call(operation, "ids", ids) if call.gpu < 0 <= indices.gpu else call, rows, indices
 
 
 def gather(
@@ -19,40 +34,105 @@ def gather(
     ids: Array,
     *,
     out: Array | None = None,
-    dtype: None = None,
+    dtype: object = None,
     padding: Literal["zero", "keep"] = "zero",
+    path: _Path = "auto",
 ) -> Array:
-    """Returns table[ids], bit for bit, with shape ids.shape + (dim,).
+    """Returns table[ids], with shape ids.shape + (dim,), in `dtype` or else the table's type.
 
-    The row of a negative id is zeroed, or with `padding="keep"` left as it is in `out`.
+    The row of a negative id is zeroed, or with `padding="keep"` left as it is in `out`. `path`
+    chooses how a GPU copies, which never changes the result.
     """
-    call = Call("rows.gather", "table", table)
-    call.only("dtype", dtype, None)
+    call, rows, indices = _begin("rows.gather", table, ids)
     mode = call.choice("padding", padding, _core.Padding)
     if out is None and mode is _core.Padding.keep:
         raise ValueError("rows.gather: padding='keep' needs an out whose rows can be kept")
-    indices = call.read("ids", ids)
-    result, view = call.output(out, indices.shape + call.first.shape[-1:], call.first.dtype)
-    _core.gather(call.first, indices, view, mode, call)
+    result, view = call.typed_output(out, indices.shape + rows.shape[-1:], dtype, rows.dtype)
+    _core.gather(rows, indices, view, mode, call.choice("path", path, _core.Path), _PLAIN_IDS, call)
     call.changed(out)
     return result
 
 
-def scatter_add(
-    table: Array, ids: Array, source: Array, *, alpha: float = 1.0, ordered: bool = True
+def scatter(
+    table: Array, ids: Array, source: Array, *, unique: bool = False, path: _Path = "auto"
 ) -> None:
-    """Does table[ids[i]] += alpha * source[i], in place and in float32.
+    """Does table[ids[i]] = source[i], in place. Where an id repeats, the last one wins.
 
-    A row's contributions are summed in an order fixed by the ids, then added to it once, so the
-    result has the same bits every run.
+    `unique=True` promises that none does, and is faster. If one does, only its row is unspecified.
     """
-    call = Call("rows.scatter_add", "table", table, written=True)
-    call.only("ordered", ordered, True)
-    _core.scatter_add(
-        call.first,
-        call.read("ids", ids),
+    call, rows, indices = _begin("rows.scatter", table, ids, written=True)
+    _core.scatter(
+        rows,
+        indices,
         call.read("source", source),
-        call.number("alpha", alpha),
+        call.flag("unique", unique),
+        call.choice("path", path, _core.Path),
         call,
     )
     call.changed(table)
+
+
+def scatter_add(
+    table: Array,
+    ids: Array,
+    source: Array,
+    *,
+    alpha: float = 1.0,
+    ordered: bool = True,
+    weights: Array | None = None,
+    source_ids: Array | None = None,
+) -> None:
+    """Does table[ids[i]] += alpha * source[i], in place.
+
+    A row's contributions are summed in an order fixed by the ids, in float32 or float64, and the
+    row is rounded once, so the result has the same bits every run. `ordered=False` lets a GPU use
+    atomics where they are faster. With both of the last options, which are shaped like `ids`, the
+    term is alpha * weights[i] * source[source_ids[i]].
+    """
+    call, rows, indices = _begin("rows.scatter_add", table, ids, written=True)
+    _core.scatter_add(
+        rows,
+        indices,
+        call.read("source", source),
+        call.number("alpha", alpha),
+        call.flag("ordered", ordered),
+        call.read_optional("weights", weights),
+        call.read_optional("source_ids", source_ids),
+        _PLAIN_IDS,
+        call,
+    )
+    call.changed(table)
+
+
+def bag(
+    table: Array,
+    ids: Array,
+    offsets: Array,
+    *,
+    mode: Literal["sum", "mean", "max"] = "sum",
+    weights: Array | None = None,
+    out: Array | None = None,
+    dtype: object = None,
+) -> Array:
+    """Returns [len(offsets) - 1, dim], where row b pools table[ids[offsets[b]:offsets[b + 1]]].
+
+    `mean` is over the ids that are not padding, and `max` propagates NaN. `weights`, one for each
+    id, go with `sum`. A bag with nothing but padding gives zeros.
+    """
+    call, rows, indices = _begin("rows.bag", table, ids)
+    bounds = call.read("offsets", offsets)
+    shape = (max(sum(bounds.shape[:1]) - 1, 0), *rows.shape[-1:])
+    result, view = call.typed_output(out, shape, dtype, rows.dtype)
+    _core.bag(
+        rows,
+        indices,
+        bounds,
+        view,
+        call.choice("mode", mode, _core.Mode),
+        call.read_optional("weights", weights),
+        None,
+        _PLAIN_IDS,
+        call,
+    )
+    call.changed(out)
+    return result

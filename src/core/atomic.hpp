@@ -1,5 +1,5 @@
-// Updates of a word that several threads share, on either device. Their outcome does not depend on
-// their order, and they order nothing else.
+// Updates of a word that several threads share, on either device. Each returns what was there
+// before, and orders nothing else.
 #pragma once
 
 #include "core/scalar.hpp"
@@ -7,19 +7,32 @@
 namespace hotloop {
 
 template <class T>
-HOTLOOP_INLINE void atomic_raise(T* shared, T value) {
+HOTLOOP_INLINE T atomic_raise(T* shared, T value) {
 #ifdef __CUDA_ARCH__
-  static_assert(std::is_same_v<T, uint64_t>);
-  atomicMax(reinterpret_cast<unsigned long long*>(shared), value);
+  static_assert(std::is_unsigned_v<T>);
+  using Native = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
+  return atomicMax(reinterpret_cast<Native*>(shared), value);
 #else
   T seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
   while (value > seen && !__atomic_compare_exchange_n(shared, &seen, value, true, __ATOMIC_RELAXED,
                                                       __ATOMIC_RELAXED)) {
   }
+  return seen;
 #endif
 }
 
-/// Returns what was there before.
+/// Writes `value` if the word is 0.
+HOTLOOP_INLINE uint32_t atomic_claim(uint32_t* shared, uint32_t value) {
+#ifdef __CUDA_ARCH__
+  return atomicCAS(shared, 0, value);
+#else
+  uint32_t seen = __atomic_load_n(shared, __ATOMIC_RELAXED);
+  if (seen == 0)
+    __atomic_compare_exchange_n(shared, &seen, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return seen;
+#endif
+}
+
 HOTLOOP_INLINE uint64_t atomic_add(uint64_t* shared, int64_t change) {
 #ifdef __CUDA_ARCH__
   return atomicAdd(reinterpret_cast<unsigned long long*>(shared), change);

@@ -22,18 +22,27 @@ struct FaultSite {
 /// Warns, once, if a kernel on this GPU met a bad index that synchronize() has yet to report.
 void warn_of_unreported_fault(int device);
 
+/// The first item in [begin, end) that `is_bad`, or `end`.
+template <class IsBad>
+int64_t find_first(int threads, int64_t begin, int64_t end, IsBad is_bad) {
+  int64_t from_end = 0;
+  parallel_for(threads, end - begin, grain_for(sizeof(int64_t)), [&](Piece piece) {
+    for (int64_t i = begin + piece.begin; i < begin + piece.end; ++i) {
+      if (!is_bad(i)) continue;
+      atomic_raise(&from_end, end - i);
+      return;
+    }
+  });
+  return end - from_end;
+}
+
 /// The CPU's check, made before anything is written: throws for the first index that `is_bad`.
 template <class IsBad>
 void check_indices(int threads, const FaultSite& site, const Indices& indices, int64_t limit,
                    IsBad is_bad) {
-  int64_t from_end = 0;
-  parallel_for(threads, indices.count, grain_for(sizeof(int64_t)), [&](Piece piece) {
-    for (int64_t i = piece.begin; i < piece.end; ++i) {
-      if (is_bad(indices[i])) return atomic_raise(&from_end, indices.count - i);
-    }
-  });
-  const int64_t position = indices.count - from_end;
-  if (from_end > 0) throw_fault(site, position, indices[position], limit);
+  const int64_t position =
+      find_first(threads, 0, indices.count, [&](int64_t i) { return is_bad(indices[i]); });
+  if (position < indices.count) throw_fault(site, position, indices[position], limit);
 }
 
 }  // namespace hotloop

@@ -42,6 +42,9 @@ class Scope {
 void* allocate(int device, std::size_t bytes, std::optional<Stream> stream);
 void release(int device, void* memory, std::optional<Stream> stream) noexcept;
 
+/// Where a device sees these bytes of host memory, or null unless they are pinned.
+void* map_pinned(int device, const void* first, std::size_t bytes);
+
 /// 90 for 9.0.
 int capability(int device);
 
@@ -51,6 +54,7 @@ const void* load_kernel(const void* image, const char* name);
 
 /// Enqueues a copy between any two kinds of memory.
 void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes);
+void zero(const Cuda& gpu, void* memory, std::size_t bytes);
 void wait(const Cuda& gpu);
 bool is_capturing(const Cuda& gpu);
 

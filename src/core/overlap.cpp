@@ -3,16 +3,8 @@
 #include <cstdlib>
 
 namespace hotloop {
-namespace {
 
-struct Span {
-  std::int64_t start;
-  std::int64_t length;
-};
-
-// The bytes that a view can reach. Given a pitch, axes that move by whole pitches are left out,
-// which leaves what it can reach modulo that pitch.
-Span reach(const View& view, std::int64_t pitch = 0) {
+Span reach(const View& view, std::int64_t pitch) {
   const int element = size_of(view.dtype);
   Span span{reinterpret_cast<std::intptr_t>(view.data), element};
   for (int axis = 0; axis < view.rank(); ++axis) {
@@ -24,6 +16,8 @@ Span reach(const View& view, std::int64_t pitch = 0) {
   }
   return span;
 }
+
+namespace {
 
 // Whether, modulo one of a's strides, a and b keep to separate arcs.
 bool interleaved(const View& a, const View& b) {

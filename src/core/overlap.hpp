@@ -6,6 +6,15 @@
 
 namespace hotloop {
 
+struct Span {
+  std::int64_t start;
+  std::int64_t length;
+};
+
+/// The bytes that a view can reach. Given a pitch, axes that move by whole pitches are left out,
+/// which leaves what it can reach modulo that pitch.
+Span reach(const View& view, std::int64_t pitch = 0);
+
 bool may_overlap(const View& a, const View& b);
 
 /// Whether two indices of one array may name the same element, as after broadcasting.

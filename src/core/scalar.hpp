@@ -95,6 +95,15 @@ HOTLOOP_INLINE T narrow(decltype(widen(T{})) value) {
   }
 }
 
+/// The float next to a double whose last bit is odd, unless one equals it. Narrowing that again
+/// gives what one rounding of the double would have.
+HOTLOOP_INLINE float round_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  const bool too_far = value > 0 ? nearest > value : nearest < value;
+  const bool inexact = nearest > value || nearest < value;
+  return bits_as<float>((bits_as<uint32_t>(nearest) - (too_far ? 1 : 0)) | (inexact ? 1 : 0));
+}
+
 /// An integer that orders values, with NaN above all, and equal ones by the lower index. Never 0.
 template <class Real>
 HOTLOOP_INLINE auto ranking(Real value, uint32_t index) {

@@ -3,7 +3,6 @@
 #include "core/sort.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "core/parallel.hpp"
@@ -21,32 +20,24 @@ int64_t slice_length(int threads, int64_t count) {
 
 }  // namespace
 
-SortBuffers::SortBuffers(Arena& arena, int64_t count, uint64_t largest_key)
-    : keys(arena.take<uint64_t>(count)),
-      positions(arena.take<int64_t>(count)),
-      spare_keys(arena.take<uint64_t>(count)),
-      spare_positions(arena.take<int64_t>(count)),
-      count(count),
-      key_bits(static_cast<int>(std::bit_width(largest_key | 1))) {}
-
-SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count, uint64_t largest_key) {
-  SortBuffers buffers(arena, count, largest_key);
+SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count) {
+  SortBuffers buffers(arena, count);
   const int64_t bytes = ceil_div(count, slice_length(threads, count)) * most_digits * 8;
   buffers.scratch = arena.take<char>(bytes);
   buffers.scratch_bytes = bytes;
   return buffers;
 }
 
-void sort(int threads, SortBuffers& buffers) {
+void sort(int threads, SortBuffers& buffers, int key_bits) {
   const int64_t length = slice_length(threads, buffers.count);
   const int64_t slices = ceil_div(buffers.count, length);
-  const int digit_bits = ceil_div(buffers.key_bits, ceil_div(buffers.key_bits, most_digit_bits));
+  const int digit_bits = ceil_div(key_bits, ceil_div(key_bits, most_digit_bits));
   const int64_t digits = int64_t{1} << digit_bits;
   auto* const cursors = reinterpret_cast<int64_t*>(buffers.scratch);
 
-  for (int shift = 0; shift < buffers.key_bits; shift += digit_bits) {
+  for (int shift = 64 - key_bits; shift < 64; shift += digit_bits) {
     const SortBuffers pass = buffers;
-    const auto digit_of = [=](int64_t i) { return (pass.keys[i] >> shift) & (digits - 1); };
+    const auto digit_of = [=](int64_t i) { return (pass.words[i] >> shift) & (digits - 1); };
     parallel_for(threads, pass.count, length, [=](Piece slice) {
       int64_t* counts = cursors + slice.begin / length * digits;
       std::fill_n(counts, digits, 0);
@@ -60,14 +51,10 @@ void sort(int threads, SortBuffers& buffers) {
     }
     parallel_for(threads, pass.count, length, [=](Piece slice) {
       int64_t* cursor = cursors + slice.begin / length * digits;
-      for (int64_t i = slice.begin; i < slice.end; ++i) {
-        const int64_t place = cursor[digit_of(i)]++;
-        pass.spare_keys[place] = pass.keys[i];
-        pass.spare_positions[place] = pass.positions[i];
-      }
+      for (int64_t i = slice.begin; i < slice.end; ++i)
+        pass.spare[cursor[digit_of(i)]++] = pass.words[i];
     });
-    std::swap(buffers.keys, buffers.spare_keys);
-    std::swap(buffers.positions, buffers.spare_positions);
+    std::swap(buffers.words, buffers.spare);
   }
 }
 

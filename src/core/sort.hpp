@@ -1,4 +1,5 @@
-// A stable radix sort of keys with their original positions, on either back end.
+// A stable radix sort of 64-bit words by their highest bits, on either back end. The lower bits
+// carry whatever goes with the key.
 #pragma once
 
 #include "core/arena.hpp"
@@ -6,25 +7,22 @@
 
 namespace hotloop {
 
-/// Two pairs of arrays that the sort's passes go back and forth between. The input goes in `keys`
-/// and `positions`; the sort leaves those two pointing at the result.
+/// The input goes in `words`, which the sort leaves pointing at the result.
 struct SortBuffers {
-  uint64_t* keys;
-  int64_t* positions;
-  uint64_t* spare_keys;
-  int64_t* spare_positions;
+  uint64_t* words;
+  uint64_t* spare;
   int64_t count;
-  int key_bits;  ///< Only this many low bits are compared.
   char* scratch = nullptr;
   std::size_t scratch_bytes = 0;
 
-  SortBuffers(Arena& arena, int64_t count, uint64_t largest_key);
+  SortBuffers(Arena& arena, int64_t count)
+      : words(arena.take<uint64_t>(count)), spare(arena.take<uint64_t>(count)), count(count) {}
 };
 
-SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count, uint64_t largest_key);
-SortBuffers take_sort_buffers(const Cuda& gpu, Arena& arena, int64_t count, uint64_t largest_key);
+SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count);
+SortBuffers take_sort_buffers(const Cuda& gpu, Arena& arena, int64_t count);
 
-void sort(int threads, SortBuffers& buffers);
-void sort(const Cuda& gpu, SortBuffers& buffers);
+void sort(int threads, SortBuffers& buffers, int key_bits);
+void sort(const Cuda& gpu, SortBuffers& buffers, int key_bits);
 
 }  // namespace hotloop

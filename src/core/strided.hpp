@@ -28,6 +28,9 @@ class Layout {
     return bytes + item * stride_;
   }
 
+  HOTLOOP_INLINE bool is_even() const { return inner_axes_ == 0; }
+  HOTLOOP_INLINE int64_t even_stride() const { return stride_; }
+
   /// All strides ORed together: its lowest set bit is the alignment that they keep.
   uint64_t stride_bits() const;
 
@@ -42,7 +45,32 @@ class Layout {
   Axis inner_[max_rank - 1] = {};  // Innermost first.
 };
 
-/// `Void` is void or const void. The kernel, which knows the element type, names it in `at`.
+/// Evenly spaced items. `Void` is void or const void: the kernel, which knows the element type,
+/// names it in `at`.
+template <class Void>
+struct Spaced {
+  Void* data = nullptr;
+  int64_t stride = 0;  ///< In bytes.
+
+  Spaced() = default;
+  HOTLOOP_INLINE Spaced(Void* data, int64_t stride) : data(data), stride(stride) {}
+  explicit Spaced(const BasicView<Void>& view)
+      : data(view.data), stride(view.shape[0] > 1 ? view.strides[0] * size_of(view.dtype) : 0) {}
+
+  template <class T>
+  HOTLOOP_INLINE auto* at(int64_t item) const {
+    using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+    using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
+    return reinterpret_cast<Element*>(static_cast<Byte*>(data) + item * stride);
+  }
+
+  uint64_t address_bits() const { return reinterpret_cast<uintptr_t>(data) | stride; }
+};
+
+using SpacedSource = Spaced<const void>;
+using SpacedSink = Spaced<void>;
+
+/// The same for any layout. Its divisions cost a kernel registers even where they are never run.
 template <class Void>
 struct Strided {
   Void* data = nullptr;
@@ -50,10 +78,11 @@ struct Strided {
 
   template <class T>
   HOTLOOP_INLINE auto* at(int64_t item) const {
-    using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
-    using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
-    return reinterpret_cast<Element*>(static_cast<Byte*>(data) + layout.offset(item));
+    return Spaced<Void>(data, 1).template at<T>(layout.offset(item));
   }
+
+  /// For a layout that is known to be even, as that of one axis is.
+  HOTLOOP_INLINE Spaced<Void> spaced() const { return {data, layout.even_stride()}; }
 
   /// Every item's address is a multiple of this number's lowest set bit.
   uint64_t address_bits() const { return reinterpret_cast<uintptr_t>(data) | layout.stride_bits(); }
@@ -75,14 +104,21 @@ Strided<Void> rows_of(const BasicView<Void>& view) {
 /// An int32 or int64 array. The width is a run-time flag, which a memory-bound kernel never feels.
 struct Indices {
   Source source;
-  int64_t count;
-  bool wide;
+  int64_t count = 0;
+  bool wide = false;
 
+  Indices() = default;
   explicit Indices(const View& view)
       : source(elements_of(view)), count(view.size()), wide(view.dtype == DType::int64) {}
 
-  HOTLOOP_INLINE int64_t operator[](int64_t item) const {
-    return wide ? *source.at<int64_t>(item) : *source.at<int32_t>(item);
+  HOTLOOP_INLINE int64_t operator[](int64_t item) const { return read(source.at<char>(item)); }
+
+  /// The same for an array of one axis.
+  HOTLOOP_INLINE int64_t listed(int64_t item) const { return read(source.spaced().at<char>(item)); }
+
+ private:
+  HOTLOOP_INLINE int64_t read(const void* at) const {
+    return wide ? *static_cast<const int64_t*>(at) : *static_cast<const int32_t*>(at);
   }
 };
 

@@ -3,6 +3,7 @@
 // the latency of each pass's reduction, and large ones by bandwidth; a few large ones borrow the
 // other threads for those passes.
 #include "core/parallel.hpp"
+#include "core/simd/cache.hpp"
 #include "core/simd/row.hpp"
 #include "lbfgs/jobs.hpp"
 #include "lbfgs/shifted.hpp"

@@ -1,6 +1,7 @@
 // A block tallies one chunk for a tile of experts: threads down the tokens and across the experts
-// for the probabilities, and integer atomics in shared memory for the listings. One block then adds
-// the chunks in order. The probabilities are read once, and at usual sizes launches are the bound.
+// for the probabilities, and integer atomics in shared memory for the listings. A few blocks then
+// add the chunks in order, and the last to finish adds their shares of the loss. The probabilities
+// are read once, and at usual sizes launches are the bound.
 #include <bit>
 
 #include "core/cuda/fault.hpp"
@@ -10,101 +11,141 @@
 namespace hotloop::loss {
 namespace {
 
-constexpr int threads = 1024;
+constexpr int most_threads = 1024;
 // Loads that a thread has in flight, and adds in float32 before they join its float64 sum.
-constexpr int run_length = 8;
+constexpr int run_length = 16;
+// What a block adds up in about the time of one trip to L2. Fewer would only add to the meeting.
+constexpr int64_t tallies_per_block = 2048;
 
 struct Tallies {
   float* probability;  // [parts, experts]
   uint32_t* listings;
   ChunkTotals* totals;  // [parts]; null if every token counts and there is one part.
   int64_t chunks;
-  int shift;  // A tile has 2^shift experts.
+  int shift;                     // A tile has 2^shift experts.
+  double* shares = nullptr;      // Of the loss, for each block that adds up; null if there is one.
+  uint32_t* finished = nullptr;  // How many of those are there.
 };
 
-// The sum over the threads that have the same place in a tile, given to the first of them.
-template <class T>
-__device__ T column_sum(T value, int shift) {
-  __shared__ T parts[threads];
-  for (int distance = 1 << shift; distance < gpu::warp_size; distance *= 2)
-    value += __shfl_xor_sync(~0U, value, distance);
+// Three sums, taken together so that they share their barriers.
+using Three = double3;
+
+__device__ void operator+=(Three& sums, const Three& more) {
+  sums = {sums.x + more.x, sums.y + more.y, sums.z + more.z};
+}
+
+// The sums over the threads that have the same place in a tile, given to the first of them.
+__device__ __noinline__ Three column_sums(Three sums, int shift) {
+  __shared__ Three parts[most_threads];
+  const int width = 1 << shift;
+  const int rank = gpu::Block::rank();
+  const auto within_warp = [&] {
+#pragma unroll 1
+    for (int distance = gpu::warp_size / 2; distance >= width; distance /= 2)
+      sums += gpu::shuffle_down(sums, distance);
+  };
+  within_warp();
+  // What is left is a row of `width` for each warp, or for each `width` threads.
+  const int step = greater(width, gpu::warp_size);
   __syncthreads();  // The previous sum may still be reading.
-  parts[threadIdx.x] = value;
+  if (rank % step < width) parts[rank / step * width + rank % step] = sums;
   __syncthreads();
-  const int step = greater(1 << shift, gpu::warp_size);
-  if (gpu::Block::rank() < 1 << shift) {
+  if (rank >= step) return sums;
+  sums = {};
 #pragma unroll 4
-    for (int i = gpu::Block::rank() + step; i < threads; i += step) value += parts[i];
-  }
-  return value;
+  for (int i = rank; i < gpu::Block::size() / step * width; i += step) sums += parts[i];
+  within_warp();
+  return sums;
+}
+
+// The expert in a lane's slot, as LoadBalance::listed gives it, where a token's slots are in
+// neighbouring lanes.
+__device__ int listed_by_lanes(int64_t choice, int slot, int slots, int64_t experts) {
+  const int expert = choice >= 0 && choice < experts ? static_cast<int>(choice) : -1;
+  bool fresh = true;
+  for (int back = 1; back < slots; ++back)
+    fresh &= __shfl_up_sync(~0U, expert, back) != expert || back > slot;
+  return fresh ? expert : -1;
 }
 
 template <class T>
-__global__ void __launch_bounds__(threads)
+__global__ void __launch_bounds__(most_threads)
     tally(const __grid_constant__ LoadBalance job, const Tallies tallies) {
-  __shared__ uint32_t listings[threads];
+  __shared__ uint32_t listings[most_threads];
   const Tokens& tokens = job.tokens;
   const int rank = gpu::Block::rank();
   const int width = 1 << tallies.shift;
   const auto tiles =
       static_cast<uint32_t>(greater<int64_t>((tokens.experts + width - 1) >> tallies.shift, 1));
-  const int64_t part = blockIdx.x / tiles;
+  const uint32_t part = blockIdx.x / tiles;
   const int64_t first_expert = int64_t{blockIdx.x % tiles} * width;
-  const auto [begin, end] = job.range(part, tallies.chunks);
+  const auto [begin, end] = job.range(part, static_cast<uint32_t>(tallies.chunks));
   listings[rank] = 0;
+  if (tallies.shares != nullptr && gpu::thread_number() == 0) *tallies.finished = 0;
   __syncthreads();
 
+  // Neighbouring lanes take a token's slots, up to a power of two.
+  const int slots = static_cast<int>(lesser<int64_t>(greater<int64_t>(job.k, 1), gpu::warp_size));
+  const int slot_shift = 32 - __clz(slots - 1);
+  const int slot = rank & ((1 << slot_shift) - 1);
+  const auto list = [&](int64_t expert) {
+    const int64_t place = expert - first_expert;
+    if (place >= 0 && place < width) atomicAdd(&listings[place], 1);
+  };
+  Three sums{};  // A probability, the tokens that count, and their squares.
+  for (int64_t first = begin; first < end; first += gpu::Block::size() >> slot_shift) {
+    const int64_t token = first + (rank >> slot_shift);
+    const bool counts = token < end && tokens.counts(token);
+    if (counts && slot == 0) {
+      sums.y += 1;
+      if (job.z_loss != 0) sums.z += static_cast<const float*>(job.squares)[token];
+    }
+    list(listed_by_lanes(counts && slot < job.k ? job.choices[token * job.k + slot] : -1, slot,
+                         slots, tokens.experts));
+    for (int64_t more = slot + gpu::warp_size; counts && more < job.k; more += gpu::warp_size)
+      list(job.listed(token, more));
+  }
+
   const int64_t expert = first_expert + (rank & (width - 1));
-  const int depth = threads >> tallies.shift;
-  double probability = 0;
+  const int depth = gpu::Block::size() >> tallies.shift;
   for (int64_t first = begin + (rank >> tallies.shift); first < end && expert < tokens.experts;
-       first += run_length * depth) {
+       first += int64_t{run_length} * depth) {
+    const SpacedSource column{job.probs.at<T>(first) + expert, job.probs.stride * depth};
+    const int left = static_cast<int>(lesser<int64_t>(end - first, int64_t{run_length} * depth));
     T loaded[run_length];
 #pragma unroll
-    for (int i = 0; i < run_length; ++i)
-      loaded[i] = job.probs.at<T>(lesser(first + i * depth, end - 1))[expert];
+    for (int i = 0; i < run_length; ++i) loaded[i] = i * depth < left ? *column.at<T>(i) : T{};
+    if (tokens.mask.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < run_length; ++i) {
+        if (i * depth < left && !tokens.counts(first + i * depth)) loaded[i] = {};
+      }
+    }
     float run = 0;
 #pragma unroll
-    for (int i = 0; i < run_length; ++i) {
-      if (first + i * depth < end && tokens.counts(first + i * depth)) run += widen(loaded[i]);
-    }
-    probability += run;
+    for (const T value : loaded) run += widen(value);
+    sums.x += run;
   }
 
-  // Neighbouring threads take a token's slots, up to a power of two.
-  const int slot_shift =
-      32 - __clz(static_cast<int>(lesser<int64_t>(greater<int64_t>(job.k, 1), threads)) - 1);
-  ChunkTotals totals{};
-  for (int64_t token = begin + (rank >> slot_shift); token < end; token += threads >> slot_shift) {
-    if (!tokens.counts(token)) continue;
-    const int first_slot = rank & ((1 << slot_shift) - 1);
-    for (int64_t slot = first_slot; slot < job.k; slot += 1 << slot_shift) {
-      const int64_t place = job.listed(token, slot) - first_expert;
-      if (place >= 0 && place < width) atomicAdd(&listings[place], 1);
-    }
-    if (first_slot > 0) continue;
-    totals.counted += 1;
-    if (job.z_loss != 0) totals.squares += static_cast<const float*>(job.squares)[token];
-  }
-
-  probability = column_sum(probability, tallies.shift);
+  const double probability = column_sums({sums.x}, tallies.shift).x;
   if (rank < width && expert < tokens.experts) {
     tallies.probability[part * tokens.experts + expert] = static_cast<float>(probability);
     tallies.listings[part * tokens.experts + expert] = listings[rank];
   }
   if (first_expert > 0 || tallies.totals == nullptr) return;
-  totals.counted = tokens.mask.data != nullptr ? column_sum(totals.counted, 0)
-                                               : greater<int64_t>(end - begin, 0);
-  if (job.z_loss != 0) totals.squares = column_sum(totals.squares, 0);
-  if (rank == 0) tallies.totals[part] = totals;
+  sums = tokens.mask.data != nullptr || job.z_loss != 0
+             ? column_sums(sums, 0)
+             : Three{0, static_cast<double>(greater<int64_t>(end - begin, 0))};
+  if (rank == 0) tallies.totals[part] = {sums.y, sums.z};
 }
 
 // Threads go down the chunks, and across a tile of the entries [sequence, expert].
-__global__ void __launch_bounds__(threads)
+__global__ void __launch_bounds__(most_threads)
     add_tallies(const __grid_constant__ LoadBalance job, const Tallies tallies, int shift,
                 gpu::FaultReporter faults) {
   const Tokens& tokens = job.tokens;
   const int rank = gpu::Block::rank();
+  const int threads = gpu::Block::size();
   const int64_t entries = tokens.sequences() * tokens.experts;
   bool bad = false;
   for (int64_t i = rank; i < tokens.offsets.count; i += threads) {
@@ -114,37 +155,51 @@ __global__ void __launch_bounds__(threads)
   }
   const double poison = __syncthreads_or(bad) != 0 ? not_a_number<double> : 0;
 
-  double loss = poison;
-  for (int64_t first = 0; first < entries; first += 1 << shift) {
+  Three all{poison};  // The loss, the tokens that count, and their squares.
+  for (int64_t part = rank; job.counted != nullptr && part < tokens.sequences() * tallies.chunks;
+       part += threads)
+    all += {0, tallies.totals[part].counted, tallies.totals[part].squares};
+
+  for (int64_t first = blockIdx.x << shift; first < entries; first += gridDim.x << shift) {
     const int64_t entry = lesser(first + (rank & ((1 << shift) - 1)), entries - 1);
     const int64_t sequence = tokens.sequences() == 1 ? 0 : entry / tokens.experts;
+    const int64_t start = entry + sequence * (tallies.chunks - 1) * tokens.experts;
     double probability = poison;
     uint64_t listings = 0;
-    double counted = 0;
 #pragma unroll 8
     for (int64_t chunk = rank >> shift; chunk < tallies.chunks; chunk += threads >> shift) {
-      const int64_t part = sequence * tallies.chunks + chunk;
-      const int64_t place = entry + (part - sequence) * tokens.experts;
-      probability += tallies.probability[place];
-      listings += tallies.listings[place];
-      counted += tallies.totals != nullptr ? tallies.totals[part].counted : tokens.count;
+      probability += tallies.probability[start + chunk * tokens.experts];
+      listings += tallies.listings[start + chunk * tokens.experts];
     }
-    probability = column_sum(probability, shift);
-    const double listed = column_sum(static_cast<double>(listings), shift) + poison;
-    counted = column_sum(counted, shift);
+    double counted = 0;
+    if (tokens.mask.data != nullptr) {
+#pragma unroll 8
+      for (int64_t chunk = rank >> shift; chunk < tallies.chunks; chunk += threads >> shift)
+        counted += tallies.totals[sequence * tallies.chunks + chunk].counted;
+    } else if (rank < 1 << shift) {
+      counted = static_cast<double>(tokens.start(sequence + 1) - tokens.start(sequence));
+    }
+    const Three sums =
+        column_sums({probability, static_cast<double>(listings) + poison, counted}, shift);
     if (rank < 1 << shift && first + rank < entries)
-      loss += job.finish<float>(entry, listed, probability, counted);
+      all.x += job.finish<float>(entry, sums.y, sums.x, sums.z);
   }
-
-  ChunkTotals all{};
-  if (job.counted != nullptr) {
-    for (int64_t part = rank; part < tokens.sequences() * tallies.chunks; part += threads)
-      all = {all.counted + tallies.totals[part].counted,
-             all.squares + tallies.totals[part].squares};
-    all = {column_sum(all.counted, 0), column_sum(all.squares, 0)};
+  all = column_sums(all, 0);
+  if (rank >= gpu::warp_size) return;
+  if (tallies.shares != nullptr) {
+    bool last = false;
+    if (rank == 0) {
+      tallies.shares[blockIdx.x] = all.x;
+      __threadfence();
+      last = atomicAdd(tallies.finished, 1) + 1 == gridDim.x;
+      __threadfence();
+    }
+    __syncwarp();
+    if (__any_sync(~0U, last) == 0) return;
+    all.x =
+        gpu::Warp::reduce(threadIdx.x < gridDim.x ? __ldcg(tallies.shares + rank) : 0, gpu::Sum{});
   }
-  loss = column_sum(loss, 0);
-  if (rank == 0) job.finish_loss<float>(loss, all.squares, all.counted);
+  if (rank == 0) job.finish_loss<float>(all.x, all.z, all.y);
 }
 
 // A few lanes or a warp to a token.
@@ -158,7 +213,7 @@ __global__ void spread_slope(const __grid_constant__ BalanceBackward job, int sh
   const bool counts = tokens.counts(token);
   const auto scale = static_cast<float>(job.scale.get());
   T* const out = job.out.at<T>(token);
-#pragma unroll 4
+#pragma unroll 8
   for (int i = gpu::Block::rank() & ((1 << shift) - 1); i < tokens.experts; i += 1 << shift)
     out[i] = narrow<T>(counts ? scale * __ldg(slope + i) : 0);
 }
@@ -174,20 +229,36 @@ void run(const Cuda& gpu, const LoadBalance& job, Arena& arena) {
   const int64_t parts = tokens.sequences() * job.chunks();
   // With one chunk, only narrow tiles can spread the work.
   Tallies tallies{static_cast<float*>(job.mean_prob), static_cast<uint32_t*>(job.fraction), nullptr,
-                  job.chunks(), shift_for(tokens.experts, job.in_outputs ? 8 : threads)};
+                  job.chunks(), shift_for(tokens.experts, job.in_outputs ? 8 : most_threads)};
   if (!job.in_outputs) {
     tallies.probability = arena.take<float>(parts * tokens.experts);
     tallies.listings = arena.take<uint32_t>(parts * tokens.experts);
     tallies.totals = arena.take<ChunkTotals>(parts);
   }
+  const int64_t entries = tokens.sequences() * tokens.experts;
+  const int64_t adders =
+      job.in_outputs
+          ? 1
+          : lesser<int64_t>(greater<int64_t>(entries * tallies.chunks / tallies_per_block, 1),
+                            gpu::warp_size);
+  if (adders > 1) {
+    tallies.shares = arena.take<double>(adders);
+    tallies.finished = arena.take<uint32_t>(1);
+  }
   if (arena.sizing()) return;
   const int64_t tiles = greater<int64_t>(ceil_div(tokens.experts, 1 << tallies.shift), 1);
+  // Small blocks are quicker to start and to add up, so each has no more threads than it has work.
+  const auto threads_for = [](int64_t rows, int shift) {
+    return 1 << greater(shift_for(ceil_div(rows, 8) << shift, most_threads), greater(shift, 5));
+  };
   with_gpu_type(job.dtype, [&]<class T>(T) {
-    gpu::launch(gpu, tally<T>, {parts * tiles, threads}, job, tallies);
+    gpu::launch(gpu, tally<T>,
+                {parts * tiles, threads_for(ceil_div(tokens.count, parts), tallies.shift)}, job,
+                tallies);
   });
+  const int shift = shift_for(ceil_div(entries, adders), most_threads);
   gpu::launch(
-      gpu, add_tallies, {1, threads}, job, tallies,
-      shift_for(tokens.sequences() * tokens.experts, threads),
+      gpu, add_tallies, {adders, threads_for(tallies.chunks, shift)}, job, tallies, shift,
       tokens.offsets.count > 0 ? gpu::fault_reporter(gpu, *tokens.site) : gpu::FaultReporter{});
 }
 

@@ -14,7 +14,7 @@ namespace hotloop::loss {
 struct Tokens {
   int64_t count;
   int64_t experts;
-  Source mask;
+  SpacedSource mask;
   Indices offsets;  ///< Empty if there is one sequence.
   const FaultSite* site;
 
@@ -48,7 +48,7 @@ struct Tokens {
 struct LoadBalance {
   Tokens tokens;
   DType dtype;
-  Source probs;
+  SpacedSource probs;
   Indices choices;  ///< [tokens, k]
   int64_t k;
   double coefficient;  ///< Of sum(f P), for each sequence.
@@ -64,7 +64,7 @@ struct LoadBalance {
 
   bool in_outputs = false;  ///< The tallies are kept in the outputs, so as to need no workspace.
 
-  /// Enough to fill a GPU, and few enough for one block to add up.
+  /// Enough to fill a GPU, and few enough to add up quickly.
   HOTLOOP_INLINE int64_t chunks() const {
     const int64_t wanted = lesser<int64_t>(ceil_div(tokens.count * tokens.experts, 4096), 128);
     return in_outputs ? 1 : greater<int64_t>(wanted / tokens.sequences(), 1);
@@ -76,7 +76,8 @@ struct LoadBalance {
   };
 
   /// The tokens of one of the sequences * chunks() parts.
-  HOTLOOP_INLINE Range range(int64_t part, int64_t chunks) const {
+  template <class Count>
+  HOTLOOP_INLINE Range range(Count part, Count chunks) const {
     const int64_t first = tokens.start(part / chunks);
     const int64_t last = tokens.start(part / chunks + 1);
     const int64_t length = ceil_div(greater<int64_t>(last - first, 0), chunks);
@@ -123,7 +124,7 @@ struct BalanceBackward {
   Tokens tokens;
   DType dtype;
   const void* slope;
-  Sink out;
+  SpacedSink out;
   Operand scale;
 };
 

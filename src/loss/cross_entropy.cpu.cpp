@@ -4,6 +4,7 @@
 #include "loss/cross_entropy.hpp"
 
 #include "core/parallel.hpp"
+#include "core/simd/cache.hpp"
 #include "core/simd/exp.hpp"
 #include "core/simd/row.hpp"
 
@@ -123,7 +124,7 @@ class RowWorker {
       const bool for_entropy = job_.task == Task::stats;
       simd::for_each_vector<Real>(length, [&](auto at) {
         // Memory would otherwise stand idle through the arithmetic.
-        __builtin_prefetch(reinterpret_cast<const char*>(block + at.index) + simd::prefetch_bytes);
+        simd::prefetch(reinterpret_cast<const char*>(block + at.index) + simd::prefetch_bytes);
         const Vec below = at.or_else(at.load(kept), -infinity<Real>) - max;
         const Vec exponentials = simd::exp(below);
         at.store(kept, exponentials);

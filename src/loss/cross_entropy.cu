@@ -16,7 +16,8 @@ constexpr int64_t most_warp_row_bytes = 4096;
 template <class Team, class T, bool General>
 __global__ void __launch_bounds__(most_threads)
     read_rows(const __grid_constant__ RowsLaunch launch) {
-  process_row<Team, T, false, General>(launch);
+  if (Team::number() < launch.job.rows() && !launch.job.is_done())
+    process_row<Team, T, false, General>(launch, Team::number());
 }
 
 template <class Team, class T>
@@ -129,9 +130,10 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
       return;
   }
   if (two_passes && bytes <= static_cast<int64_t>(gpu.shared_bytes) / 2 - 2048) {
+    launch.teams = holding_teams(gpu, job, 1);
     return gpu::launch(
         gpu, job.is_general() ? hold_rows<RowBlock, T, true> : hold_rows<RowBlock, T, false>,
-        {job.rows(), holding_threads(launch.part_vectors), static_cast<std::size_t>(bytes)},
+        {launch.teams, holding_threads(launch.part_vectors), static_cast<std::size_t>(bytes)},
         launch);
   }
   // Large blocks mean few rows in progress, which is what keeps them in L2 between two passes.

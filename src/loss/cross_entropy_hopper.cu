@@ -13,7 +13,8 @@ struct Cluster : gpu::Block {
   __device__ static int64_t number() { return gpu::cluster_number(); }
   __device__ static int part() { return gpu::cluster_rank(); }
 
-  // A block's shared memory may be written only once it is known to have started.
+  // A block's shared memory may be written only once it is known to have started, and to have
+  // read the previous row's posts.
   __device__ static void begin() { gpu::cluster_arrive_relaxed(); }
 
   // Each warp posts its sums to every block, so that none is read after it may have ended.
@@ -41,8 +42,9 @@ bool launch_as(const Cuda& gpu, RowsLaunch launch) {
   while (parts < most_parts && bytes_with(parts) > preferred_slice_bytes) parts *= 2;
   if (bytes_with(parts) > static_cast<int64_t>(gpu.shared_bytes) - 4096) return false;
   launch.part_vectors = vectors_per_part<T>(job.classes, parts);
+  launch.teams = holding_teams(gpu, job, parts);
   gpu::launch(gpu, job.is_general() ? hold_rows<Cluster, T, true> : hold_rows<Cluster, T, false>,
-              {.blocks = job.rows() * parts,
+              {.blocks = launch.teams * parts,
                .threads = holding_threads(launch.part_vectors),
                .shared_bytes = static_cast<std::size_t>(bytes_with(parts)),
                .cluster = parts},

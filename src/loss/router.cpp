@@ -27,7 +27,7 @@ Tokens check_tokens(Call& call, const Argument& rows, const BalanceOptions& opti
   Tokens tokens{shape[0], shape[1], {}, no_indices({0}), &site};
   if (options.mask) {
     call.reads("mask", *options.mask).dtype({DType::boolean}).shape({tokens.count});
-    tokens.mask = elements_of(*options.mask);
+    tokens.mask = SpacedSource(*options.mask);
   }
   if (options.sequences) {
     call.reads("sequences", *options.sequences)
@@ -77,7 +77,7 @@ Router check_router(Call& call, const View& logits, const Tokens& tokens, const 
   if (k < 1 || k > tokens.experts)
     call.fail("k must be from 1 to the ", tokens.experts, " experts, got ", k);
   if (!is_finite(options.z_loss)) call.fail("z_loss must be finite, got ", options.z_loss);
-  return {tokens,         logits.dtype,      rows_of(logits), k,
+  return {tokens,         logits.dtype,      SpacedSource(logits), k,
           options.scores, options.normalize, options.z_loss};
 }
 
@@ -97,7 +97,7 @@ LoadBalance check_load_balance(Call& call, const View& probs, const View& expert
       call.reads("experts", experts).dtype({DType::int32, DType::int64}).rank(2, "[tokens, k]");
   listed.shape({tokens.count, experts.shape[1]});
   LoadBalance job = check_balance(call, tokens, probs.dtype, experts, result, options, with_slope);
-  job.probs = rows_of(probs);
+  job.probs = SpacedSource(probs);
   return job;
 }
 
@@ -118,7 +118,7 @@ void load_balance_backward(const View& slope, const MutableView& out, const Numb
   Call call("loss.load_balance_backward");
   const Tokens tokens = check_tokens(call, call.writes("out", out), options, balance_site);
   call.reads("slope", slope).dtype({real_of(out.dtype)}).shape(expert_shape(tokens)).dense();
-  call.run(context, BalanceBackward{tokens, out.dtype, slope.data, rows_of(out),
+  call.run(context, BalanceBackward{tokens, out.dtype, slope.data, SpacedSink(out),
                                     check_number(call, "scale", scale)});
 }
 
@@ -134,7 +134,7 @@ void router_loss(const View& logits, const Routing& result, const RouterOptions&
   const DType real = real_of(logits.dtype);
   LoadBalance balance =
       check_balance(call, tokens, real, result.experts, result.balance, options.balance, true);
-  balance.probs = rows_of(View(nullptr, real, logits.shape, dense_strides(logits.shape)));
+  balance.probs = {nullptr, tokens.experts * size_of(real)};
   balance.z_loss = options.z_loss;
   balance.counted = static_cast<int64_t*>(result.counted.data);
   call.run(context,
@@ -171,10 +171,11 @@ void router_loss_backward(const View& logits, const RouterUpstream& upstream,
         .dense();
   const Operand for_loss = check_number(call, "the loss's gradient", upstream.loss);
   call.writes("out", out).dtype({logits.dtype}).shape(logits.shape).contiguous_rows();
-  call.run(context,
-           RouteBackward{router, static_cast<const int64_t*>(upstream.experts.data),
-                         upstream.slope.data, static_cast<const int64_t*>(upstream.counted.data),
-                         for_loss, upstream.gates ? upstream.gates->data : nullptr, rows_of(out)});
+  call.run(
+      context,
+      RouteBackward{router, static_cast<const int64_t*>(upstream.experts.data), upstream.slope.data,
+                    static_cast<const int64_t*>(upstream.counted.data), for_loss,
+                    upstream.gates ? upstream.gates->data : nullptr, SpacedSink(out)});
 }
 
 }  // namespace hotloop::loss

@@ -3,6 +3,7 @@
 #include "loss/router.hpp"
 
 #include "core/parallel.hpp"
+#include "core/simd/exp.hpp"
 #include "core/simd/row.hpp"
 
 namespace hotloop::loss {
@@ -11,12 +12,43 @@ namespace {
 // Tokens whose probabilities are added in their own precision before they join a float64 sum.
 constexpr int64_t run_length = 32;
 
+template <class Real>
 struct OneThread {
+  template <class>
+  using Pack = simd::Vec<Real>;
+
   static constexpr int rank() { return 0; }
   static constexpr int size() { return 1; }
   static void sync() {}
-  static auto sum(auto value) { return value; }
-  static auto max(auto value) { return value; }
+  static Real sum(Real value) { return value; }
+  static Real sum(Pack<Real> values) { return simd::sum(values); }
+  static Real max(Pack<Real> values) { return simd::max(values); }
+  static Pack<Real> exp(Pack<Real> values) { return simd::exp(values); }
+  static Real exp(Real value) { return simd::exp(simd::broadcast(value))[0]; }
+  static void each(int count, auto body) { simd::for_each_vector<Real>(count, body); }
+  static auto hold(int, auto value) { return value; }
+
+  // An insertion sort of the best so far. Most vectors have nothing to beat the last of them.
+  template <class T>
+  static void choose(const T* row, auto z, int count, int64_t* chosen, int slots) {
+    const auto order_of = [&](int64_t i) { return ranking(widen(row[i]), i); };
+    int filled = 0;
+    Real bar = not_a_number<Real>;  // Which stops nothing.
+    each(count, [&](auto at) {
+      for (uint32_t lanes = simd::lane_bits(~(z(at) <= bar)); lanes != 0; lanes &= lanes - 1) {
+        const int64_t i = at.index + __builtin_ctz(lanes);
+        if (i >= count) return;
+        const auto order = order_of(i);
+        if (filled == slots && order < order_of(chosen[slots - 1])) continue;
+        filled += filled < slots ? 1 : 0;
+        int slot = filled - 1;
+        for (; slot > 0 && order_of(chosen[slot - 1]) < order; --slot)
+          chosen[slot] = chosen[slot - 1];
+        chosen[slot] = i;
+      }
+      if (filled == slots) bar = widen(row[chosen[slots - 1]]);
+    });
+  }
 };
 
 template <class T>
@@ -130,8 +162,9 @@ void run(Cpu<simd::isa> cpu, const Route& job, Arena& arena) {
     RealOf<T>* squares = nullptr;
     const LoadBalance adding = job.take(arena, probs, squares);
     if (!arena.sizing()) {
-      for_each_token(cpu.threads, job.tokens, routing_cost,
-                     [&](int64_t token) { job(T{}, OneThread{}, token, probs, squares); });
+      for_each_token(cpu.threads, job.tokens, routing_cost, [&](int64_t token) {
+        job(T{}, OneThread<RealOf<T>>{}, token, probs, squares);
+      });
     }
     balance<RealOf<T>>(cpu.threads, adding, arena);
   });
@@ -142,7 +175,7 @@ void run(Cpu<simd::isa> cpu, const RouteBackward& job, Arena& arena) {
   if (arena.sizing()) return;
   with_cpu_type(job.dtype, [&]<class T>(T) {
     for_each_token(cpu.threads, job.tokens, routing_cost,
-                   [&](int64_t token) { job(T{}, OneThread{}, token); });
+                   [&](int64_t token) { job(T{}, OneThread<RealOf<T>>{}, token); });
   });
 }
 

@@ -1,8 +1,9 @@
-// Routing one token, and the gradient of that, for a team: a warp, or a CPU thread. A team supplies
-// rank(), size(), sync(), and sum(value) and max(value) over its members.
+// Routing one token, and the gradient of that, for a team: a warp, or a CPU thread's vector lanes.
 //
-// Both kinds of scores are a softmax: of the logits, or of their log-sigmoids. Experts are ranked
-// by their logits, which rounding has not yet made equal.
+// For the k slots, a team has rank(), size(), sync(), sum(value) and max(value). For the experts:
+//   each(count, body)   calls body(at), where `at` is as in core/simd/row.hpp and stands for a Pack
+//   hold(count, value)  a callable like value(at), which may have kept its results
+//   choose(...)         writes the k best experts, ranked by logits, which have not been rounded
 #pragma once
 
 #include <cmath>
@@ -14,46 +15,66 @@ namespace hotloop::loss {
 struct Router {
   Tokens tokens;
   DType dtype;
-  Source logits;
+  SpacedSource logits;
   int64_t k;
   Scores scores;
   bool normalize;
   double z_loss;
+};
 
-  template <class T>
-  HOTLOOP_INLINE RealOf<T> logit(const T* row, int64_t expert) const {
-    return widen(row[expert]);
+/// Scores before they are divided by their sum, scaled so that the best is between 1/2 and 1.
+template <class Team, class Real>
+struct Scoring {
+  using Pack = typename Team::template Pack<Real>;
+
+  const Team& team;
+  int count;
+  bool softmax;
+  Real top;  ///< The greatest logit, but finite if all are masked.
+
+  template <class Logits>
+  HOTLOOP_INLINE Scoring(const Team& team, const Router& job, const Logits& z)
+      : team(team),
+        count(static_cast<int>(job.tokens.experts)),
+        softmax(job.scores == Scores::softmax) {
+    Pack most = Pack{} - largest<Real>;
+    team.each(count, [&](auto at) { most = greater(most, z(at)); });
+    top = team.max(most);
   }
 
-  template <class Real>
-  HOTLOOP_INLINE Real exponent(Real z) const {
-    return scores == Scores::softmax ? z : lesser<Real>(z, 0) - std::log1p(std::exp(-magnitude(z)));
+  template <class Value>
+  HOTLOOP_INLINE Value operator()(Value z) const {
+    if (softmax) return exponential(z);
+    return Team::exp(lesser(z, Value{}) - lesser<Real>(top, 0)) / (1 + Team::exp(-magnitude(z)));
   }
 
-  template <class Real>
-  HOTLOOP_INLINE Real exponent_slope(Real z) const {
-    return scores == Scores::softmax ? 1 : 1 / (1 + std::exp(z));
+  template <class Value>
+  HOTLOOP_INLINE Value exponential(Value z) const {
+    return Team::exp(z - top);
+  }
+
+  /// The sum of term(at) over the experts.
+  template <class Term>
+  HOTLOOP_INLINE Real total(const Term& term) const {
+    Pack sum{};
+    team.each(count, [&](auto at) { sum += term(at); });
+    return team.sum(sum);
+  }
+
+  /// The sum of the exponentials, given that of the scores.
+  template <class Logits>
+  HOTLOOP_INLINE Real exponentials(const Logits& z, Real scores) const {
+    return softmax ? scores : total([&](auto at) { return exponential(z(at)); });
   }
 };
 
-/// The softmax of value(i), for i below `count`.
-template <class Real>
-struct Normaliser {
-  Real max = -largest<Real>;
-  Real reciprocal;
-
-  template <class Team, class Value>
-  HOTLOOP_INLINE Normaliser(const Team& team, int count, Value value) {
-    for (int i = team.rank(); i < count; i += team.size()) max = greater(max, value(i));
-    max = team.max(max);
-    Real sum = 0;
-    for (int i = team.rank(); i < count; i += team.size()) sum += std::exp(value(i) - max);
-    reciprocal = 1 / team.sum(sum);
-  }
-
-  HOTLOOP_INLINE Real operator()(Real value) const { return std::exp(value - max) * reciprocal; }
-  HOTLOOP_INLINE Real logsumexp() const { return max - std::log(reciprocal); }
-};
+/// The sum of term(slot) over a token's slots.
+template <class Team, class Term>
+HOTLOOP_INLINE auto over_slots(const Team& team, int slots, const Term& term) {
+  decltype(term(0)) sum = 0;
+  for (int slot = team.rank(); slot < slots; slot += team.size()) sum += term(slot);
+  return team.sum(sum);
+}
 
 /// router_loss. It leaves the probabilities and the squares for the balance loss to add up.
 struct Route : Router {
@@ -66,36 +87,26 @@ struct Route : Router {
                                  Real* squares) const {
     const T* const row = logits.at<T>(token);
     const int count = static_cast<int>(tokens.experts);
-    const auto exponent_of = [&](int64_t i) { return exponent(logit(row, i)); };
-    const Normaliser<Real> all(team, count, exponent_of);
-    for (int i = team.rank(); i < count; i += team.size())
-      probs[token * count + i] = all(exponent_of(i));
+    const auto z =
+        team.hold(count, [&](auto at) { return at.or_else(at.load(row), -infinity<Real>); });
+    const Scoring<Team, Real> score(team, *this, z);
+    const auto scored = team.hold(count, [&](auto at) { return score(z(at)); });
+    const Real sum = score.total(scored);
+    team.each(count, [&, share = 1 / sum](auto at) {
+      at.store(probs + token * count, scored(at) * share);
+    });
     if (z_loss != 0) {
-      const Real size =
-          scores == Scores::softmax
-              ? all.logsumexp()
-              : Normaliser<Real>(team, count, [&](int i) { return logit(row, i); }).logsumexp();
-      if (team.rank() == 0) squares[token] = size * size;
+      const Real logsumexp = score.top + std::log(score.exponentials(z, sum));
+      if (team.rank() == 0) squares[token] = logsumexp * logsumexp;
     }
 
-    // Each slot takes the best of those that rank below the one before.
-    int64_t* const chosen = experts + token * k;
-    decltype(ranking(Real{}, 0)) last{};
-    for (int slot = 0; slot < k; ++slot) {
-      decltype(last) best{};
-      for (int i = team.rank(); i < count; i += team.size()) {
-        const auto rank = ranking(logit(row, i), i);
-        if (slot == 0 || rank < last) best = greater(best, rank);
-      }
-      last = team.max(best);
-      if (team.rank() == slot % team.size()) chosen[slot] = index_of(last);
-    }
-
-    const auto exponent_in = [&](int slot) { return exponent_of(chosen[slot]); };
-    const Normaliser<Real> gating =
-        normalize ? Normaliser<Real>(team, static_cast<int>(k), exponent_in) : all;
-    for (int slot = team.rank(); slot < k; slot += team.size())
-      static_cast<T*>(gates)[token * k + slot] = narrow<T>(gating(exponent_in(slot)));
+    const int slots = static_cast<int>(k);
+    int64_t* const chosen = experts + token * slots;
+    team.choose(row, z, count, chosen, slots);
+    const auto score_in = [&](int slot) { return score(widen(row[chosen[slot]])); };
+    const Real divisor = normalize ? over_slots(team, slots, score_in) : sum;
+    for (int slot = team.rank(); slot < slots; slot += team.size())
+      static_cast<T*>(gates)[token * slots + slot] = narrow<T>(score_in(slot) / divisor);
   }
 
   /// Takes the room for what the tokens leave, and gives the job that adds it up.
@@ -114,7 +125,7 @@ struct RouteBackward : Router {
   const int64_t* counted;
   Operand for_loss;
   const void* for_gates;  ///< May be null.
-  Sink out;
+  SpacedSink out;
 
   template <class T, class Team, class Real = RealOf<T>>
   HOTLOOP_INLINE void operator()(T, const Team& team, int64_t token) const {
@@ -129,50 +140,54 @@ struct RouteBackward : Router {
     const auto upstream = [&](int slot) {
       return widen(static_cast<const T*>(for_gates)[token * k + slot]);
     };
+    const auto z =
+        team.hold(count, [&](auto at) { return at.or_else(at.load(row), -infinity<Real>); });
+    const Real* const slope_row =
+        static_cast<const Real*>(slope) + tokens.sequence_of(token) * count;
+    const auto slopes = team.hold(count, [&](auto at) { return at.load(slope_row); });
 
     // A token that nothing depends on gets zeros, whatever it holds.
-    Real used = tokens.counts(token) ? 1 : 0;
-    for (int slot = team.rank(); slot < slots; slot += team.size())
-      used = upstream(slot) != 0 ? 1 : used;
-    if (team.max(used) == 0) {
-      for (int i = team.rank(); i < count; i += team.size()) gradient[i] = narrow<T>(0);
-      return;
+    const bool counts = tokens.counts(token);
+    const auto is_used = [&](int slot) -> Real { return upstream(slot) != 0 ? 1 : 0; };
+    if (!counts && over_slots(team, slots, is_used) == 0) {
+      return team.each(count,
+                       [&](auto at) { at.store(gradient, typename Team::template Pack<Real>{}); });
     }
 
-    const auto exponent_of = [&](int64_t i) { return exponent(logit(row, i)); };
-    const auto exponent_in = [&](int slot) { return exponent_of(expert_in(slot)); };
-    const Normaliser<Real> all(team, count, exponent_of);
-    const Normaliser<Real> gating =
-        normalize && slots > 0 ? Normaliser<Real>(team, slots, exponent_in) : all;
-    const Normaliser<Real> raw =
-        scores == Scores::softmax || z_loss == 0
-            ? all
-            : Normaliser<Real>(team, count, [&](int i) { return logit(row, i); });
-    const Real scale = tokens.counts(token) ? static_cast<Real>(for_loss.get()) : 0;
-    const Real* const slopes = static_cast<const Real*>(slope) + tokens.sequence_of(token) * count;
-    const Real pull = z_loss != 0 && scale != 0 ? 2 * scale * static_cast<Real>(z_loss) /
-                                                      static_cast<Real>(*counted) * raw.logsumexp()
-                                                : 0;
+    const Scoring<Team, Real> score(team, *this, z);
+    const auto scored = team.hold(count, [&](auto at) { return score(z(at)); });
+    const auto score_in = [&](int slot) { return score(widen(row[expert_in(slot)])); };
+    const Real sum = score.total(scored);
+    const Real share = 1 / sum;
+    const Real gate_share = normalize && slots > 0 ? 1 / over_slots(team, slots, score_in) : share;
+    const Real scale = counts ? static_cast<Real>(for_loss.get()) : 0;
+    Real pull = 0;
+    if (z_loss != 0 && scale != 0) {
+      const Real all = score.exponentials(z, sum);
+      pull = 2 * scale * static_cast<Real>(z_loss) * (score.top + std::log(all)) /
+             (static_cast<Real>(*counted) * all);
+    }
 
-    // A softmax's gradient is p (upstream - its mean under p).
-    Real mean = 0;
-    Real gate_mean = 0;
-    for (int i = team.rank(); i < count; i += team.size()) mean += all(exponent_of(i)) * slopes[i];
-    for (int slot = team.rank(); slot < slots; slot += team.size())
-      gate_mean += gating(exponent_in(slot)) * upstream(slot);
-    gate_mean = team.sum(gate_mean);
-    mean = scale * team.sum(mean) + (normalize ? 0 : gate_mean);
-    const auto write = [&](int64_t i, Real as_gate) {
-      const Real z = logit(row, i);
-      const Real value =
-          (all(exponent(z)) * (scale * slopes[i] - mean) + as_gate) * exponent_slope(z);
-      gradient[i] = narrow<T>(pull != 0 ? value + pull * raw(z) : value);
+    // A share's gradient is p (upstream - its mean under p).
+    const Real gate_mean = gate_share * over_slots(team, slots, [&](int slot) {
+                             return score_in(slot) * upstream(slot);
+                           });
+    const Real mean = scale * share * score.total([&](auto at) {
+      return scored(at) * slopes(at);
+    }) + (normalize ? 0 : gate_mean);
+    const auto entry = [&](auto logit, auto its_score, auto its_slope, Real as_gate) {
+      const auto value = its_score * (share * (scale * its_slope - mean) + as_gate);
+      if (score.softmax) return value + pull * its_score;
+      const auto through_sigmoid = value / (1 + Team::exp(logit));
+      return pull != 0 ? through_sigmoid + pull * score.exponential(logit) : through_sigmoid;
     };
-    for (int i = team.rank(); i < count; i += team.size()) write(i, 0);
+    team.each(count, [&](auto at) { at.store(gradient, entry(z(at), scored(at), slopes(at), 0)); });
     team.sync();  // The chosen experts' entries are written again, and those must land last.
-    for (int slot = team.rank(); slot < slots; slot += team.size())
-      write(expert_in(slot),
-            gating(exponent_in(slot)) * (upstream(slot) - (normalize ? gate_mean : 0)));
+    for (int slot = team.rank(); slot < slots; slot += team.size()) {
+      const uint64_t i = expert_in(slot);
+      const Real as_gate = gate_share * (upstream(slot) - (normalize ? gate_mean : 0));
+      gradient[i] = narrow<T>(entry(widen(row[i]), score_in(slot), slope_row[i], as_gate));
+    }
   }
 };
 

@@ -16,10 +16,11 @@ inline constexpr int most_threads = 1024;
 inline constexpr int64_t preferred_slice_bytes = int64_t{110} * 1024;
 inline constexpr int most_holding_threads = 512;
 
-/// Threads for a block that holds this many vectors.
+/// Threads for a block that holds this many vectors. With more, registers and not shared memory
+/// would limit the blocks on a multiprocessor.
 inline int holding_threads(int64_t vectors) {
   return static_cast<int>(
-      lesser<int64_t>(round_up(ceil_div(vectors, 12), 64), most_holding_threads));
+      lesser<int64_t>(round_up(ceil_div(vectors, 16), 64), most_holding_threads));
 }
 
 /// A kernel's arguments.
@@ -29,7 +30,14 @@ struct RowsLaunch {
   float* losses;
   gpu::FaultReporter faults;
   int64_t part_vectors;
+  int64_t teams = 0;  ///< Of those that hold rows. Each takes every so many.
 };
+
+/// A team for each row; but few, which soon end, if they are likely to find nothing to do.
+inline int64_t holding_teams(const Cuda& gpu, const CrossEntropy& job, int parts) {
+  return job.written_for_unit_scale ? lesser<int64_t>(job.rows(), 8 * gpu.multiprocessors / parts)
+                                    : job.rows();
+}
 
 /// The sums of a warp's lanes together, given to all of them.
 template <bool Spread>
@@ -68,7 +76,7 @@ struct RowWarp : gpu::Warp {
 
 struct RowBlock : gpu::Block {
   __device__ static int part() { return 0; }
-  __device__ static void begin() {}
+  __device__ static void begin() { sync(); }  // The previous row's posts have been read.
 
   template <bool Spread>
   __device__ static Sums<float> join(const Sums<float>& sums) {
@@ -94,10 +102,8 @@ __device__ void absorb(Sums<float>& sums, const Logits<Count>& logits) {
 }
 
 template <class Team, class T, bool Held, bool General>
-__device__ void process_row(const RowsLaunch& launch) {
+__device__ void process_row(const RowsLaunch& launch, int64_t row) {
   const CrossEntropy& job = launch.job;
-  const int64_t row = Team::number();
-  if (row >= job.rows() || job.is_done()) return;
   const T* const logits = job.logits.at<T>(row);
   T* const out = job.out.at<T>(row);
   const bool leader = Team::part() == 0 && Team::rank() == 0;
@@ -155,7 +161,10 @@ __device__ void process_row(const RowsLaunch& launch) {
 template <class Team, class T, bool General>
 __global__ void __launch_bounds__(most_holding_threads, 2)
     hold_rows(const __grid_constant__ RowsLaunch launch) {
-  process_row<Team, T, true, General>(launch);
+  if (launch.job.is_done()) return;
+#pragma unroll 1
+  for (int64_t row = Team::number(); row < launch.job.rows(); row += launch.teams)
+    process_row<Team, T, true, General>(launch, row);
 }
 
 /// cross_entropy_hopper.cu. False if the rows are too long even for a cluster.

@@ -119,9 +119,10 @@ class Slice {
 #pragma unroll
       for (int k = 0; k < width; ++k) logits.values[k] = value(logits.values[k], column_of(i) + k);
       bits = pack<T>(logits);
-      if (aligned) {
-        __stcs(reinterpret_cast<uint4*>(to) + i,
-               bits);  // It is not wanted again: first to leave L2.
+      if (aligned && Held) {
+        reinterpret_cast<uint4*>(to)[i] = bits;
+      } else if (aligned) {
+        __stcs(reinterpret_cast<uint4*>(to) + i, bits);  // Leaves L2 to rows that are read again.
       } else {
         memcpy(to + int64_t{i} * width, &bits, sizeof bits);
       }

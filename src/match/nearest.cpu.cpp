@@ -5,6 +5,7 @@
 
 #include "core/atomic.hpp"
 #include "core/parallel.hpp"
+#include "core/simd/cache.hpp"
 #include "core/simd/row.hpp"
 
 namespace hotloop::match {

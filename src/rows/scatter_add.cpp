@@ -1,33 +1,66 @@
 #include "rows/scatter_add.hpp"
 
-#include "hotloop/rows.hpp"
-#include "rows/table.hpp"
+#include <bit>
+
+#include "core/call.hpp"
 
 namespace hotloop::rows {
 namespace {
 
 ScatterAdd check(Call& call, const MutableView& table, const View& ids, const View& source,
                  const ScatterAddOptions& options) {
-  const Dims shape =
-      check_table_and_ids(call, call.writes("table", table).dtype({DType::float32}), ids);
-  call.reads("source", source).dtype({table.dtype}).shape(shape).contiguous_rows();
-  return {.table = rows_of(table),
-          .ids = Indices(ids),
-          .source = rows_of(source),
-          .table_rows = table.shape[0],
-          .dim = table.shape[1],
-          .alpha = options.alpha};
+  const Table<void> to = check_table(call, table, ids, options.ids);
+  require_real({call.operation(), "table", table});
+  const Argument& rows = require_real(call.reads("source", source));
+  Indices picks;
+  if (options.source_ids) {
+    rows.rank(2, "[rows, dim]").shape({source.shape[0], to.dim});
+    call.reads("source_ids", *options.source_ids)
+        .dtype({DType::int32, DType::int64})
+        .shape(ids.shape);
+    picks = Indices(*options.source_ids);
+  } else {
+    rows.shape(to.shape_for_ids);
+  }
+  rows.contiguous_rows();
+
+  const auto bits = [](int64_t most) {
+    return static_cast<int>(std::bit_width<uint64_t>(most | 1));
+  };
+  if (bits(table.shape[0]) + bits(ids.size()) > 64) {
+    call.fail("the table's length and the number of ids must fit in 64 bits together, got ",
+              table.shape[0], " and ", ids.size());
+  }
+  const bool pinned = table.device != ids.device;
+  return {.table = to.rows,
+          .lookup = to.lookup,
+          .source = TypedSource(source),
+          .weights = check_weights(call, options.weights, ids),
+          .picks = picks,
+          .source_rows = options.source_ids ? source.shape[0] : ids.size(),
+          .dim = to.dim,
+          .alpha = options.alpha,
+          .may_use_atomics =
+              !options.ordered && !pinned && table.dtype == working_type(table.dtype, source.dtype),
+          .key_bits = bits(table.shape[0])};
 }
+
+DType sums_type(const ScatterAdd& job) { return working_type(job.table.dtype, job.source.dtype); }
 
 }  // namespace
 
 Partials::Partials(Arena& arena, const ScatterAdd& job) {
-  int64_t count = job.ids.count;
-  for (List& list : lists_) {
+  int64_t count = job.lookup.count();
+  for (Slots& slots : slots_) {
     count = 2 * ceil_div(count, chunk_length);
-    list.keys = arena.take<uint64_t>(count);
-    list.sums = arena.take<float>(count * job.dim);
+    slots = {arena.take<uint64_t>(count),
+             arena.take<char>(count * job.dim * size_of(sums_type(job)))};
   }
+}
+
+List Partials::list_in(const ScatterAdd& job, const Slots& slots, int64_t count) {
+  const Format format(sums_type(job));
+  return {slots.entries, count, {slots.sums, job.dim * format.bytes}, format, nullptr};
 }
 
 void scatter_add(const MutableView& table, const View& ids, const View& source,

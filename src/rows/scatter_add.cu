@@ -1,104 +1,155 @@
-// A thread owns one column of words in one chunk, and walks down it: neighbouring threads read
-// neighbouring words, and none needs another. Each step asks for several source rows and the table
-// rows that they finish before using any. It reads the source once, and reads and writes each named
+// A team (see team.cuh) walks down one chunk. It asks for several source rows, and the table rows
+// whose runs they end, before using any. It reads the source once, and reads and writes each named
 // table row once; bandwidth is the bound.
 #include "core/cuda/fault.hpp"
-#include "core/cuda/launch.cuh"
+#include "rows/floats.cuh"
 #include "rows/scatter_add.hpp"
+#include "rows/team.cuh"
 
 namespace hotloop::rows {
 namespace {
 
-// More entries in flight hide more latency, but their registers cost resident warps.
-constexpr int entries_in_flight = 4;
+// Up to here, one kernel of atomics takes less time than the sort's several.
+constexpr int64_t most_atomic_ids = 1 << 15;
+constexpr int64_t most_atomic_elements = 1 << 22;
 
-template <int Width>
-struct alignas(Width * sizeof(float)) Word {
-  float values[Width];
-
-  __device__ void add(const Word& other, float factor = 1) {
-#pragma unroll
-    for (int i = 0; i < Width; ++i) values[i] += factor * other.values[i];
-  }
+struct Reporters {
+  gpu::FaultReporter ids;
+  gpu::FaultReporter picks;
 };
 
-__global__ void make_keys(const __grid_constant__ ScatterAdd job, uint64_t* keys,
-                          int64_t* positions, gpu::FaultReporter faults) {
-  const int64_t i = gpu::thread_number();
-  if (i >= job.ids.count) return;
-  const int64_t id = job.ids[i];
-  if (id >= job.table_rows) faults.report(i, id, job.table_rows);
-  keys[i] = job.key_of(id);
-  positions[i] = i;
+__device__ int64_t checked_key(const ScatterAdd& job, int64_t i, const Reporters& faults) {
+  const int64_t id = job.lookup.ids[i];
+  const int64_t pick = job.picks.count > 0 ? job.picks[i] : i;
+  if (job.lookup.is_bad(id)) faults.ids.report(i, id, job.lookup.table_rows);
+  if (job.is_bad_pick(pick)) faults.picks.report(i, pick, job.source_rows);
+  return job.lookup.names_row(id) && !job.is_bad_pick(pick) ? id : job.skipped();
 }
 
-template <int Width>
-__global__ void sum_chunks(const __grid_constant__ ScatterAdd job, List list, List next) {
-  using Floats = Word<Width>;
-  const int64_t row_words = job.dim / Width;
-  const int64_t number = gpu::thread_number() / row_words;
-  const int64_t column = gpu::thread_number() - number * row_words;
-  if (number >= list.chunks()) return;
+__global__ void make_entries(const __grid_constant__ ScatterAdd job, uint64_t* entries, Term* terms,
+                             Reporters faults) {
+  const int64_t i = gpu::thread_number();
+  if (i >= job.lookup.count()) return;
+  entries[i] = job.entry(checked_key(job, i, faults), i);
+  if (terms != nullptr) terms[i] = job.term(i);
+}
 
-  const Chunk chunk(job, list, number);
-  auto* const slots = reinterpret_cast<Floats*>(next.sums) + column;
-  if (column == 0) {
-    next.keys[chunk.head_slot()] = chunk.head;
-    next.keys[chunk.tail_slot()] = chunk.tail;
-  }
-  if (chunk.passed_through(job)) slots[chunk.tail_slot() * row_words] = {};
+template <class Real>
+struct alignas(8) Step {
+  const char* row;  // Null if there is nothing to add.
+  char* target;     // Where the sum goes, if a run ends here.
+  Real weight;
+  bool complete;  // The target is a row of the table, and not a slot.
+};
 
-  const auto target = [&](uint64_t key) {
-    return job.table.at<Floats>(static_cast<int64_t>(key)) + column;
+template <class Floats>
+__global__ void __launch_bounds__(Teams::block_threads)
+    sum_chunks(const __grid_constant__ ScatterAdd job, const __grid_constant__ List list,
+               Slots slots, Teams teams) {
+  using Real = typename Floats::Value;
+  constexpr int in_flight = rows_in_flight<Floats>;
+  const Member me(teams);
+  if (me.mask == 0 || me.number >= list.chunks()) return;
+  const int64_t column = me.word * Floats::width;
+  const Chunk chunk(job, list, me.number);
+  const auto slot = [&](int64_t number) { return slots.sums + number * job.dim * sizeof(Real); };
+  if (me.word == 0) chunk.label(job, slots);
+  if (chunk.passed_through(job) && column < job.dim)
+    reinterpret_cast<Floats*>(slot(chunk.tail_slot()))[me.word] = {};
+
+  const auto plan = [&](int64_t i) -> Step<Real> {
+    const uint64_t entry = list.entries[i];
+    const int64_t key = job.key_in(entry);
+    const bool ends = i + 1 == chunk.end || job.key_in(list.entries[i + 1]) != key;
+    if (key == job.skipped()) return {};
+    const Term term = list.term(job.position_in(entry));
+    const bool complete = ends && !chunk.is_shared(key);
+    char* const target = complete ? job.table.even_row(key)
+                         : ends   ? slot(chunk.slot_for(key))
+                                  : nullptr;
+    return {term.row, target, static_cast<Real>(term.weight), complete};
   };
+
+  const int64_t in_term = column * list.format.bytes;
+  const int64_t in_table = column * job.table.bytes;
   Floats sum{};
-  for (int64_t first = chunk.begin; first < chunk.end; first += entries_in_flight) {
-    uint64_t keys[entries_in_flight + 1];
-    Floats rows[entries_in_flight];
-    Floats old[entries_in_flight];
+  me.walk<in_flight>(teams, chunk.begin, chunk.end, plan, [&](const Step<Real>* steps, int64_t) {
+    if (column >= job.dim) return;
+    typename Floats::Bits terms[in_flight];
+    typename Floats::Bits before[in_flight];
+    Floats::load(list.format.bytes, [&](auto load) {
 #pragma unroll
-    for (int k = 0; k <= entries_in_flight; ++k) {
-      keys[k] = first + k < chunk.end ? list.keys[first + k] : job.skipped();
-    }
+      for (int k = 0; k < in_flight; ++k) {
+        if (steps[k].row != nullptr) load(terms[k], steps[k].row + in_term);
+      }
+    });
+    Floats::load(job.table.bytes, [&](auto load) {
 #pragma unroll
-    for (int k = 0; k < entries_in_flight; ++k) {
-      if (keys[k] == job.skipped()) continue;
-      rows[k] = reinterpret_cast<const Floats*>(list.row(job, first + k))[column];
-      if (keys[k + 1] != keys[k] && chunk.slot_for(keys[k]) < 0) old[k] = *target(keys[k]);
-    }
+      for (int k = 0; k < in_flight; ++k) {
+        if (steps[k].complete) load(before[k], steps[k].target + in_table);
+      }
+    });
 #pragma unroll
-    for (int k = 0; k < entries_in_flight; ++k) {
-      if (keys[k] == job.skipped()) continue;
-      sum.add(rows[k]);
-      if (keys[k + 1] == keys[k]) continue;
-      if (const int64_t slot = chunk.slot_for(keys[k]); slot >= 0) {
-        slots[slot * row_words] = sum;
+    for (int k = 0; k < in_flight; ++k) {
+      const Step<Real>& step = steps[k];
+      if (step.row == nullptr) continue;
+      sum.add(Floats::from(terms[k], list.format.dtype), step.weight);
+      if (step.target == nullptr) continue;
+      if (step.complete) {
+        Floats after = Floats::from(before[k], job.table.dtype);
+        after.add(sum, static_cast<Real>(job.alpha));
+        after.store(step.target + in_table, job.table.dtype);
       } else {
-        old[k].add(sum, job.alpha);
-        *target(keys[k]) = old[k];
+        reinterpret_cast<Floats*>(step.target)[me.word] = sum;
       }
       sum = {};
     }
-  }
+  });
+}
+
+// A thread for each element of the source.
+template <class Real>
+__global__ void add_atomically(const __grid_constant__ ScatterAdd job, Reporters faults) {
+  const auto dim = static_cast<uint32_t>(job.dim);
+  const uint32_t i = static_cast<uint32_t>(gpu::thread_number()) / dim;
+  const uint32_t column = static_cast<uint32_t>(gpu::thread_number()) % dim;
+  const int64_t key = i < job.lookup.count() ? checked_key(job, i, faults) : job.skipped();
+  if (key == job.skipped()) return;
+  const Term term = job.term(i);
+  const Real value =
+      number_at<Real>(term.row + int64_t{column} * job.source.bytes, job.source.dtype);
+  atomicAdd(job.table.spaced().at<Real>(key) + column,
+            static_cast<Real>(job.alpha * term.weight) * value);
 }
 
 }  // namespace
 
 void run(const Cuda& gpu, const ScatterAdd& job, Arena& arena) {
-  if (job.ids.count == 0) return;
-  SortBuffers sorted = take_sort_buffers(gpu, arena, job.ids.count, job.skipped());
-  const Partials partials(arena, job);
-  if (arena.sizing()) return;
+  const int64_t count = job.lookup.count();
+  if (count == 0) return;
+  const auto reporters = [&] {
+    return Reporters{gpu::fault_reporter(gpu, scatter_add_site),
+                     gpu::fault_reporter(gpu, source_ids_site)};
+  };
+  if (job.may_use_atomics && job.dim > 0 && count <= most_atomic_ids &&
+      count * job.dim <= most_atomic_elements) {
+    if (arena.sizing()) return;
+    return gpu::launch(gpu, job.table.bytes == 8 ? add_atomically<double> : add_atomically<float>,
+                       gpu::grid_for(count * job.dim), job, reporters());
+  }
 
-  gpu::launch(gpu, make_keys, gpu::grid_for(job.ids.count), job, sorted.keys, sorted.positions,
-              gpu::fault_reporter(gpu, scatter_add_site));
-  sort(gpu, sorted);
-  const uint64_t bits =
-      job.table.address_bits() | job.source.address_bits() | job.dim * sizeof(float);
-  const bool wide = bits % sizeof(Word<4>) == 0;
-  partials.sum(sorted, [&](const List& list, const List& next) {
-    gpu::launch(gpu, wide ? sum_chunks<4> : sum_chunks<1>,
-                gpu::grid_for(list.chunks() * job.dim / (wide ? 4 : 1), 128), job, list, next);
+  SortBuffers sorted = take_sort_buffers(gpu, arena, count);
+  const Partials partials(arena, job);
+  Term* const terms = job.lists_terms() ? arena.take<Term>(sorted.count) : nullptr;
+  if (arena.sizing()) return;
+  gpu::launch(gpu, make_entries, gpu::grid_for(count), job, sorted.words, terms, reporters());
+  sort(gpu, sorted, job.key_bits);
+  with_floats(job.source, job.table, job.dim, [&]<class Floats>(Floats) {
+    const Teams teams(job.dim / Floats::width, rows_in_flight<Floats>);
+    partials.sum(job, sorted, terms, [&](const List& list, const Slots& slots) {
+      gpu::launch(gpu, sum_chunks<Floats>, teams.grid<Step<typename Floats::Value>>(list.chunks()),
+                  job, list, slots, teams);
+    });
   });
 }
 

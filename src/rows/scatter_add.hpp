@@ -6,28 +6,59 @@
 // way, until one chunk is left. No row is written twice, so there are no atomics.
 #pragma once
 
-#include "core/arena.hpp"
-#include "core/backend.hpp"
-#include "core/fault.hpp"
 #include "core/sort.hpp"
-#include "core/strided.hpp"
+#include "rows/convert.hpp"
 
 namespace hotloop::rows {
 
 inline constexpr FaultSite scatter_add_site{"rows.scatter_add", "ids", "rows"};
+inline constexpr FaultSite source_ids_site{"rows.scatter_add", "source_ids", "rows of source"};
+
+/// What one id adds.
+struct alignas(16) Term {
+  const char* row;
+  double weight;
+};
 
 struct ScatterAdd {
-  Sink table;
-  Indices ids;
-  Source source;
-  int64_t table_rows;
+  TypedSink table;
+  Lookup lookup;
+  TypedSource source;
+  TypedSource weights;  ///< May be null.
+  Indices picks;        ///< If there are any, which row of the source each id has.
+  int64_t source_rows;
   int64_t dim;
-  float alpha;
+  double alpha;
+  bool may_use_atomics;
+  int key_bits;
 
   /// The key of what is not to be added: padding, bad ids and unused slots. It sorts last.
-  HOTLOOP_INLINE uint64_t skipped() const { return table_rows; }
+  HOTLOOP_INLINE int64_t skipped() const { return lookup.table_rows; }
 
-  HOTLOOP_INLINE uint64_t key_of(int64_t id) const { return lesser<uint64_t>(id, skipped()); }
+  /// A list's entry is one word, a key above a position, which halves what the sort has to move.
+  HOTLOOP_INLINE uint64_t entry(int64_t key, int64_t position) const {
+    return static_cast<uint64_t>(key) << (64 - key_bits) | position;
+  }
+
+  HOTLOOP_INLINE int64_t key_in(uint64_t entry) const {
+    return static_cast<int64_t>(entry >> (64 - key_bits));
+  }
+
+  HOTLOOP_INLINE int64_t position_in(uint64_t entry) const {
+    return static_cast<int64_t>(entry & ~uint64_t{0} >> key_bits);
+  }
+
+  HOTLOOP_INLINE bool is_bad_pick(int64_t pick) const { return pick < 0 || pick >= source_rows; }
+
+  HOTLOOP_INLINE Term term(int64_t i) const {
+    return {source.row(picks.count > 0 ? picks[i] : i),
+            weights.data != nullptr ? number_at<double>(weights.row(i), weights.dtype) : 1};
+  }
+
+  /// Whether the terms are worked out before the sort, because a position alone does not give them.
+  bool lists_terms() const {
+    return picks.count > 0 || weights.data != nullptr || !source.layout.is_even();
+  }
 };
 
 template <Isa isa>
@@ -37,41 +68,56 @@ void run(const Cuda& gpu, const ScatterAdd& job, Arena& arena);
 // Longer chunks leave fewer partial sums; shorter ones give more parallel work.
 inline constexpr int chunk_length = 64;
 
-/// A list of rows with their keys, in which equal keys are neighbours.
+/// Entries, in which equal keys are neighbours, and the rows that they stand for.
 struct List {
-  uint64_t* keys;
-  const int64_t* positions;  ///< Of the rows in the source. Null in a list of partial sums.
-  float* sums;               ///< The partial sums, [count, dim].
+  const uint64_t* entries;
   int64_t count;
+  SpacedSource rows;
+  Format format;
+  const Term* terms;  ///< If not null, used in place of `rows`.
+
+  HOTLOOP_INLINE Term term(int64_t position) const {
+    return terms != nullptr ? terms[position] : Term{rows.at<char>(position), 1};
+  }
 
   HOTLOOP_INLINE int64_t chunks() const { return ceil_div(count, chunk_length); }
+};
 
-  HOTLOOP_INLINE const float* row(const ScatterAdd& job, int64_t entry) const {
-    return positions != nullptr ? job.source.at<float>(positions[entry]) : sums + entry * job.dim;
-  }
+/// Where a list's chunks leave their partial sums, two each.
+struct Slots {
+  uint64_t* entries;
+  char* sums;  ///< [slots, dim], in the working type.
 };
 
 /// One chunk of a list, and the keys of the runs that it shares with its neighbours.
 struct Chunk {
   int64_t begin;
   int64_t end;
-  uint64_t head;  ///< The key that continues from the chunk before, or skipped().
-  uint64_t tail;  ///< The key that continues into the chunk after, or skipped().
+  int64_t head;  ///< The key that continues from the chunk before, or skipped().
+  int64_t tail;  ///< The key that continues into the chunk after, or skipped().
 
   HOTLOOP_INLINE Chunk(const ScatterAdd& job, const List& list, int64_t number)
       : begin(number * chunk_length), end(lesser(begin + chunk_length, list.count)) {
-    const uint64_t* keys = list.keys;
-    head = begin > 0 && keys[begin - 1] == keys[begin] ? keys[begin] : job.skipped();
-    tail = end < list.count && keys[end] == keys[end - 1] ? keys[end] : job.skipped();
+    const auto across = [&](int64_t edge) {
+      if (edge == 0 || edge == list.count) return job.skipped();
+      const int64_t key = job.key_in(list.entries[edge]);
+      return key == job.key_in(list.entries[edge - 1]) ? key : job.skipped();
+    };
+    head = across(begin);
+    tail = across(end);
   }
 
-  /// The slot in the next list for a run's sum, or -1 if the run is complete.
-  HOTLOOP_INLINE int64_t slot_for(uint64_t key) const {
-    return key == head ? head_slot() : key == tail ? tail_slot() : -1;
+  HOTLOOP_INLINE bool is_shared(int64_t key) const { return key == head || key == tail; }
+  HOTLOOP_INLINE int64_t slot_for(int64_t key) const {
+    return key == head ? head_slot() : tail_slot();
   }
-
-  HOTLOOP_INLINE int64_t head_slot() const { return 2 * (begin / chunk_length); }
+  HOTLOOP_INLINE int64_t head_slot() const { return begin / (chunk_length / 2); }
   HOTLOOP_INLINE int64_t tail_slot() const { return head_slot() + 1; }
+
+  HOTLOOP_INLINE void label(const ScatterAdd& job, const Slots& slots) const {
+    slots.entries[head_slot()] = job.entry(head, head_slot());
+    slots.entries[tail_slot()] = job.entry(tail, tail_slot());
+  }
 
   /// Whether one run passes right through. Its sum is in the head slot; the tail slot holds zeros
   /// under the same key, to keep the run unbroken in the next list.
@@ -85,21 +131,22 @@ class Partials {
  public:
   Partials(Arena& arena, const ScatterAdd& job);
 
-  /// Calls `sum_chunks(list, next)` on the sorted ids, then on each list of partial sums in turn.
+  /// Calls `sum_chunks(list, slots)` on the sorted ids, then on each list of partial sums in turn.
   template <class SumChunks>
-  void sum(const SortBuffers& sorted, SumChunks sum_chunks) const {
-    List list{sorted.keys, sorted.positions, nullptr, sorted.count};
+  void sum(const ScatterAdd& job, const SortBuffers& sorted, const Term* terms,
+           SumChunks sum_chunks) const {
+    List list{sorted.words, sorted.count, job.source.spaced(), job.source, terms};
     for (int depth = 0; list.count > 0; ++depth) {
-      List next = lists_[depth % 2];
-      next.count = 2 * list.chunks();
-      sum_chunks(list, next);
+      sum_chunks(list, slots_[depth % 2]);
       if (list.chunks() == 1) return;
-      list = next;
+      list = list_in(job, slots_[depth % 2], 2 * list.chunks());
     }
   }
 
  private:
-  List lists_[2] = {};
+  static List list_in(const ScatterAdd& job, const Slots& slots, int64_t count);
+
+  Slots slots_[2] = {};
 };
 
 }  // namespace hotloop::rows

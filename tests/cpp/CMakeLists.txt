@@ -6,8 +6,8 @@ endif()
 
 add_executable(hotloop_tests
   harness/allocations.cpp harness/promises.cpp harness/trial.cpp
-  main.cpp core_test.cpp harness_test.cpp rows_test.cpp loss_test.cpp loss_router_test.cpp sparse_test.cpp
-  sparse_options_test.cpp sparse_program_test.cpp
+  main.cpp core_test.cpp harness_test.cpp rows_test.cpp rows_sums_test.cpp
+  loss_test.cpp loss_router_test.cpp sparse_test.cpp sparse_options_test.cpp sparse_program_test.cpp
   lbfgs_history_test.cpp lbfgs_minimize_test.cpp lbfgs_solver_test.cpp lbfgs_functor_test.cu
   lbfgs_shifted_test.cpp match_test.cpp)
 hotloop_internal(hotloop_tests)
@@ -33,7 +33,7 @@ foreach(isa IN LISTS HOTLOOP_ISAS)
             "-DOBJECTS=$<TARGET_OBJECTS:hotloop_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/symbols.cmake)
 endforeach()
 add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*.*/cuda)
-add_test(NAME gpu_portable COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda)
+add_test(NAME gpu_portable COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda:Scatter.*/cuda)
 set_tests_properties(gpu_portable PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=portable)
 
 enable_language(C)

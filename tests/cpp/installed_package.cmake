@@ -9,5 +9,6 @@ run(${CMAKE_COMMAND} -S ${EXAMPLES} -B ${scratch}/build -DCMAKE_PREFIX_PATH=${sc
     -DCMAKE_CXX_COMPILER=${COMPILER})
 run(${CMAKE_COMMAND} --build ${scratch}/build)
 run(${scratch}/build/batched_solve)
+run(${scratch}/build/embedding_step)
 run(${scratch}/build/fit_curves)
 run(${scratch}/build/train_step)

@@ -8,11 +8,6 @@
 namespace hotloop::test {
 namespace {
 
-Dims with_dim(Dims shape, int64_t dim) {
-  shape.push_back(dim);
-  return shape;
-}
-
 Array random_bits(DType dtype, const Dims& shape) {
   Array array(dtype, shape);
   std::mt19937 random(7);
@@ -20,12 +15,15 @@ Array random_bits(DType dtype, const Dims& shape) {
   return array;
 }
 
-Scenario gathering(const Array& table, const Array& ids) {
+constexpr rows::Path paths[] = {rows::Path::vector, rows::Path::bulk};
+
+Scenario gathering(const Array& table, const Array& ids, rows::Path path = {}) {
   return [=](Trial& trial) {
     const View from = trial.input(table);
     const View at = trial.input(ids, Strides::any);
     const MutableView out = trial.output(table.dtype, with_dim(ids.shape, table.shape[1]));
-    trial.run([&](const Context& context) { rows::gather(from, at, out, {}, context); });
+    trial.run(
+        [&](const Context& context) { rows::gather(from, at, out, {.path = path}, context); });
   };
 }
 
@@ -46,8 +44,10 @@ std::vector<std::byte> gathered(const Array& table, const Array& ids, int paddin
 
 void expect_gather(Device device, const Array& table, const Array& ids) {
   SCOPED_TRACE(text(table.dtype, table.shape, " at ", ids.shape));
-  hold_to_promises(device, gathering(table, ids),
-                   [&](const Outputs& out) { EXPECT_TRUE(out[0].bytes == gathered(table, ids)); });
+  for (const rows::Path path : paths)
+    hold_to_promises(device, gathering(table, ids, path), [&](const Outputs& out) {
+      EXPECT_TRUE(out[0].bytes == gathered(table, ids));
+    });
 }
 
 HOTLOOP_TEST_ON_EACH_DEVICE(Gather);
@@ -102,110 +102,123 @@ TEST_P(Gather, ReportsTheFirstIdPastTheTable) {
   Array ids = integers(DType::int64, {30000}, 1, 0, 9);
   ids.set(12345, 1e15);
   for (int64_t i = 12346; i < 30000; i += 3) ids.set(i, 9);
-  for (const Array& table : {random_bits(DType::float32, {9, 6}), random_bits(DType::int32, {9, 6}),
+  for (const Array& table : {random_bits(DType::float32, {9, 8}), random_bits(DType::int32, {9, 6}),
                              random_bits(DType::float32, {9, 0})}) {
-    hold_to_fault(
-        device(), "rows.gather: ids[12345] is 1000000000000000, out of range for 9 rows",
-        gathering(table, ids), [&](const Outputs& out) {
-          EXPECT_TRUE(out[0].bytes == gathered(table, ids, 0, is_floating(table.dtype) ? 0xFF : 0));
-        });
+    for (const rows::Path path : paths)
+      hold_to_fault(device(),
+                    "rows.gather: ids[12345] is 1000000000000000, out of range for 9 rows",
+                    gathering(table, ids, path), [&](const Outputs& out) {
+                      EXPECT_TRUE(out[0].bytes ==
+                                  gathered(table, ids, 0, is_floating(table.dtype) ? 0xFF : 0));
+                    });
   }
 }
 
-Scenario adding(const Array& table, const Array& ids, const Array& source, float alpha = 1) {
+TEST_P(Gather, ConvertsOnTheWay) {
+  for (const int64_t dim : {8, 127, 5000}) {
+    const Array table = normal(DType::float32, {9, dim}, 1);
+    const Array ids = integers(DType::int32, {20}, 1, -1, 9);
+    const Array expected = generate(DType::bfloat16, {20, dim}, [&](int64_t i) {
+      return ids[i / dim] < 0 ? 0 : table[static_cast<int64_t>(ids[i / dim]) * dim + i % dim];
+    });
+    const Scenario scenario = [&](Trial& trial) {
+      const View from = trial.input(table);
+      const View at = trial.input(ids);
+      const MutableView out = trial.output(DType::bfloat16, {20, dim});
+      trial.run([&](const Context& context) { rows::gather(from, at, out, {}, context); });
+    };
+    hold_to_promises(device(), scenario,
+                     [&](const Outputs& out) { EXPECT_TRUE(out[0] == expected); });
+  }
+}
+
+Scenario scattering(const Array& table, const Array& ids, const Array& source,
+                    const rows::ScatterOptions& options = {}) {
   return [=](Trial& trial) {
     const MutableView to = trial.in_place(table);
     const View at = trial.input(ids, Strides::any);
     const View from = trial.input(source);
-    trial.run(rows::scatter_add_workspace(to, at, from),
-              [&](const Context& context) { rows::scatter_add(to, at, from, {alpha}, context); });
+    trial.run(rows::scatter_workspace(to, at, from, options),
+              [&](const Context& context) { rows::scatter(to, at, from, options, context); });
   };
 }
 
-void expect_sums(const Array& result, const Array& table, const Array& ids, const Array& source,
-                 double alpha) {
-  const int64_t dim = table.shape[1];
-  std::vector<double> sums(table.size());
-  std::vector<double> sizes(table.size());
+Array scattered(Array table, const Array& ids, const Array& source) {
+  const int64_t bytes = table.shape[1] * size_of(table.dtype);
   for (int64_t i = 0; i < ids.size(); ++i) {
-    const auto id = static_cast<int64_t>(ids[i]);
-    for (int64_t j = 0; id >= 0 && id < table.shape[0] && j < dim; ++j) {
-      sums[id * dim + j] += alpha * source[i * dim + j];
-      sizes[id * dim + j] += std::abs(alpha * source[i * dim + j]);
-    }
+    if (const auto id = static_cast<int64_t>(ids[i]); id >= 0 && id < table.shape[0])
+      std::copy_n(source.bytes.begin() + i * bytes, bytes, table.bytes.begin() + id * bytes);
   }
-  for (int64_t i = 0; i < table.size(); ++i) {
-    ASSERT_NEAR(result[i], table[i] + sums[i],
-                sizes[i] == 0 ? 0 : 3e-7 * (sizes[i] + std::abs(table[i])))
-        << i;
-  }
+  return table;
 }
 
-void expect_scatter_add(Device device, const Dims& table_shape, const Array& ids) {
-  SCOPED_TRACE(text(table_shape, " at ", ids.shape));
-  const Array table = normal(DType::float32, table_shape, 1);
-  const Array source = normal(DType::float32, with_dim(ids.shape, table_shape[1]), 2);
-  hold_to_promises(device, adding(table, ids, source, -0.75F),
-                   [&](const Outputs& out) { expect_sums(out[0], table, ids, source, -0.75); });
-}
-
-HOTLOOP_TEST_ON_EACH_DEVICE(ScatterAdd);
-
-TEST_P(ScatterAdd, AddsRowsOfAnyWidthAndSkipsPadding) {
-  for (const int64_t dim : {0, 1, 8, 36, 127, 1100}) {
-    expect_scatter_add(device(), {90, dim}, integers(DType::int32, {300}, 1, -9, 90));
-  }
-  expect_scatter_add(device(), {0, 4}, integers(DType::int32, {5}, 1, -3, 0));
-}
-
-TEST_P(ScatterAdd, TakesIdsOfAnyShape) {
-  for (const Dims& shape : {Dims{}, Dims{0}, Dims{64}, Dims{65}, Dims{4, 3, 5}, Dims{98281}}) {
-    expect_scatter_add(device(), {70000, 2}, integers(DType::int64, shape, 1, 0, 70000));
+void expect_scatter(Device device, const Dims& shape, const Array& ids, bool unique = false) {
+  SCOPED_TRACE(text(shape, " at ", ids.shape));
+  const Array table = normal(DType::float32, shape, 1);
+  const Array source = random_bits(DType::float32, with_dim(ids.shape, shape[1]));
+  const Array expected = scattered(table, ids, source);
+  for (const rows::Path path : paths) {
+    hold_to_promises(device, scattering(table, ids, source, {unique, path}),
+                     [&](const Outputs& out) { EXPECT_TRUE(out[0] == expected); });
   }
 }
 
-TEST_P(ScatterAdd, SumsRunsOfEveryLengthAcrossChunks) {
-  std::vector<int32_t> ids;
-  for (int32_t id = 0; const int length : {64, 64, 128, 1, 63, 65, 2048, 5000, 1, 1, 4097, 200}) {
-    ids.insert(ids.end(), length, id++);
-  }
-  std::shuffle(ids.begin(), ids.end(), std::mt19937(1));
-  expect_scatter_add(device(), {12, 4}, Array({std::ssize(ids)}, ids));
+HOTLOOP_TEST_ON_EACH_DEVICE(Scatter);
+
+TEST_P(Scatter, LetsTheLastOfEachIdWinAtAnyWidth) {
+  for (const int64_t dim : {0, 1, 8, 36, 127, 128})
+    expect_scatter(device(), {150, dim}, integers(DType::int32, {333}, 1, -9, 150));
+  expect_scatter(device(), {3, 70000}, integers(DType::int64, {4}, 2, 0, 3));
 }
 
-TEST_P(ScatterAdd, RoundsAHotRowOnce) {
-  const Array table({2, 1}, std::vector<float>{1e8, 5});
-  const Array ones = generate(DType::float32, {100000, 1}, [](int64_t) { return 1; });
-  const Array sums = run_once({device()}, adding(table, Array(DType::int32, {100000}), ones))[0];
-  EXPECT_EQ(sums[0], 1e8 + 100000);
-  EXPECT_EQ(sums[1], 5);
+TEST_P(Scatter, TakesIdsOfAnyShape) {
+  for (const Dims& shape : {Dims{}, Dims{0}, Dims{1}, Dims{4, 3, 5}, Dims{98281}})
+    expect_scatter(device(), {50000, 4}, integers(DType::int64, shape, 1, 0, 50000));
+  expect_scatter(device(), {2, 4}, Array(DType::int32, {100000}));
 }
 
-TEST_P(ScatterAdd, KeepsANaNToItsOwnRow) {
-  const Array table = normal(DType::float32, {7, 4}, 1);
-  const Array ids = integers(DType::int32, {900}, 1, 0, 7);
-  const Array source = normal(DType::float32, {900, 4}, 2);
-  Array spoilt = source;
-  spoilt.set(0, not_a_number<double>);
-  const auto row = static_cast<int64_t>(ids[0]);
-  const Outputs outputs =
-      hold_to_isolation(device(), adding(table, ids, source), adding(table, ids, spoilt), row);
-  EXPECT_TRUE(std::isnan(outputs[0][row * 4]));
+TEST_P(Scatter, NeedsNoWorkspaceForUniqueIds) {
+  const Array ids = generate(DType::int32, {500}, [](int64_t i) { return i * 7 % 600 - 1; });
+  expect_scatter(device(), {600, 36}, ids, true);
+  Trial trial({device()});
+  EXPECT_EQ(rows::scatter_workspace(trial.output(DType::float32, {600, 2}), trial.input(ids),
+                                    trial.output(DType::float32, {500, 2}), {.unique = true}),
+            0);
 }
 
-TEST_P(ScatterAdd, RefusesBadArguments) {
-  hold_to_refusals(device(), "rows.scatter_add",
-                   adding(normal(DType::float32, {9, 4}, 1), integers(DType::int32, {6}, 1, 0, 9),
-                          normal(DType::float32, {6, 4}, 2)));
+TEST_P(Scatter, KeepsAFalsePromiseToTheRepeatedRow) {
+  const Array table = normal(DType::float32, {4, 64}, 1);
+  const Array source = normal(DType::float32, {4, 64}, 2);
+  const Array ids({4}, std::vector<int32_t>{1, 0, 1, 3});
+  hold_to_isolation(device(), scattering(table, ids, source),
+                    scattering(table, ids, source, {.unique = true}), 1);
 }
 
-TEST_P(ScatterAdd, ReportsAnIdPastTheTable) {
+TEST_P(Scatter, WritesMoreThanTheCacheHolds) {
+  const Array table = normal(DType::float32, {3000, 128}, 1);
+  const Array ids = integers(DType::int32, {40000}, 1, -1, 3000);
+  const Array source = random_bits(DType::float32, {40000, 128});
+  EXPECT_TRUE(run_once({.device = device(), .mode = Mode::own_workspace},
+                       scattering(table, ids, source))[0] == scattered(table, ids, source));
+}
+
+TEST_P(Scatter, RefusesBadArguments) {
+  hold_to_refusals(
+      device(), "rows.scatter",
+      scattering(normal(DType::float32, {9, 4}, 1), integers(DType::int32, {6}, 1, 0, 9),
+                 normal(DType::float32, {6, 4}, 2)));
+}
+
+TEST_P(Scatter, ReportsAnIdPastTheTable) {
   const Array table = normal(DType::float32, {8, 4}, 1);
-  const Array ids({5}, std::vector<int32_t>{1, -1, 8, 3, 16});
+  const Array ids({5}, std::vector<int32_t>{1, -1, 8, 3, 8});
   const Array source = normal(DType::float32, {5, 4}, 2);
-  hold_to_fault(device(), "rows.scatter_add: ids[2] is 8, out of range for 8 rows",
-                adding(table, ids, source),
-                [&](const Outputs& out) { expect_sums(out[0], table, ids, source, 1); });
+  for (const rows::Path path : paths) {
+    hold_to_fault(device(), "rows.scatter: ids[2] is 8, out of range for 8 rows",
+                  scattering(table, ids, source, {.path = path}), [&](const Outputs& out) {
+                    EXPECT_TRUE(out[0] == scattered(table, ids, source));
+                  });
+  }
 }
 
 }  // namespace

@@ -48,9 +48,9 @@ MISTAKES = [
         r"out must have shape \[2, 4\], got \[4, 4\]",
     ),
     (
-        lambda t: rows.gather(t.astype("f8"), IDS, out=t[:2]),
+        lambda t: rows.gather(t.astype("i8"), IDS, out=t[:2]),
         TypeError,
-        "out must be float64, got float32",
+        "out must be int64 or another integer type, got float32",
     ),
     (lambda t: rows.gather(t, IDS, padding="keep"), ValueError, "needs an out"),
     (
@@ -167,9 +167,6 @@ MISTAKES = [
 ]
 
 NOT_SUPPORTED = [
-    (lambda t: rows.gather(t, IDS, dtype=np.float16), ValueError, "only dtype=None"),
-    (lambda t: rows.gather(t, IDS, dtype=np.dtype("f8")), ValueError, "only dtype=None"),
-    (lambda t: rows.scatter_add(t, IDS, t[:2] + 1, ordered=False), ValueError, "only ordered=True"),
     (lambda t: match.nearest(MAP, MAP, border="overlap"), ValueError, "only border='zero'"),
     (lambda t: match.nearest(MAP, MAP, step=2), ValueError, "only step=1"),
 ]

@@ -51,7 +51,15 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/operations.md", "docs/sparse.md", "docs/lbfgs.md", "docs/loss.md"]
+    "page",
+    [
+        "README.md",
+        "docs/rows.md",
+        "docs/match.md",
+        "docs/sparse.md",
+        "docs/lbfgs.md",
+        "docs/loss.md",
+    ],
 )
 def test_the_samples_print_what_they_say(page, capsys):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -273,7 +273,8 @@ def routing_reference(torch, z, k, mask, sequences, scores, normalize, conventio
 @pytest.mark.parametrize("scores", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "count", "k"), [(9, 1, 1), (3000, 8, 2), (200, 257, 40), (20, 1100, 3)]
+    ("tokens", "count", "k"),
+    [(9, 1, 1), (3000, 8, 2), (70, 64, 6), (90, 256, 8), (200, 257, 40), (20, 1100, 3)],
 )
 def test_routing_and_balance(torch, ht, device, scores, normalize, tokens, count, k):
     with torch.device(device):

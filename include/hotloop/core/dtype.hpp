@@ -18,6 +18,11 @@ enum class DType : std::uint8_t {
   uint16,
   uint32,
   uint64,
+  float8_e4m3fn,  ///< The 8-bit floating types are only ever copied.
+  float8_e4m3fnuz,
+  float8_e5m2,
+  float8_e5m2fnuz,
+  float8_e8m0fnu,
   float16,
   bfloat16,
   float32,
@@ -40,7 +45,7 @@ struct Float16 {
 int size_of(DType dtype);
 
 /// Whether the type has a NaN: the real and complex floating-point types.
-constexpr bool is_floating(DType dtype) { return dtype >= DType::float16; }
+constexpr bool is_floating(DType dtype) { return dtype >= DType::float8_e4m3fn; }
 
 /// NumPy's name for the type, such as "float32".
 const char* name_of(DType dtype);

@@ -1,12 +1,15 @@
 """The forms that use PyTorch's autograd."""
 
 from hotloop.torch._cross_entropy import cross_entropy
+from hotloop.torch._embedding import Embedding, EmbeddingBag
 from hotloop.torch._lbfgs import minimize
 from hotloop.torch._linear_loss import linear_cross_entropy
 from hotloop.torch._router import Routing, load_balance_loss, router_loss
 from hotloop.torch._sparse import sparse_solve
 
 __all__ = [
+    "Embedding",
+    "EmbeddingBag",
     "Routing",
     "cross_entropy",
     "linear_cross_entropy",

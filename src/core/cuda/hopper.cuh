@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "core/scalar.hpp"
+#include "core/cuda/ptx.cuh"
 
 namespace hotloop::gpu {
 
@@ -38,11 +38,65 @@ __device__ inline void cluster_arrive_relaxed() {
 
 /// Writes to where `shared` is in another block of the cluster.
 __device__ inline void store_to_block(float4* shared, int rank, float4 value) {
-  auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  auto address = shared_address(shared);
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x),
                "f"(value.y), "f"(value.z), "f"(value.w)
                : "memory");
+}
+
+/// Bulk copies see this thread's ordinary writes to shared memory only after this.
+__device__ inline void show_to_bulk_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// A barrier in shared memory that opens once enough threads have arrived, and the bulk copies that
+/// they announced have landed.
+class BulkBarrier {
+ public:
+  /// By one thread, with a barrier of the block before anyone uses it.
+  __device__ void start(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    show_to_bulk_copies();
+  }
+
+  __device__ void arrive(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Starts a copy by the tensor memory accelerator. All three are multiples of 16 bytes.
+  __device__ void bulk_load(void* shared, const void* global, uint32_t bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(address())
+        : "memory");
+  }
+
+  /// For the barrier's opening number `phase`, counting from 0.
+  __device__ void wait(uint32_t phase = 0) {
+    for (uint32_t open = 0; open == 0;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(open)
+          : "r"(address()), "r"(phase % 2)
+          : "memory");
+    }
+  }
+
+ private:
+  __device__ uint32_t address() { return shared_address(&state_); }
+
+  uint64_t state_;
+};
+
+/// The copy the other way. It returns once shared memory has been read.
+__device__ inline void bulk_store(void* global, const void* shared, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace hotloop::gpu

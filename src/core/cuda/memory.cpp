@@ -67,6 +67,25 @@ void release(int device, void* memory, std::optional<Stream> stream) noexcept {
   cudaGetLastError();
 }
 
+void* map_pinned(int device, const void* first, std::size_t bytes) {
+  const auto mapped = [](const void* address) -> char* {
+    cudaPointerAttributes attributes{};
+    if (cudaPointerGetAttributes(&attributes, address) != cudaSuccess) cudaGetLastError();
+    return attributes.type == cudaMemoryTypeHost ? static_cast<char*>(attributes.devicePointer)
+                                                 : nullptr;
+  };
+  if (!current_device()) return nullptr;
+  const Scope scope(device);
+  char* const start = mapped(first);
+  const bool whole =
+      start != nullptr && mapped(static_cast<const char*>(first) + bytes - 1) == start + bytes - 1;
+  return whole ? start : nullptr;
+}
+
+void zero(const Cuda& gpu, void* memory, std::size_t bytes) {
+  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
+}
+
 void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu.stream), "copying memory");
 }

@@ -7,10 +7,14 @@
 
 namespace hotloop::gpu {
 
+__device__ inline uint32_t shared_address(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
 /// Starts copying 16 aligned bytes from global to shared memory, bypassing registers and L1. If
 /// not `present`, it reads nothing and writes zeros.
 __device__ inline void copy_async(void* shared, const void* global, bool present = true) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  const auto address = shared_address(shared);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
                "r"(present ? 16 : 0)
                : "memory");
@@ -20,7 +24,7 @@ __device__ inline void copy_async(void* shared, const void* global, bool present
 /// theirs.
 template <class T>
 __device__ void copy_async_cached(T* shared, const T* global, bool present = true) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  const auto address = shared_address(shared);
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(global),
                "n"(sizeof(T)), "r"(present ? static_cast<int>(sizeof(T)) : 0)
                : "memory");

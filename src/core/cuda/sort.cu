@@ -5,31 +5,21 @@
 #include "core/sort.hpp"
 
 namespace hotloop {
-namespace {
 
-// With no scratch, CUB only reports how much it needs.
-void radix_sort(const Cuda& gpu, SortBuffers& buffers) {
-  cub::DoubleBuffer keys(buffers.keys, buffers.spare_keys);
-  cub::DoubleBuffer positions(buffers.positions, buffers.spare_positions);
-  gpu::check(
-      cub::DeviceRadixSort::SortPairs(buffers.scratch, buffers.scratch_bytes, keys, positions,
-                                      buffers.count, 0, buffers.key_bits, gpu.stream),
-      "sorting");
-  buffers.keys = keys.Current();
-  buffers.spare_keys = keys.Alternate();
-  buffers.positions = positions.Current();
-  buffers.spare_positions = positions.Alternate();
-}
-
-}  // namespace
-
-SortBuffers take_sort_buffers(const Cuda& gpu, Arena& arena, int64_t count, uint64_t largest_key) {
-  SortBuffers buffers(arena, count, largest_key);
-  radix_sort(gpu, buffers);
+SortBuffers take_sort_buffers(const Cuda& gpu, Arena& arena, int64_t count) {
+  SortBuffers buffers(arena, count);
+  sort(gpu, buffers, 64);  // With no scratch, CUB only reports how much it needs.
   buffers.scratch = arena.take<char>(static_cast<int64_t>(buffers.scratch_bytes));
   return buffers;
 }
 
-void sort(const Cuda& gpu, SortBuffers& buffers) { radix_sort(gpu, buffers); }
+void sort(const Cuda& gpu, SortBuffers& buffers, int key_bits) {
+  cub::DoubleBuffer words(buffers.words, buffers.spare);
+  gpu::check(cub::DeviceRadixSort::SortKeys(buffers.scratch, buffers.scratch_bytes, words,
+                                            buffers.count, 64 - key_bits, 64, gpu.stream),
+             "sorting");
+  buffers.words = words.Current();
+  buffers.spare = words.Alternate();
+}
 
 }  // namespace hotloop

@@ -104,44 +104,5 @@ HOTLOOP_INLINE void for_each_vector(int64_t length, Body body) {
   if (index < length) body(Remainder{index, static_cast<int>(length - index)});
 }
 
-inline constexpr int cache_line = 64;
-
-// How far ahead to ask for memory: enough to cover its latency, little enough to stay in L1.
-inline constexpr int64_t prefetch_bytes = 4096;
-
-/// That distance, in rows that are scattered through memory.
-HOTLOOP_INLINE int64_t rows_ahead(int64_t row_bytes) {
-  return ceil_div(prefetch_bytes, greater<int64_t>(row_bytes, 2 * int64_t{cache_line}));
-}
-
-/// Asks for a row, or for the start of a long one: the hardware finds the rest.
-HOTLOOP_INLINE void prefetch(const void* row, int64_t row_bytes) {
-  const auto* start = static_cast<const char*>(row);
-  const int64_t bytes = lesser(row_bytes, prefetch_bytes);
-  for (int64_t offset = 0; offset < bytes; offset += cache_line) __builtin_prefetch(start + offset);
-  __builtin_prefetch(start + bytes - 1);  // An unaligned row spills into one more line.
-}
-
-inline constexpr int stream_alignment = 16;
-
-/// Copies without reading the destination into the cache first. `to` and `bytes` are multiples of
-/// stream_alignment. Other threads see the result only after finish_streaming().
-HOTLOOP_INLINE void stream_copy(char* to, const char* from, int64_t bytes) {
-#ifdef __x86_64__
-  for (int64_t offset = 0; offset < bytes; offset += stream_alignment) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + offset),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + offset)));
-  }
-#else
-  __builtin_memcpy(to, from, bytes);
-#endif
-}
-
-HOTLOOP_INLINE void finish_streaming() {
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
-}
-
 }  // namespace HOTLOOP_ISA
 }  // namespace hotloop::simd

@@ -113,10 +113,26 @@ HOTLOOP_INLINE auto max(V value) {
   return fold(value, [](auto a, auto b) { return greater(a, b); });
 }
 
-/// Whether a comparison held in any lane.
+/// A bit for each lane in which a comparison held.
+template <class Mask>
+HOTLOOP_INLINE uint32_t lane_bits(Mask mask) {
+  constexpr bool wide = sizeof(mask[0]) == 8;
+#ifdef __AVX512F__
+  return wide ? _mm512_movepi64_mask(bits_as<__m512i>(mask))
+              : _mm512_movepi32_mask(bits_as<__m512i>(mask));
+#elif defined(__AVX2__)
+  return wide ? _mm256_movemask_pd(bits_as<__m256d>(mask))
+              : _mm256_movemask_ps(bits_as<__m256>(mask));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < (wide ? 2 : 4); ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
+#endif
+}
+
 template <class Mask>
 HOTLOOP_INLINE bool any(Mask mask) {
-  return fold(mask, [](auto a, auto b) { return a | b; }) != 0;
+  return lane_bits(mask) != 0;
 }
 
 }  // namespace HOTLOOP_ISA

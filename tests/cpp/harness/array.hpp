@@ -74,6 +74,11 @@ struct Array {
   bool operator==(const Array&) const = default;
 };
 
+inline Dims with_dim(Dims shape, int64_t dim) {
+  shape.push_back(dim);
+  return shape;
+}
+
 /// An array whose element i is `value(i)`.
 template <class Value>
 Array generate(DType dtype, const Dims& shape, Value value) {

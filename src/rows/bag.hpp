@@ -1,0 +1,48 @@
+// bag, as its back ends see it.
+#pragma once
+
+#include "core/arena.hpp"
+#include "rows/convert.hpp"
+
+namespace hotloop::rows {
+
+[[noreturn]] void throw_bad_offset(const FaultSite& site, int64_t position, int64_t value);
+
+inline constexpr FaultSite bag_site{"rows.bag", "ids", "rows"};
+inline constexpr FaultSite offsets_site{"rows.bag", "offsets", "ids", throw_bad_offset};
+
+struct Bag {
+  TypedSource table;
+  Lookup lookup;
+  Indices offsets;
+  TypedSource weights;
+  TypedSink out;
+  SpacedSink winners;  ///< May be null.
+  int64_t dim;
+  Mode mode;
+
+  HOTLOOP_INLINE int64_t bags() const { return offsets.count - 1; }
+
+  template <class Real>
+  HOTLOOP_INLINE Real weight(int64_t i) const {
+    return weights.data != nullptr ? number_at<Real>(weights.even_row(i), weights.dtype) : 1;
+  }
+
+  /// `least` is the offset before it, or 0.
+  HOTLOOP_INLINE bool is_bad_offset(int64_t offset, int64_t least) const {
+    return offset < greater<int64_t>(least, 0) || offset > lookup.count();
+  }
+};
+
+/// Whether a later value replaces the greatest so far. The first NaN stays. Scalars or vectors.
+template <class T>
+HOTLOOP_INLINE auto beats(T value, T best) {
+  // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
+  return (value > best) | ((value != value) & (best == best));
+}
+
+template <Isa isa>
+void run(Cpu<isa> cpu, const Bag& job, Arena& arena);
+void run(const Cuda& gpu, const Bag& job, Arena& arena);
+
+}  // namespace hotloop::rows

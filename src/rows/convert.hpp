@@ -1,0 +1,70 @@
+// Converting elements from one type to another.
+#pragma once
+
+#include "core/backend.hpp"
+#include "rows/table.hpp"
+
+namespace hotloop::rows {
+
+HOTLOOP_INLINE bool is_real(DType dtype) {
+  return dtype >= DType::float16 && dtype <= DType::float64;
+}
+
+HOTLOOP_INLINE bool is_integer(DType dtype) {
+  return dtype >= DType::int8 && dtype <= DType::uint64;
+}
+
+HOTLOOP_INLINE bool is_signed(DType integer) { return integer <= DType::int64; }
+
+/// The type that elements of two floating types meet in.
+inline DType working_type(DType a, DType b) {
+  return a == DType::float64 || b == DType::float64 ? DType::float64 : DType::float32;
+}
+
+template <class Body>
+void with_real_type(DType dtype, Body body) {
+  with_dtype<Float16, BFloat16, float, double>(dtype, body);
+}
+
+/// One floating element as another, with one rounding.
+template <class To, class From>
+HOTLOOP_INLINE To rounded(From value) {
+  if constexpr (sizeof(From) == 8 && sizeof(To) == 2) {
+    return narrow<To>(round_to_odd(value));
+  } else {
+    return narrow<To>(static_cast<decltype(widen(To{}))>(widen(value)));
+  }
+}
+
+/// A number whose type is a run-time flag.
+template <class Real>
+HOTLOOP_INLINE Real number_at(const void* at, DType dtype) {
+  switch (dtype) {
+    case DType::float32: return *static_cast<const float*>(at);
+    case DType::float64: return static_cast<Real>(*static_cast<const double*>(at));
+    case DType::float16: return widen(*static_cast<const Float16*>(at));
+    default: return widen(*static_cast<const BFloat16*>(at));
+  }
+}
+
+using ConvertRow = void (*)(void* to, const void* from, int64_t dim);
+
+/// The CPU's routine for a pair of types that convert, or null if they are the same.
+template <Isa isa>
+ConvertRow converter(Cpu<isa> cpu, DType to, DType from);
+
+/// Lets a CPU loop that is written for rows of `Real` read rows of any floating type.
+template <class Real>
+struct Widener {
+  ConvertRow convert;
+  int64_t dim;
+
+  /// The row itself, or its values in `scratch`.
+  HOTLOOP_INLINE const Real* operator()(const void* row, Real* scratch) const {
+    if (convert == nullptr) return static_cast<const Real*>(row);
+    convert(scratch, row, dim);
+    return scratch;
+  }
+};
+
+}  // namespace hotloop::rows

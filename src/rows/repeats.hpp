@@ -1,0 +1,52 @@
+// Finds the ids of a scatter that a later one overwrites, in one pass with no sort.
+//
+// A hash table, half full at most, keeps the last position seen so far of each distinct id. Whoever
+// meets an equal id there marks the earlier of the two. The order of arrival cannot show: in the
+// end every position but an id's last has been marked once.
+#pragma once
+
+#include "core/arena.hpp"
+#include "core/atomic.hpp"
+#include "rows/table.hpp"
+
+namespace hotloop::rows {
+
+struct Repeats {
+  static constexpr int64_t most_ids = largest<uint32_t>;
+
+  int64_t slot_count;
+  uint32_t* slots = nullptr;    ///< A position plus 1, or 0.
+  bool* overwritten = nullptr;  ///< For each position.
+
+  /// The back end zeroes bytes() from `slots` on, which covers both arrays. With no ids, both are
+  /// null.
+  HOTLOOP_INLINE Repeats(Arena& arena, int64_t ids) : slot_count(2 * ids) {
+    char* const memory = arena.take<char>(bytes());
+    if (arena.sizing() || ids == 0) return;
+    slots = reinterpret_cast<uint32_t*>(memory);
+    overwritten = reinterpret_cast<bool*>(slots + slot_count);
+  }
+
+  HOTLOOP_INLINE int64_t bytes() const { return slot_count * 4 + slot_count / 2; }
+
+  /// Multiplying by the golden ratio spreads any range of ids almost evenly.
+  HOTLOOP_INLINE int64_t home(int64_t id) const {
+    const uint64_t fraction = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15U;
+    return static_cast<int64_t>(__uint128_t{fraction} * static_cast<uint64_t>(slot_count) >> 64);
+  }
+
+  /// Fastest from the last position to the first, when most repeats lose without writing a slot.
+  HOTLOOP_INLINE void enter(const Indices& ids, int64_t position, int64_t id) const {
+    const auto mine = static_cast<uint32_t>(position + 1);
+    for (int64_t slot = home(id);; slot = slot + 1 == slot_count ? 0 : slot + 1) {
+      uint32_t other = atomic_claim(slots + slot, mine);
+      if (other == 0) return;
+      if (ids[other - 1] != id) continue;
+      if (other < mine) other = atomic_raise(slots + slot, mine);
+      overwritten[lesser(other, mine) - 1] = true;
+      return;
+    }
+  }
+};
+
+}  // namespace hotloop::rows

@@ -1,0 +1,61 @@
+#include "rows/table.hpp"
+
+#include "core/call.hpp"
+#include "core/overlap.hpp"
+
+namespace hotloop::rows {
+namespace {
+
+template <class Void>
+BasicView<Void> seen_from(const Call& call, Device device, BasicView<Void> table) {
+  const bool well_formed = table.strides.size() == table.rank() && table.rank() == 2;
+  if (!device.is_cuda() || table.device.is_cuda() || !well_formed) return table;
+  table.device = device;
+  if (table.shape[0] <= 0 || table.shape[1] <= 0) return table;
+  const Span span = reach(table);
+  const int64_t lead = reinterpret_cast<std::intptr_t>(table.data) - span.start;
+  void* const start =
+      gpu::map_pinned(device.index, static_cast<const char*>(table.data) - lead, span.length);
+  if (start == nullptr)
+    call.fail("ids is on ", device, " but table is on ", Device::cpu(), ", and not pinned");
+  table.data = static_cast<char*>(start) + lead;
+  return table;
+}
+
+const Argument& add(Call& call, const View& table) { return call.reads("table", table); }
+const Argument& add(Call& call, const MutableView& table) { return call.writes("table", table); }
+
+}  // namespace
+
+void Lookup::check(int threads, const FaultSite& site, int64_t begin, int64_t end) const {
+  const int64_t bad = find_first(threads, begin, end, [&](int64_t i) { return is_bad(ids[i]); });
+  if (bad < end) throw_fault(site, bad, ids[bad], table_rows);
+}
+
+template <class Void>
+Table<Void> check_table(Call& call, const BasicView<Void>& table, const View& ids,
+                        const IdRules& rules) {
+  const BasicView<Void> seen = seen_from(call, ids.device, table);
+  add(call, seen).rank(2, "[rows, dim]").contiguous_rows();
+  call.reads("ids", ids)
+      .dtype({DType::int32, DType::int64})
+      .rank(0, max_rank - 1, "of 7 axes or fewer");
+  Dims shape = ids.shape;
+  shape.push_back(table.shape[1]);
+  return {Typed<Void>(seen), {Indices(ids), table.shape[0], rules}, table.shape[1], shape};
+}
+
+template Table<const void> check_table(Call&, const View&, const View&, const IdRules&);
+template Table<void> check_table(Call&, const MutableView&, const View&, const IdRules&);
+
+const Argument& require_real(const Argument& argument) {
+  return argument.dtype({DType::float32, DType::float64, DType::float16, DType::bfloat16});
+}
+
+TypedSource check_weights(Call& call, const std::optional<View>& weights, const View& ids) {
+  if (!weights) return {};
+  require_real(call.reads("weights", *weights)).shape(ids.shape);
+  return {elements_of(*weights), weights->dtype};
+}
+
+}  // namespace hotloop::rows

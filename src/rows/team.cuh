@@ -1,0 +1,77 @@
+// How the kernels that sum rows walk a list of them. A team of lanes lies across a row, or a piece
+// of a wide one, with a word each. The lanes take turns: first each works out a different step of
+// the list and leaves it in shared memory, then all take every step. So an id is looked at once,
+// and not once by every lane, and a step costs a lane little more than its load.
+#pragma once
+
+#include "core/cuda/team.cuh"
+
+namespace hotloop::rows {
+
+/// More hide more of memory's latency, but their registers cost resident warps.
+template <class Word>
+inline constexpr int rows_in_flight = sizeof(Word) == 4 ? 8 : 4;
+
+/// How a grid is divided into teams. A row's pieces go to different blocks.
+struct Teams {
+  static constexpr int block_threads = 256;
+
+  uint32_t pieces;
+  uint32_t lanes;
+  uint32_t per_warp;
+  uint32_t span;  ///< Steps that a team works out at a time: a multiple of those in flight.
+
+  Teams(int64_t row_words, int in_flight)
+      : pieces(greater<int64_t>(ceil_div(row_words, gpu::warp_size), 1)),
+        lanes(greater<int64_t>(ceil_div(row_words, pieces), 1)),
+        per_warp(gpu::warp_size / lanes),
+        span(round_up(lanes, in_flight)) {}
+
+  HOTLOOP_INLINE uint32_t per_block() const { return per_warp * (block_threads / gpu::warp_size); }
+
+  template <class Step>
+  gpu::Grid grid(int64_t teams) const {
+    return {ceil_div(teams, per_block()) * pieces, block_threads,
+            per_block() * span * sizeof(Step)};
+  }
+};
+
+/// A thread's place in its team.
+struct Member {
+  uint32_t lane;
+  uint32_t team;   ///< In the block.
+  uint32_t mask;   ///< 0 for the lanes of a warp that are left over.
+  int64_t number;  ///< Of the team, among those that have this piece.
+  int64_t word;
+
+  __device__ explicit Member(const Teams& teams) {
+    const uint32_t in_warp = gpu::Warp::rank() / teams.lanes;
+    lane = gpu::Warp::rank() % teams.lanes;
+    team = gpu::Block::warp() * teams.per_warp + in_warp;
+    mask = in_warp < teams.per_warp ? ~0U >> (gpu::warp_size - teams.lanes) << in_warp * teams.lanes
+                                    : 0;
+    number = int64_t{blockIdx.x / teams.pieces} * teams.per_block() + team;
+    word = int64_t{blockIdx.x % teams.pieces} * teams.lanes + lane;
+  }
+
+  /// `plan(i)` gives the step for each i in [begin, end), and Step{} stands for those past the end.
+  /// `take(steps, i)` gets `InFlight` of them at a time, in order, from step i on.
+  template <int InFlight, class Plan, class Take>
+  __device__ void walk(const Teams& teams, int64_t begin, int64_t end, Plan plan, Take take) const {
+    using Step = decltype(plan(begin));
+    Step* const steps = gpu::dynamic_shared<Step>() + team * teams.span;
+#pragma unroll 1
+    for (int64_t first = begin; first < end; first += teams.span) {
+      const auto count = static_cast<uint32_t>(lesser<int64_t>(end - first, teams.span));
+#pragma unroll 1
+      for (uint32_t i = lane; i < round_up(count, InFlight); i += teams.lanes)
+        steps[i] = i < count ? plan(first + i) : Step{};
+      __syncwarp(mask);
+#pragma unroll 1
+      for (uint32_t i = 0; i < count; i += InFlight) take(steps + i, first + i);
+      __syncwarp(mask);
+    }
+  }
+};
+
+}  // namespace hotloop::rows

@@ -1,0 +1,330 @@
+#include <cmath>
+
+#include "core/text.hpp"
+#include "harness/promises.hpp"
+#include "hotloop/rows.hpp"
+
+namespace hotloop::test {
+namespace {
+
+Scenario adding(const Array& table, const Array& ids, const Array& source,
+                const rows::ScatterAddOptions& options = {}) {
+  return [=](Trial& trial) {
+    const MutableView to = trial.in_place(table);
+    const View at = trial.input(ids, Strides::any);
+    const View from = trial.input(source);
+    trial.run(rows::scatter_add_workspace(to, at, from, options),
+              [&](const Context& context) { rows::scatter_add(to, at, from, options, context); });
+  };
+}
+
+// Half of the last place, relative to the value.
+double rounding_of(DType dtype) {
+  return dtype == DType::bfloat16 ? 0x1p-8 : dtype == DType::float16 ? 0x1p-11 : 0;
+}
+
+constexpr DType reals[] = {DType::float16, DType::bfloat16, DType::float32, DType::float64};
+
+void expect_sums(const Array& result, const Array& table, const Array& ids, const Array& source,
+                 double alpha) {
+  const int64_t dim = table.shape[1];
+  std::vector<double> sums(table.size());
+  std::vector<double> sizes(table.size());
+  for (int64_t i = 0; i < ids.size(); ++i) {
+    const auto id = static_cast<int64_t>(ids[i]);
+    for (int64_t j = 0; id >= 0 && id < table.shape[0] && j < dim; ++j) {
+      sums[id * dim + j] += alpha * source[i * dim + j];
+      sizes[id * dim + j] += std::abs(alpha * source[i * dim + j]);
+    }
+  }
+  const double precision = table.dtype == DType::float64 ? 1e-15 : 3e-7;
+  for (int64_t i = 0; i < table.size(); ++i) {
+    const double exact = table[i] + sums[i];
+    const double error = precision * (sizes[i] + std::abs(table[i])) +
+                         rounding_of(table.dtype) * (std::abs(exact) + 1e-4);
+    ASSERT_NEAR(result[i], exact, sizes[i] == 0 ? 0 : error) << i;
+  }
+}
+
+void expect_scatter_add(Device device, const Dims& table_shape, const Array& ids) {
+  SCOPED_TRACE(text(table_shape, " at ", ids.shape));
+  const Array table = normal(DType::float32, table_shape, 1);
+  const Array source = normal(DType::float32, with_dim(ids.shape, table_shape[1]), 2);
+  hold_to_promises(device, adding(table, ids, source, {-0.75}),
+                   [&](const Outputs& out) { expect_sums(out[0], table, ids, source, -0.75); });
+}
+
+HOTLOOP_TEST_ON_EACH_DEVICE(ScatterAdd);
+
+TEST_P(ScatterAdd, AddsRowsOfAnyWidthAndSkipsPadding) {
+  for (const int64_t dim : {0, 1, 8, 36, 127, 1100}) {
+    expect_scatter_add(device(), {90, dim}, integers(DType::int32, {300}, 1, -9, 90));
+  }
+  expect_scatter_add(device(), {0, 4}, integers(DType::int32, {5}, 1, -3, 0));
+}
+
+TEST_P(ScatterAdd, TakesIdsOfAnyShape) {
+  for (const Dims& shape : {Dims{}, Dims{0}, Dims{64}, Dims{65}, Dims{4, 3, 5}, Dims{98281}}) {
+    expect_scatter_add(device(), {70000, 2}, integers(DType::int64, shape, 1, 0, 70000));
+  }
+}
+
+TEST_P(ScatterAdd, SumsRunsOfEveryLengthAcrossChunks) {
+  std::vector<int32_t> ids;
+  for (int32_t id = 0; const int length : {64, 64, 128, 1, 63, 65, 2048, 5000, 1, 1, 4097, 200}) {
+    ids.insert(ids.end(), length, id++);
+  }
+  std::shuffle(ids.begin(), ids.end(), std::mt19937(1));
+  expect_scatter_add(device(), {12, 4}, Array({std::ssize(ids)}, ids));
+}
+
+TEST_P(ScatterAdd, RoundsAHotRowOnce) {
+  const Array table({2, 1}, std::vector<float>{1e8, 5});
+  const Array ones = generate(DType::float32, {100000, 1}, [](int64_t) { return 1; });
+  const Array sums = run_once({device()}, adding(table, Array(DType::int32, {100000}), ones))[0];
+  EXPECT_EQ(sums[0], 1e8 + 100000);
+  EXPECT_EQ(sums[1], 5);
+}
+
+TEST_P(ScatterAdd, CountsBFloat16OnesPast256) {
+  const Array ones = generate(DType::bfloat16, {1000, 4}, [](int64_t) { return 1; });
+  for (const bool ordered : {true, false}) {
+    const Scenario scenario =
+        adding(Array(DType::bfloat16, {1, 4}), Array(DType::int32, {1000}), ones, {1, ordered});
+    EXPECT_EQ(run_once({device()}, scenario)[0][3], 1000);
+  }
+}
+
+TEST_P(ScatterAdd, TakesAnyPairOfTypesInOrderOrNot) {
+  const Array ids = integers(DType::int32, {200}, 1, -2, 40);
+  for (const DType to : reals) {
+    for (const DType from : reals) {
+      for (const int64_t dim : {12, 19}) {
+        SCOPED_TRACE(text(from, " to ", to, ", dim ", dim));
+        const Array table = normal(to, {40, dim}, 1);
+        const Array source = normal(from, {200, dim}, 2);
+        const auto check = [&](const Outputs& out) {
+          expect_sums(out[0], table, ids, source, 0.3);
+        };
+        hold_to_promises(device(), adding(table, ids, source, {0.3}), check);
+        check(run_once({device(), 0xFF}, adding(table, ids, source, {0.3, false})));
+      }
+    }
+  }
+}
+
+Scenario adding_picks(const Array& table, const Array& ids, const Array& source, const Array& picks,
+                      const Array& weights) {
+  return [=](Trial& trial) {
+    const MutableView to = trial.in_place(table);
+    const View at = trial.input(ids);
+    const View from = trial.input(source);
+    const rows::ScatterAddOptions options{.weights = trial.input(weights, Strides::any),
+                                          .source_ids = trial.input(picks, Strides::any)};
+    trial.run(rows::scatter_add_workspace(to, at, from, options),
+              [&](const Context& context) { rows::scatter_add(to, at, from, options, context); });
+  };
+}
+
+TEST_P(ScatterAdd, WeighsAndPicksItsSourceRows) {
+  const Array table = normal(DType::float32, {5, 8}, 1);
+  const Array source = normal(DType::float32, {7, 8}, 2);
+  const Array ids = integers(DType::int32, {300}, 3, -1, 5);
+  const Array weights = normal(DType::float16, {300}, 4);
+  Array picks = integers(DType::int64, {300}, 5, 0, 7);
+  const auto check = [&](const Outputs& out) {
+    const Array terms = generate(DType::float64, {300, 8}, [&](int64_t i) {
+      const auto pick = static_cast<int64_t>(picks[i / 8]);
+      return pick < 0 ? 0 : weights[i / 8] * source[pick * 8 + i % 8];
+    });
+    expect_sums(out[0], table, ids, terms, 1);
+  };
+  hold_to_promises(device(), adding_picks(table, ids, source, picks, weights), check);
+  hold_to_refusals(device(), "rows.scatter_add", adding_picks(table, ids, source, picks, weights));
+  picks.set(17, -1);
+  hold_to_fault(device(),
+                "rows.scatter_add: source_ids[17] is -1, out of range for 7 rows of source",
+                adding_picks(table, ids, source, picks, weights), check);
+}
+
+TEST_P(ScatterAdd, NeedsNoMoreWorkspaceForALargerTable) {
+  Trial trial({device()});
+  const MutableView small = trial.output(DType::float32, {9, 4});
+  const View ids = trial.input(Array(DType::int32, {50000}));
+  const View source = trial.input(Array(DType::float32, {50000, 4}));
+  // Never touched, and far from any array.
+  const MutableView large(reinterpret_cast<float*>(uintptr_t{1} << 56), {int64_t{1} << 36, 4},
+                          device());  // NOLINT(performance-no-int-to-ptr)
+  EXPECT_EQ(rows::scatter_add_workspace(large, ids, source),
+            rows::scatter_add_workspace(small, ids, source));
+  EXPECT_EQ(rows::scatter_workspace(large, ids, source),
+            rows::scatter_workspace(small, ids, source));
+}
+
+TEST_P(ScatterAdd, KeepsANaNToItsOwnRow) {
+  const Array table = normal(DType::float32, {7, 4}, 1);
+  const Array ids = integers(DType::int32, {900}, 1, 0, 7);
+  const Array source = normal(DType::float32, {900, 4}, 2);
+  Array spoilt = source;
+  spoilt.set(0, not_a_number<double>);
+  const auto row = static_cast<int64_t>(ids[0]);
+  const Outputs outputs =
+      hold_to_isolation(device(), adding(table, ids, source), adding(table, ids, spoilt), row);
+  EXPECT_TRUE(std::isnan(outputs[0][row * 4]));
+}
+
+TEST_P(ScatterAdd, RefusesBadArguments) {
+  hold_to_refusals(device(), "rows.scatter_add",
+                   adding(normal(DType::float32, {9, 4}, 1), integers(DType::int32, {6}, 1, 0, 9),
+                          normal(DType::float32, {6, 4}, 2)));
+}
+
+TEST_P(ScatterAdd, ReportsAnIdPastTheTable) {
+  const Array table = normal(DType::float32, {8, 4}, 1);
+  const Array ids({5}, std::vector<int32_t>{1, -1, 8, 3, 16});
+  const Array source = normal(DType::float32, {5, 4}, 2);
+  for (const bool ordered : {true, false})
+    hold_to_fault(device(), "rows.scatter_add: ids[2] is 8, out of range for 8 rows",
+                  adding(table, ids, source, {1, ordered}),
+                  [&](const Outputs& out) { expect_sums(out[0], table, ids, source, 1); });
+}
+
+struct Bags {
+  Array table;
+  Array ids;
+  std::vector<int64_t> offsets;
+  rows::Mode mode = rows::Mode::sum;
+  std::optional<Array> weights = {};
+  DType out_type = DType::float32;
+
+  void operator()(Trial& trial) const {
+    const View from = trial.input(table);
+    const View at = trial.input(ids, Strides::any);
+    const View bounds = trial.input(Array({std::ssize(offsets)}, offsets), Strides::any);
+    const MutableView out = trial.output(out_type, {std::ssize(offsets) - 1, table.shape[1]});
+    rows::BagOptions options{mode};
+    if (weights) options.weights = trial.input(*weights, Strides::any);
+    if (mode == rows::Mode::max)
+      options.winners = trial.output(DType::int64, {std::ssize(offsets) - 1, table.shape[1]});
+    trial.run(rows::bag_workspace(from, at, bounds, out, options),
+              [&](const Context& context) { rows::bag(from, at, bounds, out, options, context); });
+  }
+
+  void expect_bag(const Outputs& out, int64_t bag) const {
+    const int64_t dim = table.shape[1];
+    for (int64_t column = 0; column < dim; ++column) {
+      double sum = 0, size = 0, count = 0, best = 0, winner = -1;
+      for (int64_t i = offsets[bag]; i < offsets[bag + 1]; ++i) {
+        if (ids[i] < 0) continue;
+        const double value =
+            table[static_cast<int64_t>(ids[i]) * dim + column] * (weights ? (*weights)[i] : 1);
+        if (count == 0 || value > best) best = value, winner = ids[i];
+        sum += value;
+        size += std::abs(value);
+        ++count;
+      }
+      const double divisor = mode == rows::Mode::mean ? std::max(count, 1.0) : 1;
+      const double exact = mode == rows::Mode::max ? best : sum / divisor;
+      const double precision = (out_type == DType::float64 ? 2e-16 : 1e-7) * std::sqrt(count + 4);
+      ASSERT_NEAR(out[0][bag * dim + column], exact,
+                  precision * size / divisor + rounding_of(out_type) * (std::abs(exact) + 1e-4));
+      ASSERT_TRUE(mode != rows::Mode::max || out[1][bag * dim + column] == winner);
+    }
+  }
+
+  void expect_all(Device device) const {
+    SCOPED_TRACE(
+        text(table.dtype, table.shape, " to ", out_type, ", mode ", static_cast<int>(mode)));
+    hold_to_promises(device, *this, [&](const Outputs& out) {
+      for (int64_t bag = 0; bag + 1 < std::ssize(offsets); ++bag) expect_bag(out, bag);
+    });
+  }
+};
+
+constexpr rows::Mode modes[] = {rows::Mode::sum, rows::Mode::mean, rows::Mode::max};
+
+HOTLOOP_TEST_ON_EACH_DEVICE(Bag);
+
+TEST_P(Bag, PoolsShortAndLongBagsOfAnyWidth) {
+  for (const int64_t dim : {0, 1, 8, 36, 127, 300}) {
+    for (const rows::Mode mode : modes) {
+      const Array table = normal(DType::float32, {50, dim}, 1);
+      Array ids = integers(DType::int32, {1500}, 2, -5, 50);
+      ids.set(3, -1);
+      Bags{table, ids, {0, 0, 3, 4, 200, 1500, 1500}, mode}.expect_all(device());
+      ids = integers(DType::int64, {70}, 2, -5, 50);
+      ids.set(69, 50);  // It is in no bag.
+      Bags{table, ids, {2, 3, 3, 10, 43, 68}, mode}.expect_all(device());
+    }
+  }
+}
+
+TEST_P(Bag, TakesNoBagsNoIdsAndManyBags) {
+  const Array table = normal(DType::float32, {50, 4}, 1);
+  Bags{table, Array(DType::int32, {3}), {1}}.expect_all(device());
+  Bags{table, Array(DType::int32, {0}), {0, 0, 0}}.expect_all(device());
+  std::vector<int64_t> offsets;
+  for (int64_t offset = 0; offset <= 98281; offset += 29) offsets.push_back(offset);
+  Bags{table, integers(DType::int32, {98281}, 2, 0, 50), offsets}.expect_all(device());
+}
+
+TEST_P(Bag, WeighsAndConvertsAnyPairOfTypes) {
+  for (const DType from : reals) {
+    for (const DType to : reals) {
+      Bags bags{normal(from, {50, 12}, 1), integers(DType::int32, {40}, 2, -5, 50), {0, 9, 40}};
+      bags.out_type = to;
+      bags.weights = normal(from, {40}, 3);
+      bags.expect_all(device());
+      bags.weights.reset();
+      bags.mode = rows::Mode::max;
+      bags.expect_all(device());
+    }
+  }
+}
+
+TEST_P(Bag, PropagatesNaNInAMaximum) {
+  const Array table({3, 1}, std::vector<float>{5, not_a_number<float>, -infinity<float>});
+  const Array ids({6}, std::vector<int32_t>{0, 1, 1, 0, 2, 2});
+  const Array offsets({4}, std::vector<int32_t>{0, 2, 4, 6});
+  const Outputs with_winners =
+      run_once({device()}, Bags{table, ids, {0, 2, 4, 6}, rows::Mode::max});
+  const Outputs without = run_once({device()}, [&](Trial& trial) {
+    rows::bag(trial.input(table), trial.input(ids), trial.input(offsets),
+              trial.output(DType::float32, {3, 1}), {rows::Mode::max}, {trial.stream()});
+  });
+  for (const Array& out : {with_winners[0], without[0]}) {
+    EXPECT_TRUE(std::isnan(out[0]) && std::isnan(out[1]));
+    EXPECT_EQ(out[2], -infinity<double>);
+  }
+}
+
+TEST_P(Bag, RefusesBadArguments) {
+  Bags bags{normal(DType::float32, {9, 4}, 1), integers(DType::int32, {6}, 2, 0, 9), {0, 2, 6}};
+  bags.weights = normal(DType::float32, {6}, 3);
+  hold_to_refusals(device(), "rows.bag", bags);
+  bags.mode = rows::Mode::mean;
+  EXPECT_THAT([&] { run_once({device()}, bags); },
+              throws<ValueError>("weights go only with mode sum"));
+}
+
+TEST_P(Bag, ReportsBadOffsetsAndIds) {
+  Bags bags{normal(DType::float32, {9, 4}, 1), integers(DType::int32, {600}, 2, 0, 9), {}};
+  const auto expect_fault = [&](const std::string& message) {
+    hold_to_fault(device(), message, bags, [&](const Outputs& out) {
+      bags.expect_bag(out, 0);
+      EXPECT_TRUE(std::isnan(out[0][4]));
+    });
+  };
+  for (const int64_t offset : {int64_t{-1'000'000'000'000}, int64_t{1}, int64_t{601}}) {
+    bags.offsets = {0, 2, offset, 600};
+    expect_fault(text("rows.bag: offsets[2] is ", offset,
+                      ", but offsets must lie between 0 and the number of ids, and never fall"));
+  }
+  bags.offsets = {0, 2, 600};
+  bags.ids.set(401, 9);
+  bags.ids.set(590, 10);
+  expect_fault("rows.bag: ids[401] is 9, out of range for 9 rows");
+}
+
+}  // namespace
+}  // namespace hotloop::test
