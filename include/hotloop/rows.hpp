@@ -23,7 +23,7 @@ namespace hotloop::rows {
 
 /// For callers whose ids follow another convention, such as PyTorch's.
 struct IdRules {
-  bool strict = false;        ///< A negative id is an error.
+  bool strict = false;        ///< A negative id is an error, and so is a first offset above 0.
   std::int64_t padding = -1;  ///< If not negative, this id is padding too.
 };
 

@@ -54,7 +54,6 @@ const void* load_kernel(const void* image, const char* name);
 
 /// Enqueues a copy between any two kinds of memory.
 void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes);
-void zero(const Cuda& gpu, void* memory, std::size_t bytes);
 void wait(const Cuda& gpu);
 bool is_capturing(const Cuda& gpu);
 

@@ -28,7 +28,6 @@ int capability(int device) { refuse(device); }
 const void* load_kernel(const void*, const char*) { refuse(0); }
 void* map_pinned(int, const void*, std::size_t) { return nullptr; }
 void copy(const Cuda& gpu, void*, const void*, std::size_t) { refuse(gpu.device); }
-void zero(const Cuda& gpu, void*, std::size_t) { refuse(gpu.device); }
 void wait(const Cuda& gpu) { refuse(gpu.device); }
 bool is_capturing(const Cuda& gpu) { refuse(gpu.device); }
 void synchronize() {}

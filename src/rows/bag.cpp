@@ -34,7 +34,8 @@ Bag check(Call& call, const View& table, const View& ids, const View& offsets,
 
 void throw_bad_offset(const FaultSite& site, int64_t position, int64_t value) {
   throw IndexError(text(site.operation, ": offsets[", position, "] is ", value,
-                        ", but offsets must lie between 0 and the number of ids, and never fall"));
+                        ", but offsets must ", &site == &strict_offsets_site ? "start at 0, " : "",
+                        "lie between 0 and the number of ids, and never fall"));
 }
 
 void bag(const View& table, const View& ids, const View& offsets, const MutableView& out,

@@ -51,7 +51,8 @@ struct Pooler {
     }
   }
 
-  // `scratch` has a row for the result and a group of them, for the types that are not Real.
+  // `scratch` has a row for the result and a group of them, if their types are not Real, and one
+  // for earlier sums.
   void pool(int64_t bag, Real* scratch, simd::Scout& scout) const {
     const Lookup& lookup = job.lookup;
     const int64_t dim = job.dim;
@@ -60,6 +61,7 @@ struct Pooler {
     __builtin_memset(pooled, 0, dim * sizeof(Real));
     if (winners != nullptr) __builtin_memset(winners, 0xFF, dim * sizeof(int64_t));
 
+    Real* const earlier = scratch + (1 + group_rows) * dim;
     int64_t count = 0;
     int grouped = 0;
     Group<Real> group{};
@@ -80,8 +82,16 @@ struct Pooler {
       if (++grouped < group_rows) continue;
       group.template add_to<group_rows>(pooled, 0, dim, job.table.bytes);
       grouped = 0;
+      if (count % rows_per_sum != 0) continue;
+      for (int64_t j = 0; j < dim; ++j) {
+        earlier[j] = count == rows_per_sum ? pooled[j] : earlier[j] + pooled[j];
+        pooled[j] = 0;
+      }
     }
     for (int k = 0; k < grouped; ++k) group.template add_to<1>(pooled, k, dim, job.table.bytes);
+    if (job.mode != Mode::max && count >= rows_per_sum) {
+      for (int64_t j = 0; j < dim; ++j) pooled[j] += earlier[j];
+    }
     if (job.mode == Mode::mean && count > 1) {
       simd::for_each_vector<Real>(
           dim, [=](auto at) { at.store(pooled, at.load(pooled) / static_cast<Real>(count)); });
@@ -94,16 +104,16 @@ template <class Real>
 void pool(Cpu<simd::isa> cpu, const Bag& job, Arena& arena) {
   const int64_t mean_length = job.lookup.count() / greater<int64_t>(job.bags(), 1);
   const int64_t grain = grain_for((mean_length + 1) * job.dim * int64_t{sizeof(Real)});
-  const int64_t scratch_stride = round_up((1 + group_rows) * job.dim, simd::cache_line);
+  const int64_t scratch_stride = round_up((2 + group_rows) * job.dim, simd::cache_line);
   auto* const scratch =
       arena.take<Real>(workers_for(cpu.threads, job.bags(), grain) * scratch_stride);
   if (arena.sizing()) return;
 
   const Indices& offsets = job.offsets;
   const int64_t bad = find_first(cpu.threads, 0, offsets.count, [&](int64_t i) {
-    return job.is_bad_offset(offsets[i], i > 0 ? offsets[i - 1] : 0);
+    return job.is_bad_offset(i, offsets[i], i > 0 ? offsets[i - 1] : 0);
   });
-  if (bad < offsets.count) throw_bad_offset(offsets_site, bad, offsets[bad]);
+  if (bad < offsets.count) throw_bad_offset(job.site_of_offsets(), bad, offsets[bad]);
   job.lookup.check(cpu.threads, bag_site, offsets[0], offsets[job.bags()]);
   if (job.dim == 0) return;
 

@@ -31,9 +31,15 @@ struct Total {
   Floats values;
   int64_t count;
   bool bad;
+  Floats recent;
 
   __device__ void take(const Floats& row, typename Floats::Value weight, int64_t) {
-    values.add(row, weight);
+    recent.add(row, weight);
+  }
+
+  __device__ void settle() {
+    values.add(recent, 1);
+    recent = {};
   }
 
   __device__ void append(const Total& later) { values.add(later.values, 1); }
@@ -65,6 +71,8 @@ struct Greatest {
   __device__ void take(const Floats& row, typename Floats::Value, int64_t position) {
     compare(row, [&](int) { return position; });
   }
+
+  __device__ void settle() {}
 
   __device__ void append(const Greatest& later) {
     if (later.count > 0) compare(later.values, [&](int i) { return later.winners[i]; });
@@ -111,12 +119,15 @@ __device__ void pool_stretch(const Launch& launch, const Member& me, int64_t beg
       pool.take(Floats::from(rows[k], job.table.dtype), steps[k].weight, first + k);
       ++pool.count;
     }
+    if (static_cast<uint32_t>(first - begin) % rows_per_sum == rows_per_sum - in_flight)
+      pool.settle();
   });
+  pool.settle();
   pool.bad = __any_sync(me.mask, pool.bad) != 0;
 }
 
 template <class Floats, class Pool>
-__global__ void __launch_bounds__(Teams::block_threads)
+__global__ void __launch_bounds__(Teams::block_threads, 4)
     pool_bags(const __grid_constant__ Launch launch) {
   const Bag& job = launch.job;
   const Member me(launch.teams);
@@ -128,8 +139,8 @@ __global__ void __launch_bounds__(Teams::block_threads)
   if (me.mask != 0 && bag < greater<int64_t>(job.bags(), 1)) {
     const int64_t begin = job.offsets.listed(bag);
     const int64_t end = job.offsets.listed(lesser(bag + 1, job.bags()));
-    const bool bad_begin = job.is_bad_offset(begin, 0);
-    pool.bad = bad_begin || job.is_bad_offset(end, begin);
+    const bool bad_begin = job.is_bad_offset(bag, begin, 0);
+    pool.bad = bad_begin || job.is_bad_offset(bag + 1, end, begin);
     if (pool.bad) {
       launch.bad_offsets.report(bad_begin ? bag : bag + 1, bad_begin ? begin : end, 0);
     } else {
@@ -170,7 +181,7 @@ void launch(const Cuda& gpu, const Bag& job) {
   if (shift > 0) grid.shared_bytes = greater(grid.shared_bytes, grid.threads * sizeof(Pool));
   gpu::launch(gpu, pool_bags<Floats, Pool>, grid,
               Launch{job, teams, shift, gpu::fault_reporter(gpu, bag_site),
-                     gpu::fault_reporter(gpu, offsets_site)});
+                     gpu::fault_reporter(gpu, job.site_of_offsets())});
 }
 
 }  // namespace

@@ -10,6 +10,10 @@ namespace hotloop::rows {
 
 inline constexpr FaultSite bag_site{"rows.bag", "ids", "rows"};
 inline constexpr FaultSite offsets_site{"rows.bag", "offsets", "ids", throw_bad_offset};
+inline constexpr FaultSite strict_offsets_site{"rows.bag", "offsets", "ids", throw_bad_offset};
+
+/// A sum is set aside after this many rows and begun again, so that it does not swallow later ones.
+inline constexpr int rows_per_sum = 1024;
 
 struct Bag {
   TypedSource table;
@@ -28,9 +32,13 @@ struct Bag {
     return weights.data != nullptr ? number_at<Real>(weights.even_row(i), weights.dtype) : 1;
   }
 
-  /// `least` is the offset before it, or 0.
-  HOTLOOP_INLINE bool is_bad_offset(int64_t offset, int64_t least) const {
-    return offset < greater<int64_t>(least, 0) || offset > lookup.count();
+  HOTLOOP_INLINE bool is_bad_offset(int64_t position, int64_t offset, int64_t previous) const {
+    const int64_t most = position == 0 && lookup.rules.strict ? 0 : lookup.count();
+    return offset < greater<int64_t>(previous, 0) || offset > most;
+  }
+
+  const FaultSite& site_of_offsets() const {
+    return lookup.rules.strict ? strict_offsets_site : offsets_site;
   }
 };
 

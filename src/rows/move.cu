@@ -6,7 +6,6 @@
 
 #include "core/config.hpp"
 #include "core/cuda/team.cuh"
-#include "core/gpu.hpp"
 #include "core/sort.hpp"
 #include "rows/floats.cuh"
 #include "rows/repeats.hpp"
@@ -210,7 +209,7 @@ void run(const Cuda& gpu, const Move& job, Arena& arena) {
     sort(gpu, *order, 64 - Tiles::position_bits);
   }
   if (repeats.slot_count > 0) {
-    gpu::zero(gpu, repeats.slots, repeats.bytes());
+    gpu::clear(gpu, repeats.slots, repeats.bytes());
     gpu::launch(gpu, find_repeats, gpu::grid_for(count), job.lookup, repeats);
   }
   move(gpu, {job, repeats.overwritten, order ? order->words : nullptr,

@@ -8,7 +8,7 @@ namespace hotloop::rows {
 namespace {
 
 // Small tiles let many blocks share a multiprocessor, some loading while others store.
-#define tile_bytes (getenv("TB") ? atoi(getenv("TB")) : 8192)  // TMP
+constexpr int tile_bytes = 8192;
 constexpr int most_tile_rows = 128;
 
 __global__ void __launch_bounds__(most_tile_rows) move_tiles(const __grid_constant__ Tiles tiles) {

@@ -140,6 +140,12 @@ def test_neighbour_sums_equal_scipys(kind, random):
         np.testing.assert_allclose(to_host(got), graph @ features, atol=1e-12)
 
 
+def test_a_long_bag_keeps_its_small_terms(kind):
+    ids, offsets = kind(np.zeros(10**6, "i4")), kind([0] * 10**5 + [10**6])
+    mean = to_host(rows.bag(kind([[0.1]], "f4"), ids, offsets, mode="mean"))[-1, 0]
+    assert mean == pytest.approx(0.1, rel=3e-5)
+
+
 def test_bag_has_three_modes(kind):
     arguments = kind([[1.0, 8.0], [3.0, 2.0]]), kind([0, -1, 1, -1]), kind([0, 3, 3, 4])
     for mode, first in (("sum", [4, 10]), ("mean", [2, 5]), ("max", [3, 8])):

@@ -79,7 +79,7 @@ def test_embedding_bag_equals_torchs(torch, ht, device, padding_idx, form, mode,
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_no_bags_and_no_ids(torch, ht, device, mode):
     module = ht.EmbeddingBag(5, 3, mode=mode, device=device)
-    for ids, offsets in (([], []), ([], [0, 0]), ([1], [])):
+    for ids, offsets in (([], []), ([], [0, 0])):
         out = module(*(torch.tensor(x, dtype=torch.int64, device=device) for x in (ids, offsets)))
         out.sum().backward()
         assert out.tolist() == [[0, 0, 0]] * len(offsets)
@@ -99,6 +99,16 @@ def test_training_steps_repeat_bit_for_bit(torch, ht, device, name, sparse):
         return module.weight
 
     assert all(torch.equal(trained(), trained()) for _ in range(3))
+
+
+def test_a_sparse_gradient_names_only_rows_in_use(torch, ht, device):
+    table = torch.ones(1, 2, device=device).expand(3 * 10**9, 2)
+    options = {"freeze": False, "sparse": True, "padding_idx": 1, "include_last_offset": True}
+    module = ht.EmbeddingBag.from_pretrained(table, **options)
+    ids, offsets = (torch.tensor(x, device=device).int() for x in ([7, 1, 5, 3], [0, 3]))
+    gradient = torch.autograd.grad(module(ids, offsets).sum(), module.weight)[0].coalesce()
+    assert gradient.indices().tolist() == [[5, 7]]
+    assert gradient.values().tolist() == [[0.5, 0.5]] * 2
 
 
 def test_a_bfloat16_gradient_is_rounded_once(torch, ht, device):
@@ -135,13 +145,15 @@ def test_as_in_torch_a_negative_id_is_an_error(torch, ht, device, name, bad):
 def test_bad_offsets_leave_the_device_usable(torch, ht, device):
     module = ht.EmbeddingBag(3, 2, device=device)
 
-    def step():
-        ids, offsets = torch.tensor([[0, 1], [0, -(10**12)]], device=device)
+    def step(starts):
+        ids, offsets = torch.tensor([[0, 1], starts], device=device)
         module(ids, offsets).sum().backward()
         hotloop.synchronize()
 
     with pytest.raises(IndexError, match=r"offsets\[1\] is -1000000000000"):
-        step()
+        step([0, -(10**12)])
+    with pytest.raises(IndexError, match=r"offsets\[0\] is 1, but offsets must start at 0"):
+        step([1, 2])
     with pytest.raises(ValueError, match="a tensor of offsets"):
         module(torch.tensor([0, 1], device=device))
 

@@ -9,7 +9,7 @@ from hotloop.torch._common import refuse_tangents, require_tensors, with_contigu
 from hotloop.torch._lookup import bag_operator, gather_operator
 
 
-class Embedding(torch.nn.Embedding):
+class Embedding(torch.nn.Embedding):  # type: ignore[misc, unused-ignore]
     """`torch.nn.Embedding`, with gradients that repeat bit for bit.
 
     It lacks `max_norm` and `scale_grad_by_freq`.
@@ -24,7 +24,7 @@ class Embedding(torch.nn.Embedding):
         return _run(self, gather_operator, input, True)
 
 
-class EmbeddingBag(torch.nn.EmbeddingBag):
+class EmbeddingBag(torch.nn.EmbeddingBag):  # type: ignore[misc, unused-ignore]
     """`torch.nn.EmbeddingBag`, with gradients that repeat bit for bit.
 
     It lacks `max_norm`, `scale_grad_by_freq` and nested tensors.

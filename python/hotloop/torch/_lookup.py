@@ -109,8 +109,15 @@ class _Table(NamedTuple):
             return _sums_operator(*terms, self.rows, self.padding, self.dtype)
         # An entry for each id, so that the host need not wait to count the distinct ones. Of equal
         # ones the first has the whole sum and the rest zeros: no order of adding them can show.
+        ids = ids.long()
         counts = (ids >= 0) & (ids < self.rows) & (ids != self.padding)
-        keys = torch.where(counts, ids, max(self.padding, 0)).long().contiguous()
+        # The other ids' entries name a row that is in use anyway, since optimisers step every row
+        # that is named.
+        used = torch.nn.functional.pad(
+            torch.where(counts, ids, -1).flatten(), (1, 0), value=-1
+        ).max()
+        spare = torch.where(used >= 0, used, max(self.padding, 0))
+        keys = torch.where(counts, ids, spare).contiguous()
         listed = keys.view(-1).sort().values
         slots = torch.where(counts, torch.searchsorted(listed, keys), -1)
         values = _sums_operator(source, slots, weights, source_ids, len(listed), -1, self.dtype)
@@ -150,7 +157,7 @@ def _bag_backward(ctx: Any, upstream: Tensor, _: _Maybe) -> tuple[_Maybe, ...]:
 
     # Bad offsets have been reported; here they only must not index anything.
     offsets = offsets.long().clamp(0, ids.shape[0])
-    positions = torch.arange(ids.shape[0], device=ids.device)
+    ids, positions = ids.long(), torch.arange(ids.shape[0], device=ids.device)
     bags = torch.searchsorted(offsets, positions, right=True) - 1
     counts = (bags >= 0) & (bags < upstream.shape[0]) & (ids != ctx.table.padding)
     ids = torch.where(counts, ids, -1)

@@ -82,10 +82,6 @@ void* map_pinned(int device, const void* first, std::size_t bytes) {
   return whole ? start : nullptr;
 }
 
-void zero(const Cuda& gpu, void* memory, std::size_t bytes) {
-  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
-}
-
 void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu.stream), "copying memory");
 }
