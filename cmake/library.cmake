@@ -93,3 +93,14 @@ function(hotloop_sources)
     target_sources(hotloop_${isa} PRIVATE ${files_CPU})
   endforeach()
 endfunction()
+
+# Reading these takes a third of the build. clang-tidy cannot read g++'s precompiled headers, so a
+# build that is set up for it goes without.
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+  set(slow_headers <algorithm> <complex> <functional> <memory> <optional> <sstream> <vector>)
+  foreach(isa IN LISTS HOTLOOP_ISAS)
+    target_precompile_headers(hotloop_${isa} PRIVATE ${slow_headers} $<$<BOOL:${HOTLOOP_X86}>:<immintrin.h$<ANGLE-R>>)
+  endforeach()
+  list(TRANSFORM slow_headers REPLACE "(.+)>" "$<$<COMPILE_LANGUAGE:CXX>:\\1$<ANGLE-R>>")
+  target_precompile_headers(hotloop PRIVATE ${slow_headers})
+endif()
