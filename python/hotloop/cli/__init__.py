@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hotloop.cli import demo, info, outages, solve
+from hotloop.cli import demo, info, match, outages, recolor, solve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     info.register(commands.add_parser("info", help="say what was built and what was found"))
     solve.register(commands.add_parser("solve", help="solve sparse systems from files"))
     outages.register(commands.add_parser("outages", help="study every line outage of a power grid"))
+    match.register(commands.add_parser("match", help="rebuild a picture from another's patches"))
+    recolor.register(commands.add_parser("recolor", help="give a picture another's colours"))
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

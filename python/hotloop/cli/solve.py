@@ -108,11 +108,7 @@ def _check_output(options: argparse.Namespace) -> None:
     with naming(options.out):
         if options.out.suffix.lower() in (".mtx", ".npz", ".gz"):
             raise ValueError("x is written as .npy or as plain text, not in this format")
-        if not options.out.parent.is_dir():
-            raise ValueError("its folder does not exist")
-        inputs = (options.matrix, options.rhs, options.values)
-        if options.out.is_file() and any(path and options.out.samefile(path) for path in inputs):
-            raise ValueError("it is also an input, and would be overwritten")
+        common.check_output(options.out, (options.matrix, options.rhs, options.values))
 
 
 def _summary(status: NDArray[Any], error: NDArray[Any]) -> str:

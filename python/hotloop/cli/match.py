@@ -1,0 +1,209 @@
+"""`hotloop match`: rebuilds one picture from the patches of another."""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hotloop
+from hotloop import match
+from hotloop._files import naming, replacing
+from hotloop.cli import common
+
+if TYPE_CHECKING:
+    from hotloop._images import Picture
+
+_LARGEST_PATCH = 61
+# Default longest sides. The search's time grows with their fourth power.
+_CPU_SIZE, _GPU_SIZE = 320, 1024
+# Pairs of pixels in a band. Smaller bands report more often, but search more rows twice.
+_CPU_BAND, _GPU_BAND = 1 << 29, 1 << 36
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Finds each patch of picture A in picture B, and rebuilds A from B."
+    parser.add_argument("a", type=Path, metavar="A", help=f"what to rebuild: {common.PICTURES}")
+    parser.add_argument("b", type=Path, metavar="B", help="where to find the patches")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="PICTURE", help="where to write A, rebuilt"
+    )
+    parser.add_argument(
+        "--field",
+        type=Path,
+        metavar="FILE",
+        help="where to write each pixel's (x, y) in B: .npy, or a picture with x red and y green",
+    )
+    parser.add_argument(
+        "--size",
+        type=int,
+        metavar="PIXELS",
+        help="shrink each picture to this longest side; twice the size takes 16 times as long "
+        f"(default: {_CPU_SIZE} on a CPU and {_GPU_SIZE} on a GPU, less for patches over 5)",
+    )
+    parser.add_argument(
+        "--patch", type=int, default=5, metavar="PIXELS", help="a patch's side, odd (default: 5)"
+    )
+    parser.add_argument(
+        "--metric",
+        choices=("l2", "cosine", "dot", "mean_dot"),
+        default="l2",
+        help="how patches are compared (default: l2)",
+    )
+    common.add_device_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    with common.needing_extra("cli"):
+        from hotloop import _images as images
+        from hotloop.cli.progress import Progress
+
+    _check(options)
+    device = common.open_device(options)
+    size = options.size or _default_size(device, options.patch)
+    notes: list[str] = []
+    with Progress() as progress:
+        pictures = []
+        for path in (options.a, options.b):
+            progress.show(f"reading {path.name}")
+            with naming(path):
+                whole = images.read_picture(path, notes)
+                picture = images.shrunk(whole, size)
+                if not picture.visible().any():
+                    raise ValueError("it is wholly transparent")
+            if picture is not whole:
+                notes.append(
+                    f"{path}: shrunk from {whole.dimensions} to {picture.dimensions}; "
+                    "--size sets the longest side"
+                )
+            pictures.append(picture)
+        in_grey = any(len(picture.colour) == 1 for picture in pictures)
+        a, b = images.comparable(*pictures)
+        for path in (options.out, options.field):
+            if path and not _is_array(path):
+                with naming(path):
+                    images.check_fit(path, a)
+        with naming(options.b):
+            key = _key(b, in_grey, options.patch)
+        progress.tell(notes)
+
+        start = time.perf_counter()
+        field = _search(_query(a, in_grey), key, options, device, progress.show)
+        field[~a.visible()] = -1
+        source = hotloop.to_device(b.colour.astype(np.float32), device)
+        votes = match.vote(source, hotloop.to_device(field, device), patch=options.patch)
+        rebuilt = replace(a, colour=np.rint(hotloop.to_host(votes)).astype(a.colour.dtype))
+        elapsed = common.duration(time.perf_counter() - start)
+
+        if options.field:
+            with naming(options.field):
+                if _is_array(options.field):
+                    with replacing(options.field) as file:
+                        np.save(file, field)
+                else:
+                    images.write_picture(options.field, images.Picture(_painted(field, b)), notes)
+        with naming(options.out):
+            images.write_picture(options.out, rebuilt, notes)
+        progress.tell(notes)
+    print(f"{options.out}: {a.dimensions}, from patches of {options.b}; {elapsed} on {device}")
+    return 0
+
+
+def _check(options: argparse.Namespace) -> None:
+    from hotloop._images import FORMATS, format_of
+
+    if options.patch % 2 == 0 or not 1 <= options.patch <= _LARGEST_PATCH:
+        raise ValueError(f"--patch must be odd and from 1 to {_LARGEST_PATCH}, got {options.patch}")
+    if options.size is not None and options.size < 1:
+        raise ValueError(f"--size must be at least 1, got {options.size}")
+    with naming(options.out):
+        format_of(options.out)
+        common.check_output(options.out, (options.a, options.b))
+    if options.field:
+        with naming(options.field):
+            if options.field.suffix.lower() not in (".npy", *FORMATS):
+                raise ValueError(f"a field's name must end in one of .npy, {', '.join(FORMATS)}")
+            common.check_output(options.field, (options.a, options.b))
+            if options.field.resolve() == options.out.resolve():
+                raise ValueError("it is both --out and --field")
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _default_size(device: str, patch: int) -> int:
+    # A pair of pixels costs about in proportion to the patch's side.
+    return int((_CPU_SIZE if device == "cpu" else _GPU_SIZE) * min(5 / patch, 1) ** 0.25)
+
+
+def _values(picture: "Picture", in_grey: bool) -> NDArray[Any]:
+    values = picture.colour / np.float32(picture.white)
+    return np.tensordot(_LUMA, values, 1)[None] if in_grey and len(values) == 3 else values
+
+
+def _query(picture: "Picture", in_grey: bool) -> NDArray[Any]:
+    """Each transparent pixel takes the nearest visible colour, so that what it hid has no say."""
+    values, hidden = _values(picture, in_grey), ~picture.visible()
+    if not hidden.any():
+        return values
+    with common.needing_extra("cli"):
+        from scipy.ndimage import distance_transform_edt
+
+    y, x = distance_transform_edt(hidden, return_distances=False, return_indices=True)
+    return values[:, y, x]
+
+
+def _key(picture: "Picture", in_grey: bool, patch: int) -> NDArray[Any]:
+    """Transparent pixels are NaN, so that a patch which touches one never wins."""
+    values, hidden = _values(picture, in_grey), ~picture.visible()
+    if not hidden.any():
+        return values
+    with common.needing_extra("cli"):
+        from scipy.ndimage import maximum_filter
+
+    if maximum_filter(hidden, patch, mode="constant").all():
+        raise ValueError(f"it has no {patch} by {patch} patch without a transparent pixel")
+    return np.where(hidden, np.float32("nan"), values)
+
+
+def _search(
+    query: NDArray[Any],
+    key: NDArray[Any],
+    options: argparse.Namespace,
+    device: str,
+    show: Callable[[str, float], None],
+) -> NDArray[np.int32]:
+    """`match.nearest`, a band of rows at a time, each with the rows that its patches reach."""
+    radius = options.patch // 2
+    # The zeros beyond the query's edge pair with those beyond the key's. A cut-out key has none to
+    # offer, and would frame the result with its darkest patches.
+    margin = radius if np.isnan(key[0, [0, 0, -1, -1], [0, -1, 0, -1]]).all() else 0
+    query = np.pad(query, ((0, 0), (margin, margin), (margin, margin)), mode="edge")
+    _, height, width = query.shape
+    pairs = _CPU_BAND if device == "cpu" else _GPU_BAND
+    rows = max(pairs // (width * key[0].size), 8 * radius, 1)
+    key_on_device = hotloop.to_device(key, device)
+    field = np.empty((height, width, 2), np.int32)
+    for top in range(0, height, rows):
+        show("searching", top / height)
+        first = max(top - radius, 0)
+        band = hotloop.to_device(query[:, first : top + rows + radius], device)
+        found = match.nearest(band, key_on_device, patch=options.patch, metric=options.metric)
+        field[top : top + rows] = hotloop.to_host(found.field)[top - first :][:rows]
+    return field[margin : height - margin, margin : width - margin].copy()
+
+
+def _painted(field: NDArray[np.int32], key: "Picture") -> NDArray[np.uint8]:
+    """Red grows with x and green with y, over half blue. Black is no match."""
+    _, height, width = key.colour.shape
+    x, y = field.transpose(2, 0, 1)
+    colour = np.stack([x / max(width - 1, 1), y / max(height - 1, 1), np.full(x.shape, 0.5)])
+    painted: NDArray[np.uint8] = np.rint(np.where(x < 0, 0, colour) * 255).astype(np.uint8)
+    return painted

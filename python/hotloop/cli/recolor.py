@@ -1,0 +1,99 @@
+"""`hotloop recolor`: gives one picture the colours of another."""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+import hotloop
+from hotloop import match
+from hotloop._files import naming
+from hotloop.cli import common
+
+if TYPE_CHECKING:
+    from hotloop._images import Picture
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Gives each channel of SOURCE the histogram that it has in REFERENCE."
+    parser.add_argument(
+        "source", type=Path, metavar="SOURCE", help=f"what to recolour: {common.PICTURES}"
+    )
+    parser.add_argument("reference", type=Path, metavar="REFERENCE", help="whose colours to take")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="PICTURE", help="where to write the result"
+    )
+    parser.add_argument(
+        "--source-mask", type=Path, metavar="PICTURE", help="white where SOURCE is to change"
+    )
+    parser.add_argument(
+        "--reference-mask", type=Path, metavar="PICTURE", help="white where REFERENCE is to count"
+    )
+    common.add_device_option(parser)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    with common.needing_extra("cli"):
+        from hotloop import _images as images
+        from hotloop.cli.progress import Progress
+
+    inputs = options.source, options.reference, options.source_mask, options.reference_mask
+    with naming(options.out):
+        images.format_of(options.out)
+        common.check_output(options.out, inputs)
+    device = common.open_device(options)
+    notes: list[str] = []
+    with Progress() as progress:
+        progress.show(f"reading {options.source.name}")
+        source, changed = _read(options.source, options.source_mask, notes)
+        with naming(options.out):
+            images.check_fit(options.out, source)
+        progress.show(f"reading {options.reference.name}")
+        reference, counted = _read(options.reference, options.reference_mask, notes)
+        source, reference = images.comparable(source, reference)
+        progress.tell(notes)
+
+        start = time.perf_counter()
+        masks = [hotloop.to_device(mask, device) for mask in (changed, counted)]
+        colour = np.empty(source.colour.shape, source.colour.dtype)
+        for channel in range(len(colour)):
+            progress.show("matching histograms", channel / len(colour))
+            planes = [
+                hotloop.to_device(picture.colour[channel : channel + 1], device)
+                for picture in (source, reference)
+            ]
+            matched = match.match_histograms(*planes, source_mask=masks[0], reference_mask=masks[1])
+            colour[channel] = hotloop.to_host(matched)[0]
+        elapsed = common.duration(time.perf_counter() - start)
+
+        progress.show(f"writing {options.out.name}")
+        with naming(options.out):
+            images.write_picture(options.out, replace(source, colour=colour), notes)
+        progress.tell(notes)
+    print(
+        f"{options.out}: {source.dimensions}, in the colours of {options.reference}; "
+        f"{elapsed} on {device}"
+    )
+    return 0
+
+
+def _read(path: Path, mask: Path | None, notes: list[str]) -> tuple["Picture", NDArray[np.bool_]]:
+    """A picture, and the pixels that make up its histograms."""
+    from hotloop._images import read_mask, read_picture
+
+    with naming(path):
+        picture = read_picture(path, notes)
+        selected = picture.visible()
+        if not selected.any():
+            raise ValueError("it is wholly transparent")
+    if mask:
+        with naming(mask):
+            selected &= read_mask(mask, picture)
+            if not selected.any():
+                raise ValueError(f"it selects no visible pixel of {path}; white selects")
+    return picture, selected
