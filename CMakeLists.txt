@@ -22,7 +22,7 @@ hotloop_sources(
   HOST core/buffer.cpp core/call.cpp core/copy.cpp core/dtype.cpp core/fault.cpp core/info.cpp
        core/isa.cpp core/overlap.cpp core/parallel.cpp core/sort.cpp core/strided.cpp core/view.cpp
   CUDA core/cuda/copy.cu core/cuda/device.cpp core/cuda/fault.cpp core/cuda/memory.cpp
-       core/cuda/sort.cu
+       core/cuda/sort.cu core/cuda/sort_lists.cu
   NO_CUDA core/no_gpu.cpp)
 hotloop_sources(
   HOST rows/bag.cpp rows/move.cpp rows/scatter_add.cpp rows/table.cpp
@@ -46,9 +46,9 @@ hotloop_sources(
   CPU lbfgs/teams.cpu.cpp
   CUDA lbfgs/elementwise.cu lbfgs/shifted.cu lbfgs/teams.cu lbfgs/whole_launch.cpp)
 hotloop_sources(
-  HOST match/nearest.cpp
-  CPU match/nearest.cpu.cpp
-  CUDA match/nearest.cu)
+  HOST match/fields.cpp match/histogram.cpp match/maps.cpp match/nearest.cpp match/ranks.cpp
+  CPU match/fields.cpu.cpp match/histogram.cpu.cpp match/nearest.cpu.cpp match/ranks.cpu.cpp
+  CUDA match/fields.cu match/histogram.cu match/nearest.cu match/ranks.cu)
 
 if(HOTLOOP_PYTHON)
   add_subdirectory(python/bindings)

@@ -1,10 +1,10 @@
-"""The exact search: cosine, 3 x 3 patches, on ReLU of normal noise."""
+"""On ReLU of normal noise. The search is by cosine, with 3 x 3 patches."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch.nn.functional import avg_pool2d, normalize, pad, unfold
+from torch.nn.functional import avg_pool2d, fold, normalize, pad, unfold
 
 from bench.harness import Bench, Case, Timings, require
 from hotloop import match
@@ -58,8 +58,67 @@ def nearest(bench: Bench, channels: int, side: int) -> Timings:
     return Timings(bench.time(lambda: match.nearest(query, key)), peers)
 
 
+def masked_map(channels: int, side: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask is a disc over a quarter of the map."""
+    squares = (torch.arange(side) - side / 2).square()
+    return torch.randn(channels, side, side).relu(), squares + squares[:, None] < side**2 / (
+        4 * torch.pi
+    )
+
+
+def histogram(bench: Bench, channels: int, side: int, bins: int = 256) -> Timings:
+    x, mask = masked_map(channels, side)
+    pixels, starts = mask.flatten().nonzero()[:, 0], torch.arange(channels)[:, None] * bins
+
+    def theirs() -> torch.Tensor:
+        values = x.flatten(1)[:, pixels]
+        lo, hi = values.aminmax(dim=1, keepdim=True)
+        places = ((values - lo) / (hi - lo) * bins).long().clamp_(max=bins - 1) + starts
+        return places.flatten().bincount(minlength=channels * bins).view(channels, bins)
+
+    ours = partial(match.histogram, x, bins, mask=mask)
+    require(torch.equal(ours(), theirs()), "counts")
+    return Timings(bench.time(ours), {"PyTorch": bench.time(theirs)})
+
+
+def remap(bench: Bench, channels: int, side: int, bins: int = 256) -> Timings:
+    x, mask = masked_map(channels, side)
+    counts = match.histogram(torch.randn_like(x).relu(), bins, lo=0, hi=5)
+    pixels = mask.flatten().nonzero()[:, 0]
+    running = pad(counts.cumsum(1), (1, 0)) * len(pixels)
+    places = torch.arange(len(pixels)) * counts.sum(1, keepdim=True)
+
+    def theirs() -> torch.Tensor:
+        order = x.flatten(1)[:, pixels].argsort(dim=1, stable=True)
+        found = torch.searchsorted(running, places, right=True) - 1
+        shares = (places - running.gather(1, found)) / (counts.gather(1, found) * len(pixels))
+        return x.flatten(1).scatter(1, pixels[order], (found + shares) * (5 / bins)).view_as(x)
+
+    ours = partial(match.remap, x, counts, 0, 5, mask=mask)
+    require((ours() - theirs()).abs().max() <= 2e-6, "values")
+    return Timings(bench.time(ours), {"PyTorch": bench.time(theirs)})
+
+
+def vote(bench: Bench, channels: int, side: int) -> Timings:
+    source = torch.randn(channels, side, side).relu()
+    field = torch.randint(side, (side, side, 2), dtype=torch.int32)
+
+    def theirs() -> torch.Tensor:
+        found = (field[..., 1] * side + field[..., 0]).flatten()
+        patches = unfold(torch.cat([source, torch.ones(1, side, side)]), 3, padding=1)
+        sums = fold(patches[:, found], (side, side), 3, padding=1)
+        return sums[:-1] / sums[-1]
+
+    ours = partial(match.vote, source, field, patch=3)
+    require((ours() - theirs()).abs().max() <= 2e-6, "means")
+    return Timings(bench.time(ours), {"PyTorch": bench.time(theirs)})
+
+
 def cases(bench: Bench) -> Iterator[Case]:
     for channels, side in _GPU_SHAPES if bench.on_gpu else _CPU_SHAPES:
         yield Case(
             f"match.nearest {channels} x {side} x {side}", partial(nearest, bench, channels, side)
         )
+    for measure, channels, side in ((histogram, 64, 700), (remap, 64, 700), (vote, 256, 176)):
+        name = f"match.{measure.__name__} {channels} x {side} x {side}"
+        yield Case(name, partial(measure, bench, channels, side))

@@ -1,13 +1,15 @@
-// Patch matching on images and feature maps.
+// Patch matching on images and feature maps. match/ has what uses the result, and histograms.
 //
-// A map is float32 [C, H, W], with any strides. The patch at a position is the square of side
-// `patch` centred there, across all channels; taps outside the map are zero.
+// For the search, a map is float32 [C, H, W], with any strides. The patch at a position is the
+// square of side `patch` centred there, across all channels; taps outside the map are zero.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "hotloop/core.hpp"
+#include "hotloop/match/fields.hpp"
+#include "hotloop/match/histograms.hpp"
 
 namespace hotloop::match {
 

@@ -1,10 +1,101 @@
 #include "hotloop/match.hpp"
 
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/variant.h>
+
 #include "bindings.hpp"
 
 namespace hotloop::python {
+namespace {
+
+using Maybe = std::optional<Array>;
+using Bound = std::variant<float, Array>;
+
+match::Bound bound_of(const Bound& bound) {
+  const auto* const each = std::get_if<Array>(&bound);
+  return each != nullptr ? match::Bound(View(each->view)) : std::get<float>(bound);
+}
+
+std::optional<match::Bound> bound_of(const std::optional<Bound>& bound) {
+  return bound ? std::optional(bound_of(*bound)) : std::nullopt;
+}
+
+void bind_fields(nb::module_& module) {
+  module.def("warp",
+             [](const Array& source, const Array& field, const Array& out, nb::handle call) {
+               run(call, [&](const Context& context) {
+                 match::warp(source.view, field.view, out.view, context);
+               });
+             });
+  module.def("vote", [](const Array& source, const Array& field, const Array& out, int patch,
+                        nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::vote(source.view, field.view, out.view, patch, context);
+    });
+  });
+  module.def("neighbours", [](const Array& source, const Array& field, const Array& out, int radius,
+                              nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::neighbours(source.view, field.view, out.view, radius, context);
+    });
+  });
+  module.def("coverage", [](const Array& field, const Array& out, int radius, const Maybe& mask,
+                            nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::coverage(field.view, out.view, {radius, view_of(mask)}, context);
+    });
+  });
+  module.def("upsample",
+             [](const Array& field, const Array& out, std::optional<match::Size> key_size,
+                std::optional<match::Size> new_key_size, nb::handle call) {
+               run(call, [&](const Context& context) {
+                 match::upsample(field.view, out.view, {key_size, new_key_size}, context);
+               });
+             });
+  module.def("smooth", [](const Array& field, const Array& guide, const Array& out, int patch,
+                          const Maybe& mask, int iterations, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::smooth(field.view, guide.view, out.view, {patch, view_of(mask), iterations}, context);
+    });
+  });
+  module.def("blend", [](const Array& a, const Array& b, const Array& mask, float alpha,
+                         const Array& out, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::blend(a.view, b.view, mask.view, alpha, out.view, context);
+    });
+  });
+}
+
+void bind_histograms(nb::module_& module) {
+  module.def("histogram", [](const Array& x, const Array& counts, const std::optional<Bound>& lo,
+                             const std::optional<Bound>& hi, const Maybe& mask, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::histogram(x.view, counts.view, {bound_of(lo), bound_of(hi), view_of(mask)}, context);
+    });
+  });
+  module.def("remap", [](const Array& x, const Array& counts, const Bound& lo, const Bound& hi,
+                         const Array& out, const Maybe& mask, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::remap(x.view, counts.view, bound_of(lo), bound_of(hi), out.view, {view_of(mask)},
+                   context);
+    });
+  });
+  module.def("match_histograms",
+             [](const Array& source, const Array& reference, const Array& out,
+                const Maybe& source_mask, const Maybe& reference_mask, nb::handle call) {
+               run(call, [&](const Context& context) {
+                 match::match_histograms(source.view, reference.view, out.view,
+                                         {view_of(source_mask), view_of(reference_mask)}, context);
+               });
+             });
+}
+
+}  // namespace
 
 void bind_match(nb::module_& module) {
+  bind_fields(module);
+  bind_histograms(module);
   nb::enum_<match::Metric>(module, "Metric")
       .value("cosine", match::Metric::cosine)
       .value("dot", match::Metric::dot)

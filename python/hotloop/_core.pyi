@@ -228,3 +228,47 @@ class Metric(enum.Enum):
 def nearest(
     query: Array, key: Array, field: Array, score: Array, patch: int, metric: Metric, call: Call, /
 ) -> None: ...
+def warp(source: Array, field: Array, out: Array, call: Call, /) -> None: ...
+def vote(source: Array, field: Array, out: Array, patch: int, call: Call, /) -> None: ...
+def neighbours(source: Array, field: Array, out: Array, radius: int, call: Call, /) -> None: ...
+def coverage(field: Array, out: Array, radius: int, mask: Array | None, call: Call, /) -> None: ...
+def upsample(
+    field: Array,
+    out: Array,
+    key_size: tuple[int, int] | None,
+    new_key_size: tuple[int, int] | None,
+    call: Call,
+    /,
+) -> None: ...
+def smooth(
+    field: Array,
+    guide: Array,
+    out: Array,
+    patch: int,
+    mask: Array | None,
+    iterations: int,
+    call: Call,
+    /,
+) -> None: ...
+def blend(a: Array, b: Array, mask: Array, alpha: float, out: Array, call: Call, /) -> None: ...
+def histogram(
+    x: Array,
+    counts: Array,
+    lo: _Number | None,
+    hi: _Number | None,
+    mask: Array | None,
+    call: Call,
+    /,
+) -> None: ...
+def remap(
+    x: Array, counts: Array, lo: _Number, hi: _Number, out: Array, mask: Array | None, call: Call, /
+) -> None: ...
+def match_histograms(
+    source: Array,
+    reference: Array,
+    out: Array,
+    source_mask: Array | None,
+    reference_mask: Array | None,
+    call: Call,
+    /,
+) -> None: ...

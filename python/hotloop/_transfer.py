@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _core
@@ -38,6 +39,21 @@ def upload(call: Call, array: NDArray[Any]) -> _core.Array:
     source = NUMPY.read(array)
     view = call.empty(source.shape, source.dtype)[1]
     _core.copy(source, view, call)
+    return view
+
+
+def read_optional(
+    call: Call, name: str, values: Array | None, dtype: str | None = None
+) -> _core.Array | None:
+    """A list goes to the call's device. With `dtype`, so does a NumPy array, if that is the CPU."""
+    if values is None:
+        return None
+    view = call.read(name, values)
+    if isinstance(values, list | tuple | range) or (
+        dtype and isinstance(values, np.ndarray) and call.gpu < 0
+    ):
+        real = dtype is not None and not view.dtype.startswith("complex")
+        return upload(call, np.asarray(values, dtype if real else view.dtype))
     return view
 
 

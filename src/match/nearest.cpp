@@ -1,6 +1,7 @@
 #include "match/nearest.hpp"
 
 #include "core/call.hpp"
+#include "match/maps.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -8,8 +9,6 @@ namespace {
 constexpr const char* operation = "match.nearest";
 
 // Positions are 32-bit, and the padded count must leave room for a run past the end.
-constexpr int64_t most_positions = int64_t{1} << 30;
-
 void check_size(const Call& call, const char* name, const View& map, int radius) {
   const int64_t height = map.shape[1] + radius + 1;
   const int64_t pitch = map.shape[2] + radius + run_alignment;

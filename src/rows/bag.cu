@@ -31,15 +31,23 @@ struct Total {
   Floats values;
   int64_t count;
   bool bad;
-  Floats recent;
 
   __device__ void take(const Floats& row, typename Floats::Value weight, int64_t) {
-    recent.add(row, weight);
+    values.add(row, weight);
   }
 
-  __device__ void settle() {
-    values.add(recent, 1);
-    recent = {};
+  // What is set aside waits in shared memory, since few bags need it and registers are short.
+  __device__ static Floats& aside() {
+    __shared__ Floats sums[Teams::block_threads];
+    return sums[threadIdx.x];
+  }
+
+  __device__ static void begin() { aside() = {}; }
+  __device__ void end() { values.add(aside(), 1); }
+
+  __device__ void set_aside() {
+    aside().add(values, 1);
+    values = {};
   }
 
   __device__ void append(const Total& later) { values.add(later.values, 1); }
@@ -72,7 +80,9 @@ struct Greatest {
     compare(row, [&](int) { return position; });
   }
 
-  __device__ void settle() {}
+  __device__ static void begin() {}
+  __device__ static void end() {}
+  __device__ static void set_aside() {}
 
   __device__ void append(const Greatest& later) {
     if (later.count > 0) compare(later.values, [&](int i) { return later.winners[i]; });
@@ -104,6 +114,7 @@ __device__ void pool_stretch(const Launch& launch, const Member& me, int64_t beg
   };
   const int64_t column = me.word * Floats::width;
   const int64_t in_row = column * job.table.bytes;
+  pool.begin();
   me.walk<in_flight>(launch.teams, begin, end, plan, [&](const Step<Real>* steps, int64_t first) {
     if (column >= job.dim) return;
     typename Floats::Bits rows[in_flight];
@@ -120,9 +131,9 @@ __device__ void pool_stretch(const Launch& launch, const Member& me, int64_t beg
       ++pool.count;
     }
     if (static_cast<uint32_t>(first - begin) % rows_per_sum == rows_per_sum - in_flight)
-      pool.settle();
+      pool.set_aside();
   });
-  pool.settle();
+  pool.end();
   pool.bad = __any_sync(me.mask, pool.bad) != 0;
 }
 

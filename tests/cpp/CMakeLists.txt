@@ -9,7 +9,7 @@ add_executable(hotloop_tests
   main.cpp core_test.cpp harness_test.cpp rows_test.cpp rows_sums_test.cpp
   loss_test.cpp loss_router_test.cpp sparse_test.cpp sparse_options_test.cpp sparse_program_test.cpp
   lbfgs_history_test.cpp lbfgs_minimize_test.cpp lbfgs_solver_test.cpp lbfgs_functor_test.cu
-  lbfgs_shifted_test.cpp match_test.cpp)
+  lbfgs_shifted_test.cpp match_test.cpp match_tools_test.cpp)
 hotloop_internal(hotloop_tests)
 target_include_directories(hotloop_tests PRIVATE .)
 # The tests take longer to compile than to run.

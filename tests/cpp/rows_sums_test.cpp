@@ -153,8 +153,7 @@ TEST_P(ScatterAdd, NeedsNoMoreWorkspaceForALargerTable) {
   const View ids = trial.input(Array(DType::int32, {50000}));
   const View source = trial.input(Array(DType::float32, {50000, 4}));
   // Never touched, and far from any array.
-  const MutableView large(reinterpret_cast<float*>(uintptr_t{1} << 56), {int64_t{1} << 36, 4},
-                          device());  // NOLINT(performance-no-int-to-ptr)
+  const MutableView large(bits_as<float*>(uintptr_t{1} << 56), {int64_t{1} << 36, 4}, device());
   EXPECT_EQ(rows::scatter_add_workspace(large, ids, source),
             rows::scatter_add_workspace(small, ids, source));
   EXPECT_EQ(rows::scatter_workspace(large, ids, source),

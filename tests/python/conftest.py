@@ -65,6 +65,18 @@ def kind(request):
 
 
 @pytest.fixture
+def call(device):
+    """Calls a function with its NumPy arguments on the device, and brings the result back."""
+
+    def there(value):
+        return hotloop.to_device(value, device) if isinstance(value, np.ndarray) else value
+
+    return lambda function, *arguments, **options: hotloop.to_host(
+        function(*map(there, arguments), **{name: there(value) for name, value in options.items()})
+    )
+
+
+@pytest.fixture
 def torch():
     import torch
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
-from hotloop.loss._operands import read_optional, real_of
+from hotloop._transfer import read_optional
+from hotloop.loss._operands import real_of
 
 if TYPE_CHECKING:
     from hotloop._core import _BalanceOptions

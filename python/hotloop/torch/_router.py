@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hotloop import _core, loss
 from hotloop._call import Call
+from hotloop._transfer import read_optional
 from hotloop.loss._balance import Convention, empty_balance, read_balance_options
-from hotloop.loss._operands import read_optional
 from hotloop.torch._common import (
     define,
     real_of,

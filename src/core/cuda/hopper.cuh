@@ -76,6 +76,7 @@ class BulkBarrier {
 
   /// For the barrier's opening number `phase`, counting from 0.
   __device__ void wait(uint32_t phase = 0) {
+    // NOLINTNEXTLINE(bugprone-infinite-loop): the instruction sets `open`.
     for (uint32_t open = 0; open == 0;) {
       asm volatile(
           "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"

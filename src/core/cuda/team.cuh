@@ -97,6 +97,34 @@ struct Block {
     for (int i = 1; i < warps(); ++i) value = combine(value, of_warp[i]);
     return value;
   }
+
+  template <class T>
+  struct RunningSum {
+    T before;  ///< Over the threads of lower rank.
+    T all;
+  };
+
+  /// For integers. It is also a barrier.
+  template <class T>
+  __device__ static RunningSum<T> running_sum(T value) {
+    __shared__ T of_warp[warp_size];
+    T through = value;
+#pragma unroll
+    for (int distance = 1; distance < warp_size; distance *= 2) {
+      const T lower = __shfl_up_sync(~0U, through, distance);
+      if (Warp::rank() >= distance) through += lower;
+    }
+    __syncthreads();  // The previous sum may still be reading.
+    if (Warp::rank() == warp_size - 1) of_warp[warp()] = through;
+    __syncthreads();
+    RunningSum<T> sum{through - value, 0};
+#pragma unroll 8
+    for (int i = 0; i < warps(); ++i) {
+      if (i < warp()) sum.before += of_warp[i];
+      sum.all += of_warp[i];
+    }
+    return sum;
+  }
 };
 
 }  // namespace hotloop::gpu

@@ -1,4 +1,4 @@
-"""Patch matching on images and feature maps."""
+"""Finding each patch of one map in another."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,8 +6,6 @@ from typing import Literal
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
-
-__all__ = ["Result", "nearest"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,163 @@
+// Least significant byte first. In each pass a block tallies the digits of its part of a list; then
+// it moves that part a tile at a time, ordering each tile in shared memory so that it leaves in
+// runs. A pass reads the words twice and writes them once; bandwidth is the bound.
+#include "core/cuda/sort_lists.hpp"
+
+#include "core/cuda/team.cuh"
+
+namespace hotloop::gpu {
+namespace {
+
+constexpr int digits = 256;
+constexpr int block_threads = digits;
+constexpr int warps = block_threads / warp_size;
+
+// More make longer runs, but their registers cost resident warps.
+constexpr int thread_words = 12;
+constexpr uint32_t tile_words = block_threads * thread_words;
+
+struct Pass {
+  Lists lists;
+  const uint64_t* from;
+  uint64_t* to;
+  int shift;
+
+  __device__ int64_t list() const { return blockIdx.x / lists.parts; }
+  __device__ uint32_t part() const { return blockIdx.x % lists.parts; }
+  __device__ uint32_t digit(uint64_t word) const {
+    return static_cast<uint32_t>(word >> 32) >> shift & (digits - 1);
+  }
+
+  // Parts are whole tiles, so the last ones may be empty.
+  __device__ uint32_t part_words() const {
+    return round_up(*lists.length / lists.parts + 1, tile_words);
+  }
+  __device__ uint32_t begin() const { return part() * part_words(); }
+  __device__ uint32_t end() const { return lesser(begin() + part_words(), *lists.length); }
+};
+
+__global__ void __launch_bounds__(block_threads) tally(const __grid_constant__ Pass pass) {
+  __shared__ uint32_t counts[digits];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  const uint64_t* const from = pass.from + pass.list() * pass.lists.room;
+  const uint32_t end = pass.end();
+  for (uint32_t first = pass.begin() + threadIdx.x; first < end; first += tile_words) {
+    uint32_t mine[thread_words];
+#pragma unroll
+    for (int k = 0; k < thread_words; ++k)
+      mine[k] = pass.digit(from[lesser(first + k * block_threads, end - 1)]);
+#pragma unroll
+    for (int k = 0; k < thread_words; ++k) {
+      if (first + k * block_threads < end) atomicAdd(&counts[mine[k]], 1);
+    }
+  }
+  __syncthreads();
+  pass.lists.tallies[int64_t{blockIdx.x} * digits + threadIdx.x] = counts[threadIdx.x];
+}
+
+// The lanes with this one's digit. Eight votes are quicker than __match_any_sync.
+__device__ uint32_t lanes_with(uint32_t digit) {
+  uint32_t lanes = ~0U;
+#pragma unroll
+  for (uint32_t bit = 1; bit < digits; bit *= 2) {
+    const uint32_t set = __ballot_sync(~0U, (digit & bit) != 0);
+    lanes &= (digit & bit) != 0 ? set : ~set;
+  }
+  return lanes;
+}
+
+// Thread d also looks after digit d.
+__global__ void __launch_bounds__(block_threads, 4) move(const __grid_constant__ Pass pass) {
+  __shared__ uint64_t tile[tile_words];
+  __shared__ uint32_t of_warp[warps][digits];
+  __shared__ uint32_t destination[digits];  // Of a digit's words, less their place in the tile.
+  const uint32_t end = pass.end();
+  if (pass.begin() >= end) return;
+  const uint64_t* const from = pass.from + pass.list() * pass.lists.room;
+  uint64_t* const to = pass.to + pass.list() * pass.lists.room;
+
+  const uint32_t* const tallies =
+      pass.lists.tallies + pass.list() * pass.lists.parts * digits + threadIdx.x;
+  uint32_t in_list = 0;
+  uint32_t cursor = 0;
+#pragma unroll 8
+  for (uint32_t part = 0; part < pass.lists.parts; ++part) {
+    const uint32_t count = tallies[part * digits];
+    in_list += count;
+    cursor += part < pass.part() ? count : 0;
+  }
+  cursor += Block::running_sum(in_list).before;
+
+  for (uint32_t first = pass.begin(); first < end; first += tile_words) {
+    // A warp has a run of the tile. Words past the end are all ones, and so stay last.
+    uint64_t words[thread_words];
+#pragma unroll
+    for (int k = 0; k < thread_words; ++k) {
+      const uint32_t i = first + (Block::warp() * thread_words + k) * warp_size + Warp::rank();
+      words[k] = i < end ? from[i] : ~uint64_t{0};
+    }
+    uint32_t* const counts = of_warp[Block::warp()];
+    for (int i = Warp::rank(); i < digits; i += warp_size) counts[i] = 0;
+    uint32_t ranks[thread_words];
+#pragma unroll
+    for (int k = 0; k < thread_words; ++k) {
+      const uint32_t digit = pass.digit(words[k]);
+      const uint32_t equal = lanes_with(digit);
+      __syncwarp();
+      ranks[k] = counts[digit] + __popc(equal & ((1U << Warp::rank()) - 1));
+      __syncwarp();
+      if (equal >> Warp::rank() == 1) counts[digit] = ranks[k] + 1;
+    }
+    __syncthreads();
+
+    uint32_t in_tile = 0;
+    for (const auto& warp : of_warp) in_tile += warp[threadIdx.x];
+    uint32_t place = Block::running_sum(in_tile).before;
+    destination[threadIdx.x] = cursor - place;
+    cursor += in_tile;
+    for (auto& warp : of_warp) {
+      const uint32_t count = warp[threadIdx.x];
+      warp[threadIdx.x] = place;
+      place += count;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < thread_words; ++k) tile[counts[pass.digit(words[k])] + ranks[k]] = words[k];
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < thread_words; ++k) {
+      const uint32_t i = k * block_threads + threadIdx.x;
+      if (first + i < end) to[destination[pass.digit(tile[i])] + i] = tile[i];
+    }
+  }
+}
+
+// Enough blocks for several waves, and few enough to a list that each can add up their tallies.
+uint32_t parts_for(const Cuda& gpu, int64_t count, int64_t room) {
+  const int64_t wanted =
+      ceil_div<int64_t>(int64_t{12} * gpu.multiprocessors, greater<int64_t>(count, 1));
+  return lesser<int64_t>(lesser<int64_t>(wanted, 256), room / tile_words + 1);
+}
+
+}  // namespace
+
+Lists::Lists(const Cuda& gpu, Arena& arena, int64_t count, int64_t room)
+    : count(count),
+      room(room),
+      parts(parts_for(gpu, count, room)),
+      words(arena.take<uint64_t>(count * room)),
+      spare(arena.take<uint64_t>(count * room)),
+      length(arena.take<uint32_t>(1)),
+      tallies(arena.take<uint32_t>(count * parts * digits)) {}
+
+void sort_by_high_half(const Cuda& gpu, const Lists& lists) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    const bool out = shift % 16 == 0;
+    const Pass pass{lists, out ? lists.words : lists.spare, out ? lists.spare : lists.words, shift};
+    launch(gpu, tally, {lists.count * lists.parts, block_threads}, pass);
+    launch(gpu, move, {lists.count * lists.parts, block_threads}, pass);
+  }
+}
+
+}  // namespace hotloop::gpu

@@ -1,0 +1,84 @@
+// Each thread takes runs of pixels. Bound by the latency of the scattered reads.
+#include "match/fields.hpp"
+
+#include "core/parallel.hpp"
+#include "core/simd/row.hpp"
+
+namespace hotloop::match {
+namespace {
+
+// Calls `body(layer, first pixel, end pixel)` on runs that cover every layer.
+template <class Body>
+void for_each_run(int threads, int64_t layers, int32_t pixels, Body body) {
+  constexpr int32_t length = 1024;
+  const int64_t runs = ceil_div(pixels, length);
+  parallel_for(threads, layers * runs, 1, [&](Piece piece) {
+    const auto first = static_cast<int32_t>(piece.begin % runs * length);
+    body(piece.begin / runs, first, lesser(first + length, pixels));
+  });
+}
+
+void take_step(int threads, const CheckField& job) {
+  const Field& field = job.field;
+  const auto entry = [&](int64_t pixel) { return field(field.point(pixel)); };
+  const int64_t bad = find_first(threads, 0, field.pixels(),
+                                 [&](int64_t pixel) { return field.is_bad(entry(pixel)); });
+  if (bad < field.pixels()) throw_bad_entry(*job.site, bad, bits_as<int64_t>(entry(bad)));
+}
+
+template <class Job>
+void take_step(int threads, const Job& job) {
+  with_step_type(job, [&]<class T>(T) {
+    for_each_run(threads, job.layers(), job.pixels(),
+                 [&](int64_t layer, int32_t first, int32_t end) {
+                   for (int32_t pixel = first; pixel < end; ++pixel) job(T{}, layer, pixel);
+                 });
+  });
+}
+
+template <class T>
+void vote(int threads, const Vote& job, float* slabs) {
+  const auto channels_of = [&](int64_t slab) {
+    return lesser<int64_t>(job.map.channels - slab * job.slab_width, job.slab_width);
+  };
+  for_each_run(
+      threads, job.slabs(), job.map.pixels(), [&](int64_t slab, int32_t first, int32_t end) {
+        for (int32_t pixel = first; pixel < end; ++pixel) {
+          const T* const from = &job.map.at<T>(slab * job.slab_width, job.map.point(pixel));
+          float* const to = slabs + job.place(slab, pixel);
+          for (int64_t k = 0; k < channels_of(slab); ++k)
+            to[k] = widen(from[k * job.map.channel_stride]);
+        }
+      });
+  for_each_run(threads, job.slabs(), job.field.pixels(),
+               [&](int64_t slab, int32_t first, int32_t end) {
+                 const int64_t channels = channels_of(slab);
+                 for (int32_t pixel = first; pixel < end; ++pixel) {
+                   float sums[Vote::widest_slab] = {};
+                   const float votes = job.count(pixel, [&](int32_t from) {
+                     simd::for_each_vector<float>(
+                         channels, [&, row = slabs + job.place(slab, from)](auto at) {
+                           simd::store(sums + at.index, simd::load(sums + at.index) + at.load(row));
+                         });
+                   });
+                   for (float& sum : sums) sum /= votes;
+                   T* const to = &job.out.at<T>(slab * job.slab_width, job.out.point(pixel));
+                   for (int64_t k = 0; k < channels; ++k)
+                     to[k * job.out.channel_stride] = narrow<T>(sums[k]);
+                 }
+               });
+}
+
+}  // namespace
+
+template <>
+void take(Cpu<simd::isa> cpu, const Step& step) {
+  std::visit([&](const auto& job) { take_step(cpu.threads, job); }, step);
+}
+
+template <>
+void take(Cpu<simd::isa> cpu, const Vote& job, float* slabs) {
+  with_map_type(job.map.dtype, [&]<class T>(T) { vote<T>(cpu.threads, job, slabs); });
+}
+
+}  // namespace hotloop::match

@@ -1,0 +1,263 @@
+// The uses of a field, as their back ends see them. All but vote are a step of independent items,
+// written once for both: `job(T{}, item)` does one, where T is the type of the job's map.
+#pragma once
+
+#include <variant>
+
+#include "core/arena.hpp"
+#include "core/backend.hpp"
+#include "match/maps.hpp"
+
+namespace hotloop::match {
+
+/// Channels to an item: they share its look at the field, and their loads are in flight together.
+inline constexpr int item_channels = 8;
+
+HOTLOOP_INLINE void set_entry(const MutableMap& field, Point p, Point match) {
+  field.at<int32_t>(0, p) = match.x;
+  field.at<int32_t>(1, p) = match.y;
+}
+
+/// warp, and neighbours.
+struct Fetch {
+  Map map;
+  Field field;
+  MutableMap out;
+  int64_t tap_stride;
+  int32_t radius;
+
+  HOTLOOP_INLINE int64_t side() const { return 2 * int64_t{radius} + 1; }
+  int64_t layers() const { return ceil_div(map.channels, item_channels) * side() * side(); }
+  int32_t pixels() const { return field.pixels(); }
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t layer, int32_t pixel) const {
+    const int64_t tap = radius > 0 ? layer % (side() * side()) : 0;
+    const int64_t first = (radius > 0 ? layer / (side() * side()) : layer) * item_channels;
+    const Point p = field.point(pixel);
+    const Point match = field(p);
+    Point from{-1, -1};
+    if (map.holds(match)) {
+      from = radius == 0 ? match
+                         : Point{static_cast<int32_t>(match.x + tap % side() - radius),
+                                 static_cast<int32_t>(match.y + tap / side() - radius)};
+    }
+    const T fill = narrow<T>(field.is_bad(match) ? not_a_number<float> : 0);
+    T values[item_channels];
+    for (int k = 0; k < item_channels; ++k)
+      values[k] = map.holds(from) && first + k < map.channels ? map.at<T>(first + k, from) : fill;
+    for (int k = 0; k < item_channels; ++k) {
+      if (first + k < map.channels) (&out.at<T>(first + k, p))[tap * tap_stride] = values[k];
+    }
+  }
+};
+
+struct Blend {
+  Map map;
+  Map other;
+  Mask mask;
+  float alpha;
+  MutableMap out;
+
+  int64_t layers() const { return ceil_div(map.channels, item_channels); }
+  int32_t pixels() const { return map.pixels(); }
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t layer, int32_t pixel) const {
+    const Point p = map.point(pixel);
+    const bool mixes = mask(p);
+    const int64_t first = layer * item_channels;
+    T a[item_channels] = {};
+    T b[item_channels];
+    for (int k = 0; k < item_channels; ++k) {
+      const int64_t channel = lesser(first + k, map.channels - 1);
+      if (mixes) a[k] = map.at<T>(channel, p);
+      b[k] = other.at<T>(channel, p);
+    }
+    for (int k = 0; k < item_channels; ++k) {
+      if (first + k >= map.channels) continue;
+      out.at<T>(first + k, p) =
+          mixes ? narrow<T>(alpha * widen(a[k]) + (1 - alpha) * widen(b[k])) : b[k];
+    }
+  }
+};
+
+/// The two steps of coverage.
+struct Uncover {
+  MutableMap out;
+
+  static int64_t layers() { return 1; }
+  int32_t pixels() const { return out.pixels(); }
+  HOTLOOP_INLINE void operator()(float, int64_t, int32_t pixel) const {
+    out.at<bool>(0, out.point(pixel)) = false;
+  }
+};
+
+struct Cover {
+  Field field;
+  Mask mask;
+  MutableMap out;
+  int32_t radius;
+
+  static int64_t layers() { return 1; }
+  int32_t pixels() const { return field.pixels(); }
+
+  HOTLOOP_INLINE void operator()(float, int64_t, int32_t pixel) const {
+    const Point p = field.point(pixel);
+    const Point match = field(p);
+    if (!out.holds(match) || !mask(p)) return;
+    const Point first = Extent::first_near(match, radius);
+    const Point last = out.last_near(match, radius);
+    for (int32_t y = first.y; y <= last.y; ++y) {
+      for (int32_t x = first.x; x <= last.x; ++x) out.at<bool>(0, {x, y}) = true;
+    }
+  }
+};
+
+struct Upsample {
+  Field field;
+  MutableMap out;
+  Extent new_key;
+
+  static int64_t layers() { return 1; }
+  int32_t pixels() const { return out.pixels(); }
+
+  HOTLOOP_INLINE void operator()(float, int64_t, int32_t pixel) const {
+    const Point p = out.point(pixel);
+    const Axis x(p.x, field.width, out.width);
+    const Axis y(p.y, field.height, out.height);
+    const Point match = field({x.cell, y.cell});
+    if (!field.key.holds(match)) return set_entry(out, p, match.is_none() ? match : Point{});
+    set_entry(out, p,
+              {x.scale(match.x, field.key.width, new_key.width),
+               y.scale(match.y, field.key.height, new_key.height)});
+  }
+
+ private:
+  /// A new position lies `part / whole` of the way through an old one.
+  struct Axis {
+    int64_t whole;
+    int64_t part;
+    int32_t cell;
+
+    HOTLOOP_INLINE Axis(int64_t p, int64_t old_size, int64_t new_size)
+        : whole(2 * new_size),
+          part((2 * p + 1) * old_size % whole),
+          cell(static_cast<int32_t>((2 * p + 1) * old_size / whole)) {}
+
+    // Dividing in two steps gives the same floor, and keeps to 64 bits.
+    HOTLOOP_INLINE int32_t scale(int64_t match, int64_t key_size, int64_t new_key_size) const {
+      return static_cast<int32_t>((match * new_key_size + part * new_key_size / whole) / key_size);
+    }
+  };
+};
+
+/// One sweep of smooth.
+struct Sweep {
+  Map map;
+  Field field;
+  Mask mask;
+  MutableMap out;
+  int32_t radius;
+  bool last;  ///< Until then a bad entry stays bad, and so proposes nothing.
+
+  static int64_t layers() { return 1; }
+  int32_t pixels() const { return field.pixels(); }
+
+  template <class T>
+  HOTLOOP_INLINE void operator()(T, int64_t, int32_t pixel) const {
+    const Point p = field.point(pixel);
+    Point best = field(p);
+    if (!field.key.holds(best) || !mask(p))
+      return set_entry(out, p, last && field.is_bad(best) ? Point{} : best);
+    double least = infinity<double>;
+    Point previous{-1, -1};
+    field.for_each_proposal(p, radius, [&](Point candidate) {
+      // In a coherent field most proposals repeat the one before.
+      if (!field.key.holds(candidate, radius) || map.pixel(candidate) == map.pixel(previous))
+        return;
+      previous = candidate;
+      const double total = distances<T>(p, candidate);
+      if (total < least) best = candidate;
+      least = lesser(least, total);
+    });
+    set_entry(out, p, best);
+  }
+
+ private:
+  template <class T>
+  HOTLOOP_INLINE double distances(Point p, Point candidate) const {
+    double total = 0;
+    double distance = 0;
+    int32_t previous = -1;
+    field.for_each_proposal(p, radius, [&](Point other) {
+      if (map.pixel(other) != previous) {
+        double squares = 0;
+        for (int64_t c = 0; c < map.channels; ++c) {
+          const double gap = double{widen(map.at<T>(c, candidate))} - widen(map.at<T>(c, other));
+          squares += gap * gap;
+        }
+        distance = square_root(squares);
+        previous = map.pixel(other);
+      }
+      total += distance;
+    });
+    return total;
+  }
+};
+
+/// Throws for a field's first bad entry, or on a GPU records it.
+struct CheckField {
+  Field field;
+  const FaultSite* site;
+};
+
+using Step = std::variant<CheckField, Fetch, Blend, Uncover, Cover, Upsample, Sweep>;
+
+/// Calls `body(T{})` with the type that a step's items take.
+template <class Job, class Body>
+void with_step_type(const Job& job, Body body) {
+  if constexpr (requires { job.map; }) {
+    with_map_type(job.map.dtype, body);
+  } else {
+    body(float{});
+  }
+}
+
+template <Isa isa>
+void take(Cpu<isa> cpu, const Step& step);
+void take(const Cuda& gpu, const Step& step);
+
+/// A match's channels are far apart in a planar map, and each would cost a trip to memory. So vote
+/// first copies the source into slabs, [slab, pixel, channel], where a pixel is one cache line.
+struct Vote {
+  static constexpr int widest_slab = 32;
+
+  Map map;
+  Field field;
+  MutableMap out;
+  int32_t radius;
+  int slab_width;  ///< 4, 8, 16 or 32 channels.
+
+  HOTLOOP_INLINE int64_t slabs() const { return ceil_div(map.channels, slab_width); }
+  HOTLOOP_INLINE int64_t place(int64_t slab, int32_t pixel) const {
+    return (slab * map.pixels() + pixel) * slab_width;
+  }
+
+  /// Calls `add(pixel of the source)` for each vote, and returns what to divide their sum by.
+  template <class Add>
+  HOTLOOP_INLINE float count(int32_t pixel, Add add) const {
+    int votes = 0;
+    const bool good = field.for_each_proposal(field.point(pixel), radius, [&](Point from) {
+      add(map.pixel(from));
+      ++votes;
+    });
+    return good ? static_cast<float>(greater(votes, 1)) : not_a_number<float>;
+  }
+};
+
+template <Isa isa>
+void take(Cpu<isa> cpu, const Vote& job, float* slabs);
+void take(const Cuda& gpu, const Vote& job, float* slabs);
+
+}  // namespace hotloop::match

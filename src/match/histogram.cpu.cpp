@@ -1,0 +1,97 @@
+// Each thread takes bands of one channel. It copies runs of the masked values into a buffer, finds
+// their bins by vectors, and counts them in a table of its own. Bound by those increments.
+#include "match/histogram.hpp"
+
+#include "core/parallel.hpp"
+#include "core/simd/row.hpp"
+
+namespace hotloop::match {
+namespace {
+
+constexpr int32_t run_length = 512;
+
+// Calls `body(values, count)` on runs that hold all the masked values of some pixels.
+template <class Body>
+void for_each_run(const Histogram& job, int64_t channel, int32_t first, int32_t end, Body body) {
+  float values[run_length];
+  while (first < end) {
+    const Point p = job.map.point(first);
+    const int32_t length = lesser(lesser(end - first, job.map.width - p.x), run_length);
+    with_map_type(job.map.dtype, [&]<class T>(T) {
+      const T* const row = &job.map.at<T>(channel, p);
+      for (int32_t i = 0; i < length; ++i) values[i] = widen(row[i * job.map.column_stride]);
+    });
+    int32_t kept = job.mask.values.data == nullptr ? length : 0;
+    for (int32_t i = kept; i < length; ++i) {
+      values[kept] = values[i];
+      kept += job.mask({p.x + i, p.y}) ? 1 : 0;
+    }
+    body(values, kept);
+    first += length;
+  }
+}
+
+void find_extremes(const Histogram& job, int64_t channel, int32_t first, int32_t end,
+                   Extremes& all) {
+  auto least = simd::broadcast(infinity<float>);
+  auto greatest = -least;
+  for_each_run(job, channel, first, end, [&](const float* values, int32_t count) {
+    simd::for_each_vector<float>(count, [&](auto at) {
+      const auto value = at.or_else(at.load(values), not_a_number<float>);
+      least = lesser(least, value + zero_if_finite(value));
+      greatest = greater(greatest, value + zero_if_finite(value));
+    });
+  });
+  const Extremes mine = Extremes::of(-simd::max(-least), simd::max(greatest));
+  atomic_raise(&all.inverted_least, mine.inverted_least);
+  atomic_raise(&all.greatest, mine.greatest);
+}
+
+// `table` has a place before its first bin for what is not counted.
+void count(const Histogram& job, int64_t channel, int32_t first, int32_t end, Binning binning,
+           uint32_t* table) {
+  const int bins = job.bins;
+  __builtin_memset(table, 0, (bins + 1) * sizeof(uint32_t));
+  for_each_run(job, channel, first, end, [&](const float* values, int32_t length) {
+    int places[run_length];
+    for (int32_t i = 0; i < length; ++i) places[i] = binning.bin(values[i], bins) + 1;
+    for (int32_t i = 0; i < length; ++i) ++table[places[i]];
+  });
+  auto* const counts = job.counts.at<uint64_t>(channel);
+  for (int bin = 0; bin < bins; ++bin) {
+    if (table[bin + 1] > 0) atomic_add(counts + bin, table[bin + 1]);
+  }
+}
+
+}  // namespace
+
+template <>
+void run(Cpu<simd::isa> cpu, const Histogram& job, Arena& arena) {
+  const int32_t band = greater(1 << 16, 4 * job.bins);
+  const int64_t bands = ceil_div(job.map.pixels(), band);
+  const int64_t table_stride = round_up(job.bins + 1, 64);
+  auto* const extremes = arena.take<Extremes>(job.map.channels);
+  auto* const tables =
+      arena.take<uint32_t>(workers_for(cpu.threads, job.map.channels * bands, 1) * table_stride);
+  if (arena.sizing()) return;
+  for (int64_t channel = 0; channel < job.map.channels; ++channel) {
+    if (job.ends.are_bad(channel)) throw_bad_channel(histogram_site, channel, 0);
+    extremes[channel] = {};
+  }
+
+  for (int64_t channel = 0; channel < job.map.channels; ++channel)
+    __builtin_memset(job.counts.at<int64_t>(channel), 0, job.bins * sizeof(int64_t));
+  for (const bool counting : {false, true}) {
+    if (!counting && !job.needs_extremes()) continue;
+    parallel_for(cpu.threads, job.map.channels * bands, 1, [&](Piece piece) {
+      const int64_t channel = piece.begin / bands;
+      const auto first = static_cast<int32_t>(piece.begin % bands * band);
+      const int32_t end = lesser(first + band, job.map.pixels());
+      if (!counting) return find_extremes(job, channel, first, end, extremes[channel]);
+      count(job, channel, first, end, job.binning(channel, extremes),
+            tables + piece.worker * table_stride);
+    });
+  }
+}
+
+}  // namespace hotloop::match

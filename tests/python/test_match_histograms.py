@@ -1,0 +1,144 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from skimage import exposure
+
+import hotloop
+from hotloop import match
+
+
+@pytest.fixture(params=range(6))
+def case(request):
+    """A map with ties and NaN, and a mask."""
+    random = np.random.default_rng(request.param)
+    shape = [(1, 1, 1), (3, 17, 5), (11, 70, 131), (2, 300, 310), (9, 4, 600), (1, 700, 500)][
+        request.param
+    ]
+    x = np.maximum(random.normal(size=shape) * 3, -2).astype(
+        ["f4", "f2", "f4", ml_dtypes.bfloat16, "f4", "f4"][request.param]
+    )
+    x[random.random(shape) < 0.01] = np.nan
+    return x, random.random(shape[1:]) < 0.7
+
+
+@pytest.mark.parametrize("bins", [1, 7, 256, 5000])
+@pytest.mark.parametrize("given", ["neither", "lo", "both"])
+def test_histogram(call, case, bins, given):
+    x, mask = case
+    options = {
+        "neither": {},
+        "lo": {"lo": -1.5},
+        "both": {"lo": -1.5, "hi": np.arange(len(x), dtype="f4")},
+    }[given]
+    got = call(match.histogram, x, bins, mask=mask, **options)
+    assert got.dtype == np.int64
+    for channel, values in enumerate(x.astype("f4")[:, mask]):
+        lo = np.float32(options.get("lo", np.nanmin(values, initial=np.inf)))
+        hi = options["hi"][channel] if "hi" in options else np.nanmax(values, initial=-np.inf)
+        lo, hi = (lo - 1, hi + 1) if lo == hi else (lo, hi)
+        places = (values[(values >= lo) & (values <= hi)] - lo) / (hi - lo) * np.float32(bins)
+        expected = np.bincount(np.minimum(places.astype(int), bins - 1), minlength=bins)
+        np.testing.assert_array_equal(got[channel], expected)
+
+
+def test_histogram_of_extreme_values(call):
+    x = np.array([[[-3e38, 3e38, 1]], [[1e9] * 3], [[-np.inf, 5, np.inf]], [[np.nan] * 3]], "f4")
+    assert call(match.histogram, x, 3).tolist() == [[1, 1, 1], [0, 3, 0], [0, 1, 0], [0, 0, 0]]
+
+
+def test_a_bin_counts_past_float32s_integers(call):
+    assert call(match.histogram, np.zeros((1, 4099, 4097), "f2"), 3).tolist() == [
+        [0, 4099 * 4097, 0]
+    ]
+
+
+@pytest.mark.parametrize(("bins", "most"), [(1, 9), (300, 4), (6, 2**38)])
+def test_remap(call, case, random, bins, most):
+    x, mask = case
+    counts = random.integers(most, size=(len(x), bins))
+    counts[2:3] = 0
+    lo = np.arange(len(x), dtype="f4") - 9
+    expected = x.astype("f8")
+    for channel, values in enumerate(expected):
+        counted = mask & ~np.isnan(values)
+        n, total = int(counted.sum()), int(counts[channel].sum())
+        if total == 0:
+            continue
+        places = values[counted].argsort(kind="stable").argsort() * total
+        running = np.append(0, counts[channel].cumsum()) * n
+        b = np.searchsorted(running, places, "right") - 1
+        share = (places - running[b]) / (counts[channel, b] * n)
+        values[counted] = lo[channel] + (b + share) * (4 - lo[channel].item()) / bins
+    got = call(match.remap, x, counts, lo, 4.0, mask=mask)
+    assert got.dtype == x.dtype
+    np.testing.assert_allclose(
+        got.astype("f8"), expected, float(ml_dtypes.finfo(x.dtype).eps) / 2, 1e-7
+    )
+
+
+def test_nothing_changes_under_an_empty_mask(call, random):
+    x, mask = random.normal(size=(2, 9, 9)).astype("f4"), np.zeros((9, 9), bool)
+    assert not call(match.histogram, x, 4, mask=mask).any()
+    for got in (
+        call(match.remap, x, np.ones((2, 4), "i8"), 0, 1, mask=mask),
+        call(match.match_histograms, x, x + 1, source_mask=mask),
+        call(match.match_histograms, x, x + 1, reference_mask=mask),
+        call(match.match_histograms, x, x[:, :0]),
+    ):
+        np.testing.assert_array_equal(got, x)
+    assert call(match.match_histograms, x[:0], x[:0]).shape == (0, 9, 9)
+
+
+def test_match_histograms_equals_scikit_images(call, case, random):
+    x, mask = case
+    reference = (random.exponential(size=(len(x), 90, 77)) * 40).round(1).astype("f4")
+    reference[:, 0, :9] = np.nan
+    allowed = random.random((90, 77)) < 0.8
+    expected = x.astype("f8")
+    for values, theirs in zip(expected, reference.astype("f8"), strict=True):
+        counted = mask & ~np.isnan(values)
+        values[counted] = exposure.match_histograms(
+            values[counted], theirs[allowed & ~np.isnan(theirs)]
+        )
+    got = call(match.match_histograms, x, reference, source_mask=mask, reference_mask=allowed)
+    np.testing.assert_allclose(
+        got.astype("f8"), expected, float(ml_dtypes.finfo(x.dtype).eps) * 0.501, 1e-7
+    )
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_integers_are_rounded_to_nearest_and_clamped(call, random, dtype):
+    source = random.integers(np.iinfo(dtype).max + 1, size=(3, 50, 60), dtype=dtype)
+    for reference in (source[:, :9, :7] // 3, random.normal(99, 200, (3, 8, 8)).astype("f4")):
+        exact = exposure.match_histograms(
+            source.astype("f8"), reference.astype("f8"), channel_axis=0
+        )
+        got = call(match.match_histograms, source, reference)
+        assert got.dtype == dtype
+        np.testing.assert_allclose(got, exact.clip(0, np.iinfo(dtype).max), atol=0.5 + 1e-9)
+
+
+def test_infinities_keep_their_order(call):
+    source, reference = np.array(
+        [[[3, 1, 2, 0, np.inf, -np.inf]], [[-np.inf, -np.inf, 1, 1, np.inf, np.inf]]], "f4"
+    )[:, None]
+    assert call(match.match_histograms, source, reference).tolist() == [
+        [[np.inf, -np.inf, 1, -np.inf, np.inf, -np.inf]]
+    ]
+
+
+def test_bad_ends_and_counts_are_errors(call):
+    x, counts = np.ones((2, 2, 2), "f4"), np.array([[1, 1], [1, -4]])
+
+    def attempt(*arguments, **options):
+        call(*arguments, **options)
+        hotloop.synchronize()
+
+    with pytest.raises(ValueError, match="lo <= hi, but those of channel 1"):
+        attempt(match.histogram, x, 2, lo=[0, 2], hi=1)
+    with pytest.raises(ValueError, match="lo and hi must be finite"):
+        attempt(match.remap, x, abs(counts), -np.inf, 1)
+    with pytest.raises(ValueError, match="but channel 1 has -4"):
+        attempt(match.remap, x, counts, 0, 1)
+    with pytest.raises(ValueError, match="bins must be from 1"):
+        attempt(match.histogram, x, 0)
