@@ -46,9 +46,11 @@ hotloop_sources(
   CPU lbfgs/teams.cpu.cpp
   CUDA lbfgs/elementwise.cu lbfgs/shifted.cu lbfgs/teams.cu lbfgs/whole_launch.cpp)
 hotloop_sources(
-  HOST match/fields.cpp match/histogram.cpp match/maps.cpp match/nearest.cpp match/ranks.cpp
-  CPU match/fields.cpu.cpp match/histogram.cpu.cpp match/nearest.cpu.cpp match/ranks.cpu.cpp
-  CUDA match/fields.cu match/histogram.cu match/nearest.cu match/ranks.cu)
+  HOST match/fields.cpp match/histogram.cpp match/local.cpp match/maps.cpp
+       match/nearest.cpp match/ranks.cpp
+  CPU match/fields.cpu.cpp match/histogram.cpu.cpp match/local.cpu.cpp
+      match/nearest.cpu.cpp match/ranks.cpu.cpp
+  CUDA match/fields.cu match/histogram.cu match/local.cu match/nearest.cu match/ranks.cu)
 
 if(HOTLOOP_PYTHON)
   add_subdirectory(python/bindings)

@@ -58,6 +58,18 @@ def nearest(bench: Bench, channels: int, side: int) -> Timings:
     return Timings(bench.time(lambda: match.nearest(query, key)), peers)
 
 
+def search_random(bench: Bench, channels: int, side: int) -> Timings:
+    """Two feature pairs scored together are one pair with their channels stacked."""
+    query, key = torch.randn(2, channels, side, side).relu()
+    ours = partial(match.search_random, query, key, radius=6)
+    result, start = ours(), ours(iterations=0)
+    found = (result.field[..., 1] * side + result.field[..., 0]).flatten()
+    scores = (unit_patches(query) * unit_patches(key)[found]).sum(1)
+    require((scores - result.score.flatten()).abs().max() <= 5e-6, "scores")
+    require((result.score > start.score).float().mean() > 0.9, "progress")
+    return Timings(bench.time(ours))
+
+
 def masked_map(channels: int, side: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The mask is a disc over a quarter of the map."""
     squares = (torch.arange(side) - side / 2).square()
@@ -119,6 +131,11 @@ def cases(bench: Bench) -> Iterator[Case]:
         yield Case(
             f"match.nearest {channels} x {side} x {side}", partial(nearest, bench, channels, side)
         )
-    for measure, channels, side in ((histogram, 64, 700), (remap, 64, 700), (vote, 256, 176)):
+    for measure, channels, side in (
+        (search_random, 512, 176 if bench.on_gpu else 88),
+        (histogram, 64, 700),
+        (remap, 64, 700),
+        (vote, 256, 176),
+    ):
         name = f"match.{measure.__name__} {channels} x {side} x {side}"
         yield Case(name, partial(measure, bench, channels, side))

@@ -10,6 +10,9 @@ target_link_libraries(batched_solve PRIVATE hotloop::hotloop)
 add_executable(embedding_step embedding_step.cpp)
 target_link_libraries(embedding_step PRIVATE hotloop::hotloop)
 
+add_executable(rebuild_patches rebuild_patches.cpp)
+target_link_libraries(rebuild_patches PRIVATE hotloop::hotloop)
+
 add_executable(train_step train_step.cpp)
 target_link_libraries(train_step PRIVATE hotloop::hotloop)
 

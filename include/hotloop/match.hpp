@@ -1,4 +1,5 @@
-// Patch matching on images and feature maps. match/ has what uses the result, and histograms.
+// Patch matching on images and feature maps. This is the exact search; match/ has the others, what
+// uses their results, and histograms.
 //
 // For the search, a map is float32 [C, H, W], with any strides. The patch at a position is the
 // square of side `patch` centred there, across all channels; taps outside the map are zero.
@@ -10,17 +11,9 @@
 #include "hotloop/core.hpp"
 #include "hotloop/match/fields.hpp"
 #include "hotloop/match/histograms.hpp"
+#include "hotloop/match/local.hpp"
 
 namespace hotloop::match {
-
-enum class Metric : std::uint8_t {
-  cosine,    ///< dot / (the product of the two patches' norms + 1e-9)
-  dot,       ///< The sum of products over the patch.
-  mean_dot,  ///< dot / the number of taps
-  l2,        ///< The squared distance. The lowest wins.
-};
-
-inline constexpr int largest_patch = 61;
 
 struct NearestOptions {
   int patch = 3;  ///< Odd, and at most largest_patch.

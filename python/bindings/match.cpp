@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 
 #include "bindings.hpp"
@@ -19,6 +20,44 @@ match::Bound bound_of(const Bound& bound) {
 
 std::optional<match::Bound> bound_of(const std::optional<Bound>& bound) {
   return bound ? std::optional(bound_of(*bound)) : std::nullopt;
+}
+
+using Comparison = std::tuple<int, match::Metric, match::Border, int, Maybe, Maybe>;
+
+match::Comparison comparison_of(const Comparison& given) {
+  const auto& [patch, metric, border, step, query_mask, key_mask] = given;
+  return {patch, metric, border, step, view_of(query_mask), view_of(key_mask)};
+}
+
+void bind_local(nb::module_& module) {
+  nb::enum_<match::Border>(module, "Border")
+      .value("zero", match::Border::zero)
+      .value("overlap", match::Border::overlap)
+      .value("same_side", match::Border::same_side);
+  module.def("search_window", [](const Array& query, const Array& key, const Array& start,
+                                 const Array& field, const Array& score, int radius_x, int radius_y,
+                                 const Comparison& comparison, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::search_window(query.view, key.view, start.view, {field.view, score.view}, radius_x,
+                           radius_y, comparison_of(comparison), context);
+    });
+  });
+  module.def("search_random", [](const Array& query, const Array& key, const Maybe& start,
+                                 const Array& field, const Array& score, std::optional<int> radius,
+                                 int iterations, std::int64_t seed, const Comparison& comparison,
+                                 nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::search_random(query.view, key.view, {field.view, score.view},
+                           {view_of(start), radius, iterations, static_cast<std::uint64_t>(seed)},
+                           comparison_of(comparison), context);
+    });
+  });
+  module.def("scores", [](const Array& query, const Array& key, const Array& out, float fill,
+                          const Comparison& comparison, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::scores(query.view, key.view, out.view, fill, comparison_of(comparison), context);
+    });
+  });
 }
 
 void bind_fields(nb::module_& module) {
@@ -94,6 +133,7 @@ void bind_histograms(nb::module_& module) {
 }  // namespace
 
 void bind_match(nb::module_& module) {
+  bind_local(module);
   bind_fields(module);
   bind_histograms(module);
   nb::enum_<match::Metric>(module, "Metric")

@@ -272,3 +272,39 @@ def match_histograms(
     call: Call,
     /,
 ) -> None: ...
+
+class Border(enum.Enum):
+    zero = 0
+    overlap = 1
+    same_side = 2
+
+_Comparison: TypeAlias = tuple[int, Metric, Border, int, Array | None, Array | None]
+
+def search_window(
+    query: Array,
+    key: Array,
+    start: Array,
+    field: Array,
+    score: Array,
+    radius_x: int,
+    radius_y: int,
+    comparison: _Comparison,
+    call: Call,
+    /,
+) -> None: ...
+def search_random(
+    query: Array,
+    key: Array,
+    start: Array | None,
+    field: Array,
+    score: Array,
+    radius: int | None,
+    iterations: int,
+    seed: int,
+    comparison: _Comparison,
+    call: Call,
+    /,
+) -> None: ...
+def scores(
+    query: Array, key: Array, out: Array, fill: float, comparison: _Comparison, call: Call, /
+) -> None: ...

@@ -1,7 +1,5 @@
 #include "match/fields.hpp"
 
-#include <bit>
-
 #include "core/call.hpp"
 
 namespace hotloop::match {
@@ -54,20 +52,20 @@ struct Voting {
 
 template <class Backend>
 void run(const Backend& backend, const Voting& job, Arena& arena) {
-  auto* const slabs = arena.take<float>(job.vote.place(job.vote.slabs(), 0));
+  Vote vote = job.vote;
+  vote.source.take_memory(arena);
   if (arena.sizing()) return;
-  take(backend, CheckField{job.vote.field, &vote_site});
-  take(backend, job.vote, slabs);
+  take(backend, CheckField{vote.field, &vote_site});
+  take(backend, vote.source);
+  take(backend, vote);
 }
 
 Voting check_vote(Call& call, const View& source, const View& field, const MutableView& out,
                   int patch) {
   const Map map = check_map(call, "source", source);
   const Field matches = read_field(call, field, map);
-  const auto width = std::bit_ceil<uint64_t>(
-      lesser<int64_t>(greater<int64_t>(map.channels, 4), Vote::widest_slab));
-  return {{map, matches, check_out(call, out, map, matches), radius_of_patch(call, patch),
-           static_cast<int>(width)}};
+  return {{Slabs(map, Slabs::Order::slab_by_slab), matches, check_out(call, out, map, matches),
+           radius_of_patch(call, patch)}};
 }
 
 struct Smoothing {

@@ -36,37 +36,35 @@ void take_step(int threads, const Job& job) {
   });
 }
 
+int64_t channels_of(const Slabs& slabs, int64_t slab) {
+  return lesser<int64_t>(slabs.map.channels - slab * slabs.width, slabs.width);
+}
+
 template <class T>
-void vote(int threads, const Vote& job, float* slabs) {
-  const auto channels_of = [&](int64_t slab) {
-    return lesser<int64_t>(job.map.channels - slab * job.slab_width, job.slab_width);
-  };
-  for_each_run(
-      threads, job.slabs(), job.map.pixels(), [&](int64_t slab, int32_t first, int32_t end) {
-        for (int32_t pixel = first; pixel < end; ++pixel) {
-          const T* const from = &job.map.at<T>(slab * job.slab_width, job.map.point(pixel));
-          float* const to = slabs + job.place(slab, pixel);
-          for (int64_t k = 0; k < channels_of(slab); ++k)
-            to[k] = widen(from[k * job.map.channel_stride]);
-        }
+void copy_run(const Slabs& slabs, int64_t slab, int32_t first, int32_t end) {
+  const int64_t channels = channels_of(slabs, slab);
+  for (int32_t pixel = first; pixel < end; ++pixel) {
+    const T* const from = &slabs.map.at<T>(slab * slabs.width, slabs.map.point(pixel));
+    float* const to = slabs.at(slab, pixel);
+    for (int64_t k = 0; k < slabs.width; ++k)
+      to[k] = k < channels ? widen(from[k * slabs.map.channel_stride]) : 0;
+  }
+}
+
+template <class T>
+void vote_run(const Vote& job, int64_t slab, int32_t first, int32_t end) {
+  const int64_t channels = channels_of(job.source, slab);
+  for (int32_t pixel = first; pixel < end; ++pixel) {
+    float sums[Slabs::widest] = {};
+    const float votes = job.count(pixel, [&](int32_t from) {
+      simd::for_each_vector<float>(channels, [&, row = job.source.at(slab, from)](auto at) {
+        simd::store(sums + at.index, simd::load(sums + at.index) + at.load(row));
       });
-  for_each_run(threads, job.slabs(), job.field.pixels(),
-               [&](int64_t slab, int32_t first, int32_t end) {
-                 const int64_t channels = channels_of(slab);
-                 for (int32_t pixel = first; pixel < end; ++pixel) {
-                   float sums[Vote::widest_slab] = {};
-                   const float votes = job.count(pixel, [&](int32_t from) {
-                     simd::for_each_vector<float>(
-                         channels, [&, row = slabs + job.place(slab, from)](auto at) {
-                           simd::store(sums + at.index, simd::load(sums + at.index) + at.load(row));
-                         });
-                   });
-                   for (float& sum : sums) sum /= votes;
-                   T* const to = &job.out.at<T>(slab * job.slab_width, job.out.point(pixel));
-                   for (int64_t k = 0; k < channels; ++k)
-                     to[k * job.out.channel_stride] = narrow<T>(sums[k]);
-                 }
-               });
+    });
+    for (float& sum : sums) sum /= votes;
+    T* const to = &job.out.at<T>(slab * job.source.width, job.out.point(pixel));
+    for (int64_t k = 0; k < channels; ++k) to[k * job.out.channel_stride] = narrow<T>(sums[k]);
+  }
 }
 
 }  // namespace
@@ -77,8 +75,19 @@ void take(Cpu<simd::isa> cpu, const Step& step) {
 }
 
 template <>
-void take(Cpu<simd::isa> cpu, const Vote& job, float* slabs) {
-  with_map_type(job.map.dtype, [&]<class T>(T) { vote<T>(cpu.threads, job, slabs); });
+void take(Cpu<simd::isa> cpu, const Slabs& slabs) {
+  with_map_type(slabs.map.dtype, [&]<class T>(T) {
+    for_each_run(cpu.threads, slabs.count(), slabs.map.pixels(),
+                 [&](auto... run) { copy_run<T>(slabs, run...); });
+  });
+}
+
+template <>
+void take(Cpu<simd::isa> cpu, const Vote& job) {
+  with_map_type(job.out.dtype, [&]<class T>(T) {
+    for_each_run(cpu.threads, job.source.count(), job.out.pixels(),
+                 [&](auto... run) { vote_run<T>(job, run...); });
+  });
 }
 
 }  // namespace hotloop::match

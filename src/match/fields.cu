@@ -1,6 +1,7 @@
-// A step has a thread for each item. vote's two kernels turn a tile of pixels by one slab around in
-// shared memory, so that planes are touched along their rows, and slabs 16 bytes a lane along their
-// channels. It reads each voted pixel once for each vote, mostly from L2, which is the bound.
+// A step has a thread for each item. The slabs' kernel and vote's turn a tile of pixels by one slab
+// around in shared memory, so that planes are touched along their rows, and slabs 16 bytes a lane
+// along their channels. It reads each voted pixel once for each vote, mostly from L2, which is the
+// bound.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/launch.cuh"
 #include "match/fields.hpp"
@@ -49,8 +50,8 @@ struct Tile {
   Share in_planes;
   Share in_slab;
 
-  __device__ Tile(const Vote& job, uint32_t slab_blocks) : slab(blockIdx.x / slab_blocks) {
-    const uint32_t quads = job.slab_width / 4;
+  __device__ Tile(const Slabs& slabs, uint32_t slab_blocks) : slab(blockIdx.x / slab_blocks) {
+    const uint32_t quads = slabs.width / 4;
     const uint32_t pixels = block_threads / quads;
     const auto share = [&](uint32_t pixel, uint32_t quad) {
       return Share{static_cast<int32_t>(blockIdx.x % slab_blocks * pixels + pixel),
@@ -73,42 +74,49 @@ struct Four {
 };
 
 template <class T>
-__global__ void make_slabs(const __grid_constant__ Vote job, float* slabs, uint32_t slab_blocks) {
-  const Tile tile(job, slab_blocks);
-  const int64_t first = tile.slab * job.slab_width + tile.in_planes.channel;
-  const Point p = job.map.point(lesser(tile.in_planes.pixel, job.map.pixels() - 1));
+__global__ void make_slabs(const __grid_constant__ Slabs slabs, uint32_t slab_blocks) {
+  const Map& map = slabs.map;
+  const Tile tile(slabs, slab_blocks);
+  const int64_t first = tile.slab * slabs.width + tile.in_planes.channel;
+  const Point p = map.point(lesser(tile.in_planes.pixel, map.pixels() - 1));
   Four values;
 #pragma unroll
   for (int k = 0; k < 4; ++k)
-    values.at[k] = widen(job.map.at<T>(lesser(first + k, job.map.channels - 1), p));
+    values.at[k] = widen(first + k < map.channels ? map.at<T>(first + k, p) : T{});
   const float4 turned = Tile::turn(bits_as<float4>(values), tile.in_planes, tile.in_slab);
-  if (tile.in_slab.pixel < job.map.pixels())
-    *reinterpret_cast<float4*>(slabs + job.place(tile.slab, tile.in_slab.pixel) +
-                               tile.in_slab.channel) = turned;
+  if (tile.in_slab.pixel < map.pixels())
+    *reinterpret_cast<float4*>(slabs.at(tile.slab, tile.in_slab.pixel) + tile.in_slab.channel) =
+        turned;
 }
 
 template <class T>
-__global__ void count_votes(const __grid_constant__ Vote job, const float* slabs,
-                            uint32_t slab_blocks) {
-  const Tile tile(job, slab_blocks);
-  const float* const mine = slabs + job.place(tile.slab, 0) + tile.in_slab.channel;
+__global__ void count_votes(const __grid_constant__ Vote job, uint32_t slab_blocks) {
+  const Tile tile(job.source, slab_blocks);
+  const float* const mine = job.source.at(tile.slab, 0) + tile.in_slab.channel;
   Four sums{};
   const float votes =
       job.count(lesser(tile.in_slab.pixel, job.out.pixels() - 1), [&](int32_t from) {
-        const auto values =
-            bits_as<Four>(__ldg(reinterpret_cast<const float4*>(mine + job.place(0, from))));
+        const auto values = bits_as<Four>(
+            __ldg(reinterpret_cast<const float4*>(mine + int64_t{from} * job.source.width)));
 #pragma unroll
         for (int k = 0; k < 4; ++k) sums.at[k] += values.at[k];
       });
   for (float& sum : sums.at) sum /= votes;
   const auto means = bits_as<Four>(Tile::turn(bits_as<float4>(sums), tile.in_slab, tile.in_planes));
   if (tile.in_planes.pixel >= job.out.pixels()) return;
-  const int64_t first = tile.slab * job.slab_width + tile.in_planes.channel;
+  const int64_t first = tile.slab * job.source.width + tile.in_planes.channel;
   const Point p = job.out.point(tile.in_planes.pixel);
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     if (first + k < job.out.channels) job.out.at<T>(first + k, p) = narrow<T>(means.at[k]);
   }
+}
+
+template <class Job>
+void launch_tiles(const Cuda& gpu, void (*kernel)(Job, uint32_t), const Job& job,
+                  const Slabs& slabs, int32_t pixels) {
+  const uint32_t slab_blocks = ceil_div(pixels, 4 * block_threads / slabs.width);
+  gpu::launch(gpu, kernel, {slabs.count() * slab_blocks, block_threads}, job, slab_blocks);
 }
 
 }  // namespace
@@ -117,14 +125,15 @@ void take(const Cuda& gpu, const Step& step) {
   std::visit([&](const auto& job) { take_step(gpu, job); }, step);
 }
 
-void take(const Cuda& gpu, const Vote& job, float* slabs) {
-  const auto launch = [&](auto kernel, int32_t pixels) {
-    const uint32_t slab_blocks = ceil_div(pixels, 4 * block_threads / job.slab_width);
-    gpu::launch(gpu, kernel, {job.slabs() * slab_blocks, block_threads}, job, slabs, slab_blocks);
-  };
-  with_map_type(job.map.dtype, [&]<class T>(T) {
-    launch(make_slabs<T>, job.map.pixels());
-    launch(count_votes<T>, job.out.pixels());
+void take(const Cuda& gpu, const Slabs& slabs) {
+  with_map_type(slabs.map.dtype, [&]<class T>(T) {
+    launch_tiles(gpu, make_slabs<T>, slabs, slabs, slabs.map.pixels());
+  });
+}
+
+void take(const Cuda& gpu, const Vote& job) {
+  with_map_type(job.out.dtype, [&]<class T>(T) {
+    launch_tiles(gpu, count_votes<T>, job, job.source, job.out.pixels());
   });
 }
 

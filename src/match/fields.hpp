@@ -6,7 +6,7 @@
 
 #include "core/arena.hpp"
 #include "core/backend.hpp"
-#include "match/maps.hpp"
+#include "match/slabs.hpp"
 
 namespace hotloop::match {
 
@@ -228,28 +228,18 @@ template <Isa isa>
 void take(Cpu<isa> cpu, const Step& step);
 void take(const Cuda& gpu, const Step& step);
 
-/// A match's channels are far apart in a planar map, and each would cost a trip to memory. So vote
-/// first copies the source into slabs, [slab, pixel, channel], where a pixel is one cache line.
 struct Vote {
-  static constexpr int widest_slab = 32;
-
-  Map map;
+  Slabs source;  ///< Slab by slab, so that the one in use stays in the cache.
   Field field;
   MutableMap out;
   int32_t radius;
-  int slab_width;  ///< 4, 8, 16 or 32 channels.
-
-  HOTLOOP_INLINE int64_t slabs() const { return ceil_div(map.channels, slab_width); }
-  HOTLOOP_INLINE int64_t place(int64_t slab, int32_t pixel) const {
-    return (slab * map.pixels() + pixel) * slab_width;
-  }
 
   /// Calls `add(pixel of the source)` for each vote, and returns what to divide their sum by.
   template <class Add>
   HOTLOOP_INLINE float count(int32_t pixel, Add add) const {
     int votes = 0;
     const bool good = field.for_each_proposal(field.point(pixel), radius, [&](Point from) {
-      add(map.pixel(from));
+      add(field.key.pixel(from));
       ++votes;
     });
     return good ? static_cast<float>(greater(votes, 1)) : not_a_number<float>;
@@ -257,7 +247,7 @@ struct Vote {
 };
 
 template <Isa isa>
-void take(Cpu<isa> cpu, const Vote& job, float* slabs);
-void take(const Cuda& gpu, const Vote& job, float* slabs);
+void take(Cpu<isa> cpu, const Vote& job);
+void take(const Cuda& gpu, const Vote& job);
 
 }  // namespace hotloop::match

@@ -102,6 +102,32 @@ TEST_P(Fields, Blend) {
   });
 }
 
+TEST_P(Fields, Searches) {
+  for (const std::string name : {"match.search_window", "match.search_random", "match.scores"}) {
+    for (const int64_t channels : {3, 35}) {
+      hold_to_all(device(), "match.s", [&](Trial& trial) {
+        const View query = trial.input(normal(DType::float32, {channels, 9, 12}, 1), any);
+        const View key = trial.input(normal(DType::float16, {channels, 8, 8}, 2), any);
+        const std::size_t bytes = match::search_workspace(query, key);
+        if (name == "match.scores") {
+          const MutableView out = trial.output(DType::float32, {108, 64}, any);
+          return trial.run(bytes, [&](const Context& context) {
+            match::scores(query, key, out, 0, {}, context);
+          });
+        }
+        const View start = trial.input(integers(DType::int32, {9, 12, 2}, 2, 0, 8), any);
+        const match::Matches out{trial.output(DType::int32, {9, 12, 2}, any),
+                                 trial.output(DType::float32, {9, 12}, any)};
+        trial.run(bytes, [&](const Context& context) {
+          if (name == "match.search_window")
+            return match::search_window(query, key, start, out, 2, 1, {}, context);
+          match::search_random(query, key, out, {.field = start, .iterations = 2}, {}, context);
+        });
+      });
+    }
+  }
+}
+
 HOTLOOP_TEST_ON_EACH_DEVICE(Histograms);
 
 TEST_P(Histograms, Histogram) {

@@ -71,9 +71,15 @@ def call(device):
     def there(value):
         return hotloop.to_device(value, device) if isinstance(value, np.ndarray) else value
 
-    return lambda function, *arguments, **options: hotloop.to_host(
-        function(*map(there, arguments), **{name: there(value) for name, value in options.items()})
-    )
+    def run(function, *arguments, **options):
+        result = function(
+            *map(there, arguments), **{name: there(value) for name, value in options.items()}
+        )
+        if isinstance(result, hotloop.match.Result):
+            return hotloop.to_host(result.field), hotloop.to_host(result.score)
+        return hotloop.to_host(result)
+
+    return run
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ for each query position, or (-1, -1) for none. A mask is [H, W]: boolean, or flo
 
 from hotloop.match._fields import blend, coverage, neighbours, smooth, upsample, vote, warp
 from hotloop.match._histograms import histogram, match_histograms, remap
-from hotloop.match._search import Result, nearest
+from hotloop.match._search import Result, nearest, scores, search_random, search_window
 
 __all__ = [
     "Result",
@@ -18,6 +18,9 @@ __all__ = [
     "nearest",
     "neighbours",
     "remap",
+    "scores",
+    "search_random",
+    "search_window",
     "smooth",
     "upsample",
     "vote",

@@ -24,7 +24,7 @@ struct Max {
 /// `Size` neighbouring lanes of a warp. Teams in one warp may diverge.
 template <int Size>
 struct Lanes {
-  __device__ static constexpr int size() { return Size; }
+  HOTLOOP_INLINE static constexpr int size() { return Size; }
   __device__ static int rank() { return threadIdx.x % Size; }
   __device__ static int64_t number() { return thread_number() / Size; }
   __device__ static void sync() { __syncwarp(members()); }

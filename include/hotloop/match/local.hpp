@@ -1,0 +1,76 @@
+// Searches that try some of the keys, and the table of all scores. See fields.hpp for maps, masks
+// and fields.
+//
+// Sums are float32, and are taken again in float64 where they overflow or all but vanish. A pair is
+// closed if a mask or `same_side` excludes it. A closed pair, or a score that is not finite, never
+// wins; a query with no other gets (-1, -1) and NaN, and so does one whose entry was (-1, -1).
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "hotloop/core.hpp"
+
+namespace hotloop::match {
+
+enum class Metric : std::uint8_t {
+  cosine,    ///< dot / (the product of the two patches' norms + 1e-9)
+  dot,       ///< The sum of products over the patch.
+  mean_dot,  ///< dot / the number of taps that count
+  l2,        ///< The squared distance. The lowest wins.
+};
+
+enum class Border : std::uint8_t {
+  zero,     ///< Taps outside a map are zero vectors.
+  overlap,  ///< Only taps inside both maps count, in norms too.
+  /// As overlap, but a key within a patch's radius of a border is open only to queries that are
+  /// within it of the same border.
+  same_side,
+};
+
+inline constexpr int largest_patch = 61;
+
+/// How two patches are compared.
+struct Comparison {
+  int patch = 3;  ///< Odd, and at most largest_patch.
+  Metric metric = Metric::cosine;
+  Border border = Border::zero;
+  int step = 1;  ///< With radius r, the taps are at -r, -r + step and so on up to r, on both axes.
+  std::optional<View> query_mask = {};
+  std::optional<View> key_mask = {};
+};
+
+struct Matches {
+  MutableView field;  ///< int32 [H, W, 2]
+  MutableView score;  ///< float32 [H, W]
+};
+
+/// The best key within ±radius_x and ±radius_y of each query's match in `field`. On a tie that
+/// match stays, or else the first in row-major order wins.
+void search_window(const View& query, const View& key, const View& field, const Matches& out,
+                   int radius_x, int radius_y, const Comparison& comparison = {},
+                   const Context& context = {});
+
+struct RandomOptions {
+  std::optional<View> field = {};  ///< Where to start; by default, at random.
+  std::optional<int> radius = {};  ///< Of the first random window; by default, the whole key.
+  int iterations = 10;
+  std::uint64_t seed = 0;
+};
+
+/// Randomised PatchMatch. Each iteration tries, for jumps of 8, 4, 2 and 1, the four neighbours'
+/// matches shifted back; then one random key in each of the windows that halve from `radius` to 1.
+/// No score gets worse, and the seed fixes the result.
+void search_random(const View& query, const View& key, const Matches& out,
+                   const RandomOptions& options = {}, const Comparison& comparison = {},
+                   const Context& context = {});
+
+/// `out` is float32 [H W, H' W']: the score of every pair, or `fill` for a closed one.
+void scores(const View& query, const View& key, const MutableView& out, float fill = -1,
+            const Comparison& comparison = {}, const Context& context = {});
+
+/// For any of the three: a float32 copy of each map, and 32 bytes for each query.
+std::size_t search_workspace(const View& query, const View& key);
+
+}  // namespace hotloop::match

@@ -1,0 +1,118 @@
+#include "match/local.hpp"
+
+#include "core/call.hpp"
+
+namespace hotloop::match {
+namespace {
+
+constexpr FaultSite window_site = field_site("match.search_window");
+constexpr FaultSite random_site = field_site("match.search_random");
+
+struct Search {
+  Pass first;
+  const FaultSite* site = nullptr;
+  int iterations = 0;
+};
+
+template <class Backend>
+void run(const Backend& backend, const Search& job, Arena& arena) {
+  Pass pass = job.first;
+  pass.pairs.query.take_memory(arena);
+  pass.pairs.key.take_memory(arena);
+  pass.after = arena.take<Best>(pass.pairs.query.map.pixels());
+  Best* spare = arena.take<Best>(pass.pairs.query.map.pixels());
+  if (arena.sizing()) return;
+  if (pass.field.data != nullptr) take(backend, CheckField{pass.field, job.site});
+  take(backend, pass.pairs.query);
+  take(backend, pass.pairs.key);
+
+  if (job.iterations > 0) pass.out_field = {};
+  take(backend, pass);
+  pass.task = Pass::Task::jump;
+  for (int left = job.iterations; left > 0; --left) {
+    ++pass.iteration;
+    for (pass.jump = 8; pass.jump > 0; pass.jump /= 2) {
+      std::swap(pass.after, spare);
+      pass.before = spare;
+      if (left == 1 && pass.jump == 1) pass.out_field = job.first.out_field;
+      take(backend, pass);
+    }
+  }
+}
+
+Pass check_pairs(Call& call, const View& query, const View& key, const Comparison& comparison) {
+  const Map queries = check_map(call, "query", query);
+  const Map keys = check_map(call, "key", key);
+  Argument{call.operation(), "key", key}.shape({queries.channels, keys.height, keys.width});
+  const int patch = comparison.patch;
+  if (patch < 1 || patch > largest_patch || patch % 2 == 0)
+    call.fail("patch must be odd and from 1 to ", largest_patch, ", got ", patch);
+  if (comparison.step < 1) call.fail("step must be positive, got ", comparison.step);
+  return {{Slabs(queries, Slabs::Order::pixel_by_pixel), Slabs(keys, Slabs::Order::pixel_by_pixel),
+           check_mask(call, "query_mask", comparison.query_mask, queries),
+           check_mask(call, "key_mask", comparison.key_mask, keys), comparison.metric,
+           comparison.border, patch / 2, lesser(comparison.step, patch)}};
+}
+
+void check_fields(Call& call, const std::optional<View>& field, const Matches& out, Pass& pass) {
+  const Dims shape{pass.pairs.query.map.height, pass.pairs.query.map.width, 2};
+  if (field)
+    pass.field = {check_field(call, call.reads("field", *field).shape(shape)), pass.pairs.key.map};
+  check_field(call, call.writes("the result's field", out.field).shape(shape));
+  call.writes("score", out.score).dtype({DType::float32}).shape(shape.first(2));
+  pass.out_field = MutableMap(out.field, 2, 0, 1);
+  pass.out_score = elements_of(out.score);
+}
+
+// No window reaches further than across the key.
+int32_t check_reach(const Call& call, int radius, const Extent& key) {
+  if (radius < 0) call.fail("radius must not be negative, got ", radius);
+  return lesser(radius, greater(key.height, key.width));
+}
+
+}  // namespace
+
+void search_window(const View& query, const View& key, const View& field, const Matches& out,
+                   int radius_x, int radius_y, const Comparison& comparison,
+                   const Context& context) {
+  Call call(window_site.operation);
+  Pass pass = check_pairs(call, query, key, comparison);
+  check_fields(call, field, out, pass);
+  pass.task = Pass::Task::window;
+  pass.reach = {check_reach(call, radius_x, pass.pairs.key.map),
+                check_reach(call, radius_y, pass.pairs.key.map)};
+  call.run(context, Search{pass, &window_site});
+}
+
+void search_random(const View& query, const View& key, const Matches& out,
+                   const RandomOptions& options, const Comparison& comparison,
+                   const Context& context) {
+  Call call(random_site.operation);
+  Pass pass = check_pairs(call, query, key, comparison);
+  check_fields(call, options.field, out, pass);
+  if (options.iterations < 0)
+    call.fail("iterations must not be negative, got ", options.iterations);
+  pass.reach.x = check_reach(call, options.radius.value_or(largest<int>), pass.pairs.key.map);
+  pass.seed = options.seed;
+  call.run(context, Search{pass, &random_site, options.iterations});
+}
+
+void scores(const View& query, const View& key, const MutableView& out, float fill,
+            const Comparison& comparison, const Context& context) {
+  Call call("match.scores");
+  Pass pass = check_pairs(call, query, key, comparison);
+  call.writes("out", out)
+      .dtype({DType::float32})
+      .shape({pass.pairs.query.map.pixels(), pass.pairs.key.map.pixels()});
+  pass.task = Pass::Task::scores;
+  pass.out_score = elements_of(out);
+  pass.fill = fill;
+  call.run(context, Search{pass});
+}
+
+std::size_t search_workspace(const View& query, const View& key) {
+  Call call("match.search_workspace");
+  return call.workspace_bytes(Search{check_pairs(call, query, key, {})});
+}
+
+}  // namespace hotloop::match

@@ -1,0 +1,145 @@
+// search_window, search_random and scores, as their back ends see them: passes in which a team (see
+// pairs.hpp) takes each item. A pass reads only the one before, so no order of the items can show.
+#pragma once
+
+#include "match/fields.hpp"
+#include "match/pairs.hpp"
+
+namespace hotloop::match {
+
+/// A query's best key so far. It is outside the key for a query that is not searched for.
+struct Best {
+  Point match;
+  double merit;
+};
+
+struct Pass {
+  enum class Task : std::uint8_t { start, window, jump, scores };
+
+  Pairs pairs;
+  Task task = Task::start;
+  Field field = {};  ///< To start from; if null, at random.
+  const Best* before = nullptr;
+  Best* after = nullptr;
+  MutableMap out_field = {};  ///< If not null, this is the last pass.
+  Sink out_score = {};
+  Point reach = {};  ///< Of the window; or after a jump of 1, x is that of the first random one.
+  int32_t jump = 0;
+  uint64_t seed = 0;
+  uint64_t iteration = 0;
+  float fill = 0;
+
+  HOTLOOP_INLINE int64_t items() const {
+    return int64_t{pairs.query.map.pixels()} * (task == Task::scores ? pairs.key.map.pixels() : 1);
+  }
+
+  template <class Team>
+  HOTLOOP_INLINE void operator()(Team, int64_t item) const {
+    const Map& keys = pairs.key.map;
+    const bool listing = task == Task::scores;
+    const Point q = pairs.query.map.point(listing ? item / keys.pixels() : item);
+    if (listing) {
+      const Point k = keys.point(item % keys.pixels());
+      const float value = pairs.query_mask(q) && pairs.is_open(q, k)
+                              ? static_cast<float>(pairs.score<Team>(q, k))
+                              : fill;
+      if (Team::rank() == 0) *out_score.at<float>(item) = value;
+      return;
+    }
+
+    Best best = task == Task::jump ? before[item] : Best{first_match(q, item), -infinity<double>};
+    const Point start = best.match;
+    for (int64_t number = 0, count = keys.holds(start) ? candidates(start) : 0; number < count;
+         ++number) {
+      const Point k = candidate(q, item, start, best.match, number);
+      const bool known =
+          k.x == best.match.x && k.y == best.match.y && (number > 0 || task == Task::jump);
+      if (known || !keys.holds(k)) continue;
+      if (const double merit = pairs.merit<Team>(q, k); merit > best.merit) best = {k, merit};
+    }
+    if (Team::rank() != 0) return;
+    if (out_field.data == nullptr) {
+      after[item] = best;
+      return;
+    }
+    const bool found = is_finite(best.merit);
+    const bool bad = !best.match.is_none() && !keys.holds(best.match);
+    set_entry(out_field, q, found ? best.match : bad ? Point{} : Point{-1, -1});
+    const double score = pairs.metric == Metric::l2 ? 0 - best.merit : best.merit;
+    *out_score.at<float>(item) = found ? static_cast<float>(score) : not_a_number<float>;
+  }
+
+ private:
+  HOTLOOP_INLINE Point first_match(Point q, int64_t item) const {
+    const Map& keys = pairs.key.map;
+    if (!pairs.query_mask(q)) return {-1, -1};
+    if (field.data != nullptr) return field(q);
+    return keys.pixels() > 0 ? random_point(item, 0, {}, {keys.width - 1, keys.height - 1})
+                             : Point{-1, -1};
+  }
+
+  HOTLOOP_INLINE Point first_in(Point centre, Point radius) const {
+    return {greater(centre.x - radius.x, 0), greater(centre.y - radius.y, 0)};
+  }
+  HOTLOOP_INLINE Point last_in(Point centre, Point radius) const {
+    return {lesser(centre.x + radius.x, pairs.key.map.width - 1),
+            lesser(centre.y + radius.y, pairs.key.map.height - 1)};
+  }
+
+  HOTLOOP_INLINE Extent window(Point centre) const {
+    const Point first = first_in(centre, reach);
+    const Point last = last_in(centre, reach);
+    return {last.y - first.y + 1, last.x - first.x + 1};
+  }
+
+  HOTLOOP_INLINE int64_t candidates(Point start) const {
+    if (task != Task::jump) return task == Task::window ? 1 + window(start).pixels() : 1;
+    int64_t count = 4;
+    for (int32_t radius = jump == 1 ? reach.x : 0; radius > 0; radius /= 2) ++count;
+    return count;
+  }
+
+  /// It may be outside the key.
+  HOTLOOP_INLINE Point candidate(Point q, int64_t item, Point start, Point best,
+                                 int64_t number) const {
+    if (task != Task::jump) {
+      if (number == 0) return start;
+      const Point first = first_in(start, reach);
+      const Point offset = window(start).point(number - 1);
+      return {first.x + offset.x, first.y + offset.y};
+    }
+    if (number >= 4) {
+      const int32_t radius = reach.x >> (number - 4);
+      return random_point(item, number, first_in(best, {radius, radius}),
+                          last_in(best, {radius, radius}));
+    }
+    const int32_t way = number % 2 == 0 ? -jump : jump;
+    const Point shift = number < 2 ? Point{way, 0} : Point{0, way};
+    const Point neighbour{q.x + shift.x, q.y + shift.y};
+    if (!pairs.query.map.holds(neighbour)) return {-1, -1};
+    const Point theirs = before[pairs.query.map.pixel(neighbour)].match;
+    return pairs.key.map.holds(theirs) ? Point{theirs.x - shift.x, theirs.y - shift.y}
+                                       : Point{-1, -1};
+  }
+
+  /// A hash of where and when it is drawn, by the constants of SplitMix64.
+  HOTLOOP_INLINE Point random_point(uint64_t item, uint64_t number, Point first, Point last) const {
+    const auto mix = [](uint64_t bits) {
+      bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9U;
+      bits = (bits ^ bits >> 27) * 0x94D049BB133111EBU;
+      return bits ^ bits >> 31;
+    };
+    const uint64_t bits =
+        mix(mix(mix(seed + 0x9E3779B97F4A7C15U) + iteration) + (item << 8 | number));
+    const auto between = [](uint64_t share, int32_t least, int32_t most) {
+      return least + static_cast<int32_t>(share * (most - least + 1) >> 32);
+    };
+    return {between(bits >> 32, first.x, last.x), between(bits & 0xFFFFFFFF, first.y, last.y)};
+  }
+};
+
+template <Isa isa>
+void take(Cpu<isa> cpu, const Pass& pass);
+void take(const Cuda& gpu, const Pass& pass);
+
+}  // namespace hotloop::match

@@ -1,0 +1,109 @@
+// The score of one pair of patches, taken by a team: a thread, or some of a GPU's lanes.
+//
+// A team has rank() and size(); `Floats`, its unit of arithmetic; each(a, b, count, body), which
+// calls `body(x, y)` on its share of two runs, either of which may be null for zeros; and
+// sum(value), which gives every member the same total.
+#pragma once
+
+#include "hotloop/match/local.hpp"
+#include "match/slabs.hpp"
+
+namespace hotloop::match {
+
+struct Pairs {
+  Slabs query;  ///< Pixel by pixel, so that a row of taps is one run.
+  Slabs key;
+  Mask query_mask;
+  Mask key_mask;
+  Metric metric;
+  Border border;
+  int32_t radius;
+  int32_t step;
+
+  /// For a key that is inside.
+  HOTLOOP_INLINE bool is_open(Point q, Point k) const {
+    const auto allowed = [&](int32_t mine, int32_t my_size, int32_t theirs, int32_t their_size) {
+      return (theirs >= radius || mine < radius) &&
+             (theirs < their_size - radius || mine >= my_size - radius);
+    };
+    return key_mask(k) &&
+           (border != Border::same_side || (allowed(q.x, query.map.width, k.x, key.map.width) &&
+                                            allowed(q.y, query.map.height, k.y, key.map.height)));
+  }
+
+  template <class Team>
+  HOTLOOP_INLINE double score(Point q, Point k) const {
+    Sums<double> sums = add<Team, typename Team::Floats>(q, k);
+    const auto sound = [](double sum) { return magnitude(sum) > 1e-25 && is_finite(sum); };
+    const bool trusted = metric == Metric::cosine
+                             ? is_finite(sums.both) && sound(sums.query) && sound(sums.key)
+                             : sound(sums.both);
+    if (!trusted) sums = add<InDoubles<Team>, double>(q, k);
+    if (metric == Metric::cosine) return sums.both / (square_root(sums.query * sums.key) + 1e-9);
+    return metric == Metric::mean_dot ? sums.both / sums.taps : sums.both;
+  }
+
+  /// What is maximised: minus infinity for a pair that cannot win.
+  template <class Team>
+  HOTLOOP_INLINE double merit(Point q, Point k) const {
+    if (!is_open(q, k)) return -infinity<double>;
+    const double value = score<Team>(q, k);
+    return !is_finite(value) ? -infinity<double> : metric == Metric::l2 ? -value : value;
+  }
+
+ private:
+  template <class Real>
+  struct Sums {
+    Real both{};  ///< Of products, or of squared differences.
+    Real query{};
+    Real key{};
+    int taps = 0;
+  };
+
+  template <class Team>
+  struct InDoubles : Team {
+    template <class Body>
+    HOTLOOP_INLINE static void each(const float* a, const float* b, int64_t count, Body body) {
+      for (int64_t i = Team::rank(); i < count; i += Team::size())
+        body(a != nullptr ? a[i] : 0.0, b != nullptr ? b[i] : 0.0);
+    }
+  };
+
+  template <class Team, class Real>
+  HOTLOOP_INLINE Sums<double> add(Point q, Point k) const {
+    const bool whole_rows = step == 1 && lesser(q.x, k.x) >= radius &&
+                            q.x + radius < query.map.width && k.x + radius < key.map.width;
+    const int32_t run = whole_rows ? 2 * radius + 1 : 1;
+    Sums<Real> all;
+    for (int32_t dy = -radius; dy <= radius; dy += step) {
+      Sums<Real> row;  // Apart, so that a long sum does not swallow its last terms.
+      for (int32_t dx = -radius; dx <= radius; dx += run * step) {
+        const auto tap = [&](const Slabs& slabs, Point centre) -> const float* {
+          const Point p{centre.x + dx, centre.y + dy};
+          return slabs.map.holds(p) ? slabs.at(0, slabs.map.pixel(p)) : nullptr;
+        };
+        const bool overlaps =
+            query.map.holds({q.x + dx, q.y + dy}) && key.map.holds({k.x + dx, k.y + dy});
+        if (!overlaps && border != Border::zero) continue;
+        all.taps += run;
+        const auto each = [&](auto body) {
+          Team::each(tap(query, q), tap(key, k), run * query.pixel_stride, body);
+        };
+        if (metric == Metric::l2) {
+          each([&](Real a, Real b) { row.both += (a - b) * (a - b); });
+        } else {
+          each([&](Real a, Real b) {
+            row.both += a * b;
+            row.query += a * a;
+            row.key += b * b;
+          });
+        }
+      }
+      all = {all.both + row.both, all.query + row.query, all.key + row.key, all.taps};
+    }
+    if (metric != Metric::cosine) return {Team::sum(all.both), 0, 0, all.taps};
+    return {Team::sum(all.both), Team::sum(all.query), Team::sum(all.key), all.taps};
+  }
+};
+
+}  // namespace hotloop::match
