@@ -26,7 +26,8 @@ run: .venv/installed-cuda-$(RUN_CUDA)
 .venv/installed-cuda-%: $(SOURCES) | .venv/bin/pip
 	@echo 'Building hotloop ($(if $(filter OFF,$*),for the CPU: no GPU was found,with CUDA if nvcc is found)); this takes a minute or two.'
 	@rm -f .venv/installed-cuda-*
-	.venv/bin/pip install --quiet -C cmake.define.HOTLOOP_CUDA=$* '.[demo]'
+	.venv/bin/pip install --quiet --no-compile -C cmake.define.HOTLOOP_CUDA=$* \
+		-C cmake.define.HOTLOOP_NATIVE=ON '.[demo]'
 	@touch $@
 
 .venv/bin/pip:

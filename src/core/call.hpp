@@ -99,12 +99,15 @@ class Call {
       if constexpr (config::cuda) body(scope.backend(stream));
       return;
     }
-    const Isa isa = chosen_isa();
-    if constexpr (config::x86_vectors) {
-      if (isa == Isa::avx512) return body(Cpu<Isa::avx512>{threads()});
-      if (isa == Isa::avx2) return body(Cpu<Isa::avx2>{threads()});
-    }
-    body(Cpu<Isa::baseline>{threads()});
+    const Isa chosen = chosen_isa();
+    const auto offer = [&]<Isa isa>(Cpu<isa> cpu) {
+      if constexpr (config::isas[static_cast<int>(isa)]) {
+        if (isa == chosen) body(cpu);
+      }
+    };
+    offer(Cpu<Isa::baseline>{threads()});
+    offer(Cpu<Isa::avx2>{threads()});
+    offer(Cpu<Isa::avx512>{threads()});
   }
 
   std::span<const Argument> arguments() const { return {arguments_.data(), argument_count_}; }

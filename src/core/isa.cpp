@@ -11,7 +11,7 @@ namespace {
 
 Isa widest_isa() {
 #ifdef __x86_64__
-  if (config::x86_vectors && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     return avx512 ? Isa::avx512 : Isa::avx2;
@@ -20,10 +20,15 @@ Isa widest_isa() {
   return Isa::baseline;
 }
 
-Isa choose_isa() {
+Isa wanted_isa() {
   const Isa widest = widest_isa();
   const char* forced = std::getenv("HOTLOOP_ISA");
-  if (forced == nullptr || *forced == '\0') return widest;
+  if (forced == nullptr || *forced == '\0') {
+    for (int isa = static_cast<int>(widest); isa > 0; --isa) {
+      if (config::isas[isa]) return static_cast<Isa>(isa);
+    }
+    return Isa::baseline;
+  }
   for (const Isa isa : {Isa::baseline, Isa::avx2, Isa::avx512}) {
     if (std::string_view(forced) != name_of(isa)) continue;
     if (isa <= widest) return isa;
@@ -31,6 +36,14 @@ Isa choose_isa() {
         text("HOTLOOP_ISA is ", forced, ", but this processor stops at ", name_of(widest)));
   }
   throw ValueError(text("HOTLOOP_ISA must be baseline, avx2 or avx512, got '", forced, "'"));
+}
+
+Isa choose_isa() {
+  const Isa isa = wanted_isa();
+  if (config::isas[static_cast<int>(isa)]) return isa;
+  throw ValueError(text("this build has no ", name_of(isa),
+                        " kernels: HOTLOOP_NATIVE kept it to the widest instruction set of the "
+                        "machine that built it"));
 }
 
 }  // namespace

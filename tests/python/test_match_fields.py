@@ -117,7 +117,7 @@ def test_smooth(call, case, patch, iterations):
             others = np.array([vectors[each] for each in offers])
             expected[y, x] = min(
                 (each for each in offers if inside(*each, guide.shape[1:], patch // 2)),
-                key=lambda each: sum(np.linalg.norm(others - vectors[each], axis=1).tolist()),  # noqa: B023
+                key=lambda each: sum(np.linalg.norm(others - vectors[each], axis=1).tolist()),
                 default=before[y, x],
             )
     got = call(match.smooth, field, guide, patch=patch, mask=mask, iterations=iterations)
