@@ -153,7 +153,9 @@ TEST_P(ScatterAdd, NeedsNoMoreWorkspaceForALargerTable) {
   const View ids = trial.input(Array(DType::int32, {50000}));
   const View source = trial.input(Array(DType::float32, {50000, 4}));
   // Never touched, and far from any array.
-  const MutableView large(bits_as<float*>(uintptr_t{1} << 56), {int64_t{1} << 36, 4}, device());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  auto* const nowhere = reinterpret_cast<float*>(uintptr_t{1} << 56);
+  const MutableView large(nowhere, {int64_t{1} << 36, 4}, device());
   EXPECT_EQ(rows::scatter_add_workspace(large, ids, source),
             rows::scatter_add_workspace(small, ids, source));
   EXPECT_EQ(rows::scatter_workspace(large, ids, source),

@@ -188,6 +188,23 @@ def test_a_bad_target_on_a_gpu_spoils_the_gradient_visibly(torch, ht):
     assert hidden.grad.isnan().any(1).tolist() == [False, True, False]
 
 
+@pytest.mark.usefixtures("gpu")
+def test_every_row_is_right_past_four_billion_logits(torch):
+    if torch.cuda.mem_get_info()[0] < 12 << 30:
+        pytest.skip("needs 12 GiB on the GPU")
+    with torch.device("cuda"):
+        some, classes = torch.randn(257, 50_257).bfloat16(), torch.randint(50_257, (257,))
+    exact = some.double().requires_grad_()
+    wanted = torch.nn.functional.cross_entropy(exact, classes, reduction="none")
+    wanted.sum().backward()
+    logits, targets = some.repeat(340, 1), classes.repeat(340)
+    assert logits.numel() > 2**32
+    losses, _ = hotloop.loss.cross_entropy_with_grad(logits, targets, out=logits, reduction="none")
+    torch.testing.assert_close(losses.double(), wanted.detach().repeat(340), rtol=1e-5, atol=0)
+    for part in logits.split(257):
+        assert ((part - exact.grad).abs() <= (2**-8 + 1e-5) * exact.grad.abs()).all()
+
+
 def test_a_loss_scaler_is_applied_before_float16_rounds(torch, ht, device):
     logits = torch.randn(8, 128_256, device=device).half().requires_grad_()
     targets = torch.zeros(8, dtype=torch.int64, device=device)
