@@ -2,6 +2,7 @@
 # The linker would keep one copy, and a baseline caller might get AVX-512.
 set(isas baseline avx2 avx512)
 list(FIND isas ${ISA} number)
+list(FILTER OBJECTS EXCLUDE REGEX "\\.[gp]ch$")  # Precompiled headers are listed among them.
 execute_process(COMMAND ${NM} --demangle --defined-only ${OBJECTS}
   OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX REPLACE "[][;]" "_" listing "${listing}")
