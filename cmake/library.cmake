@@ -107,7 +107,7 @@ function(hotloop_sources)
   endforeach()
 endfunction()
 
-# Reading these takes a third of the build. clang-tidy cannot read g++'s precompiled headers, so a
+# Most files read these, and they are slow. clang-tidy cannot read g++'s precompiled headers, so a
 # build that is set up for it goes without.
 if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
   set(slow_headers <algorithm> <complex> <functional> <memory> <optional> <sstream> <vector>)

@@ -1,7 +1,7 @@
 // A block takes a band of pixels in a group of channels, and a thread a pixel at a time: one look
 // at the mask serves the whole group, whose loads are in flight together. Counts gather in shared
 // memory, where the hardware merges a warp's increments of one bin. The masked values are read
-// once, or twice if their extremes are needed; latency is the bound.
+// once, or twice if their extremes are needed; instructions are the bound.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/team.cuh"
 #include "match/histogram.hpp"

@@ -1,6 +1,6 @@
 // Least significant byte first. In each pass a block tallies the digits of its part of a list; then
 // it moves that part a tile at a time, ordering each tile in shared memory so that it leaves in
-// runs. A pass reads the words twice and writes them once; bandwidth is the bound.
+// runs. A pass reads the words twice and writes them once; ranking them is the bound.
 #include "core/cuda/sort_lists.hpp"
 
 #include "core/cuda/team.cuh"
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(block_threads) tally(const __grid_constant__ P
   pass.lists.tallies[int64_t{blockIdx.x} * digits + threadIdx.x] = counts[threadIdx.x];
 }
 
-// The lanes with this one's digit. Eight votes are quicker than __match_any_sync.
+// The lanes with this one's digit, from a vote on each of its bits.
 __device__ uint32_t lanes_with(uint32_t digit) {
   uint32_t lanes = ~0U;
 #pragma unroll
