@@ -47,11 +47,14 @@ hotloop_sources(
   CPU lbfgs/teams.cpu.cpp
   CUDA lbfgs/elementwise.cu lbfgs/shifted.cu lbfgs/teams.cu lbfgs/whole_launch.cpp)
 hotloop_sources(
-  HOST match/fields.cpp match/histogram.cpp match/local.cpp match/maps.cpp
-       match/nearest.cpp match/ranks.cpp
+  HOST match/fields.cpp match/histogram.cpp match/local.cpp match/maps.cpp match/nearest.cpp
+       match/pairs.cpp match/ranks.cpp
   CPU match/fields.cpu.cpp match/histogram.cpu.cpp match/local.cpu.cpp
       match/nearest.cpu.cpp match/ranks.cpu.cpp
-  CUDA match/fields.cu match/histogram.cu match/local.cu match/nearest.cu match/ranks.cu)
+  CUDA match/fields.cu match/histogram.cu match/local.cu match/nearest.cu match/ranks.cu
+       match/nearest/diagonals.cu match/nearest/tiles.cu match/nearest/sieve.cu
+       match/nearest/sift.cu
+  HOPPER match/nearest/sift_hopper.cu)
 
 if(HOTLOOP_PYTHON)
   add_subdirectory(python/bindings)

@@ -29,7 +29,7 @@ bool step_on(hotloop::Device device) {
                            key.strides, device);
   const auto field = array(DType::int32, {8, 8, 2});
   const auto rebuilt = array(DType::float32, crop.shape);
-  match::nearest(crop, key, field, array(DType::float32, {8, 8}));
+  match::nearest(crop, key, {field, array(DType::float32, {8, 8})});
   match::vote(key, field, rebuilt, 3);
 
   std::vector<float> result(rebuilt.size());

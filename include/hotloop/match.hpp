@@ -1,12 +1,8 @@
 // Patch matching on images and feature maps. This is the exact search; match/ has the others, what
 // uses their results, and histograms.
-//
-// For the search, a map is float32 [C, H, W], with any strides. The patch at a position is the
-// square of side `patch` centred there, across all channels; taps outside the map are zero.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "hotloop/core.hpp"
 #include "hotloop/match/fields.hpp"
@@ -15,17 +11,9 @@
 
 namespace hotloop::match {
 
-struct NearestOptions {
-  int patch = 3;  ///< Odd, and at most largest_patch.
-  Metric metric = Metric::cosine;
-};
-
 /// For each patch of `query`, finds the best patch of `key`, comparing it with every one.
 ///
-///   query  [C, H, W]
-///   key    [C, H', W']
-///   field  int32 [H, W, 2]: the best key position, as (x, y)
-///   score  float32 [H, W]: its score
+/// The maps are [C, H, W] and [C, H', W']. Work on masked-out positions is skipped.
 ///
 /// The float64 score of the key that is returned is within 5e-6 of the best: absolutely for cosine,
 /// relative to the product of the patch norms for dot, and relative to the best distance for l2.
@@ -36,11 +24,13 @@ struct NearestOptions {
 /// with no other gets (-1, -1) and NaN.
 ///
 /// A map may have up to 2^30 positions.
-void nearest(const View& query, const View& key, const MutableView& field, const MutableView& score,
-             const NearestOptions& options = {}, const Context& context = {});
+void nearest(const View& query, const View& key, const Matches& out,
+             const Comparison& comparison = {}, const Context& context = {});
 
-/// A padded copy of each map, and a few words a position.
-std::size_t nearest_workspace(const View& query, const View& key, const MutableView& field,
-                              const MutableView& score, const NearestOptions& options = {});
+/// Linear in the maps: a padded float32 copy of each, and a few words a position. With 16 channels
+/// or more on a GPU there are further copies, and from 64 up it is at most four times both maps in
+/// float32, their padding included.
+std::size_t nearest_workspace(const View& query, const View& key,
+                              const Comparison& comparison = {});
 
 }  // namespace hotloop::match

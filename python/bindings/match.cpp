@@ -29,11 +29,23 @@ match::Comparison comparison_of(const Comparison& given) {
   return {patch, metric, border, step, view_of(query_mask), view_of(key_mask)};
 }
 
-void bind_local(nb::module_& module) {
+void bind_searches(nb::module_& module) {
+  nb::enum_<match::Metric>(module, "Metric")
+      .value("cosine", match::Metric::cosine)
+      .value("dot", match::Metric::dot)
+      .value("mean_dot", match::Metric::mean_dot)
+      .value("l2", match::Metric::l2);
   nb::enum_<match::Border>(module, "Border")
       .value("zero", match::Border::zero)
       .value("overlap", match::Border::overlap)
       .value("same_side", match::Border::same_side);
+  module.def("nearest", [](const Array& query, const Array& key, const Array& field,
+                           const Array& score, const Comparison& comparison, nb::handle call) {
+    run(call, [&](const Context& context) {
+      match::nearest(query.view, key.view, {field.view, score.view}, comparison_of(comparison),
+                     context);
+    });
+  });
   module.def("search_window", [](const Array& query, const Array& key, const Array& start,
                                  const Array& field, const Array& score, int radius_x, int radius_y,
                                  const Comparison& comparison, nb::handle call) {
@@ -133,21 +145,9 @@ void bind_histograms(nb::module_& module) {
 }  // namespace
 
 void bind_match(nb::module_& module) {
-  bind_local(module);
+  bind_searches(module);
   bind_fields(module);
   bind_histograms(module);
-  nb::enum_<match::Metric>(module, "Metric")
-      .value("cosine", match::Metric::cosine)
-      .value("dot", match::Metric::dot)
-      .value("mean_dot", match::Metric::mean_dot)
-      .value("l2", match::Metric::l2);
-
-  module.def("nearest", [](const Array& query, const Array& key, const Array& field,
-                           const Array& score, int patch, match::Metric metric, nb::handle call) {
-    run(call, [&](const Context& context) {
-      match::nearest(query.view, key.view, field.view, score.view, {patch, metric}, context);
-    });
-  });
 }
 
 }  // namespace hotloop::python

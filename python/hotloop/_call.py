@@ -32,14 +32,6 @@ class Options:
                 f"{self.operation}: {name} must be one of {allowed}, got {value!r}"
             ) from None
 
-    def only(self, name: str, value: object, supported: object) -> None:
-        """Refuses every value but one."""
-        # NumPy's float64 dtype compares equal to None.
-        if value is not supported and (supported is None or value != supported):
-            raise ValueError(
-                f"{self.operation}: only {name}={supported!r} is supported, got {value!r}"
-            )
-
     def number(self, name: str, value: float) -> float:
         if not isinstance(value, float | numbers.Real):
             raise TypeError(

@@ -21,6 +21,17 @@ HOTLOOP_INLINE T atomic_raise(T* shared, T value) {
 #endif
 }
 
+#ifdef __CUDACC__
+/// Neither may be NaN. Floats order as their bits do, but backwards where they are negative.
+__device__ inline void atomic_raise(float* shared, float value) {
+  if (bits_as<int32_t>(value) >= 0) {
+    atomicMax(reinterpret_cast<int32_t*>(shared), bits_as<int32_t>(value));
+  } else {
+    atomicMin(reinterpret_cast<uint32_t*>(shared), bits_as<uint32_t>(value));
+  }
+}
+#endif
+
 /// Writes `value` if the word is 0.
 HOTLOOP_INLINE uint32_t atomic_claim(uint32_t* shared, uint32_t value) {
 #ifdef __CUDA_ARCH__

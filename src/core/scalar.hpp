@@ -120,6 +120,19 @@ HOTLOOP_INLINE uint32_t index_of(Wide ranking) {
   return ~static_cast<uint32_t>(ranking);
 }
 
+/// The float that was ranked.
+HOTLOOP_INLINE float value_of(uint64_t ranking) {
+  const auto order = static_cast<uint32_t>(ranking >> 32);
+  return bits_as<float>(order >> 31 != 0 ? order & 0x7FFFFFFF : ~order);
+}
+
+/// A one-to-one hash, by the constants of SplitMix64.
+HOTLOOP_INLINE uint64_t scramble(uint64_t bits) {
+  bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ bits >> 27) * 0x94D049BB133111EBU;
+  return bits ^ bits >> 31;
+}
+
 /// Calls `body(T{})` for the listed type that `dtype` names. The front has checked that one does.
 template <class... Types, class Body>
 void with_dtype(DType dtype, Body body) {

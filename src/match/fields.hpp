@@ -13,11 +13,6 @@ namespace hotloop::match {
 /// Channels to an item: they share its look at the field, and their loads are in flight together.
 inline constexpr int item_channels = 8;
 
-HOTLOOP_INLINE void set_entry(const MutableMap& field, Point p, Point match) {
-  field.at<int32_t>(0, p) = match.x;
-  field.at<int32_t>(1, p) = match.y;
-}
-
 /// warp, and neighbours.
 struct Fetch {
   Map map;

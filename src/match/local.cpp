@@ -40,27 +40,11 @@ void run(const Backend& backend, const Search& job, Arena& arena) {
   }
 }
 
-Pass check_pairs(Call& call, const View& query, const View& key, const Comparison& comparison) {
-  const Map queries = check_map(call, "query", query);
-  const Map keys = check_map(call, "key", key);
-  Argument{call.operation(), "key", key}.shape({queries.channels, keys.height, keys.width});
-  const int patch = comparison.patch;
-  if (patch < 1 || patch > largest_patch || patch % 2 == 0)
-    call.fail("patch must be odd and from 1 to ", largest_patch, ", got ", patch);
-  if (comparison.step < 1) call.fail("step must be positive, got ", comparison.step);
-  return {{Slabs(queries, Slabs::Order::pixel_by_pixel), Slabs(keys, Slabs::Order::pixel_by_pixel),
-           check_mask(call, "query_mask", comparison.query_mask, queries),
-           check_mask(call, "key_mask", comparison.key_mask, keys), comparison.metric,
-           comparison.border, patch / 2, lesser(comparison.step, patch)}};
-}
-
 void check_fields(Call& call, const std::optional<View>& field, const Matches& out, Pass& pass) {
   const Dims shape{pass.pairs.query.map.height, pass.pairs.query.map.width, 2};
   if (field)
     pass.field = {check_field(call, call.reads("field", *field).shape(shape)), pass.pairs.key.map};
-  check_field(call, call.writes("the result's field", out.field).shape(shape));
-  call.writes("score", out.score).dtype({DType::float32}).shape(shape.first(2));
-  pass.out_field = MutableMap(out.field, 2, 0, 1);
+  pass.out_field = check_matches(call, out, pass.pairs.query.map);
   pass.out_score = elements_of(out.score);
 }
 
@@ -76,7 +60,7 @@ void search_window(const View& query, const View& key, const View& field, const 
                    int radius_x, int radius_y, const Comparison& comparison,
                    const Context& context) {
   Call call(window_site.operation);
-  Pass pass = check_pairs(call, query, key, comparison);
+  Pass pass{check_pairs(call, query, key, comparison)};
   check_fields(call, field, out, pass);
   pass.task = Pass::Task::window;
   pass.reach = {check_reach(call, radius_x, pass.pairs.key.map),
@@ -88,7 +72,7 @@ void search_random(const View& query, const View& key, const Matches& out,
                    const RandomOptions& options, const Comparison& comparison,
                    const Context& context) {
   Call call(random_site.operation);
-  Pass pass = check_pairs(call, query, key, comparison);
+  Pass pass{check_pairs(call, query, key, comparison)};
   check_fields(call, options.field, out, pass);
   if (options.iterations < 0)
     call.fail("iterations must not be negative, got ", options.iterations);
@@ -100,7 +84,7 @@ void search_random(const View& query, const View& key, const Matches& out,
 void scores(const View& query, const View& key, const MutableView& out, float fill,
             const Comparison& comparison, const Context& context) {
   Call call("match.scores");
-  Pass pass = check_pairs(call, query, key, comparison);
+  Pass pass{check_pairs(call, query, key, comparison)};
   call.writes("out", out)
       .dtype({DType::float32})
       .shape({pass.pairs.query.map.pixels(), pass.pairs.key.map.pixels()});
@@ -112,7 +96,7 @@ void scores(const View& query, const View& key, const MutableView& out, float fi
 
 std::size_t search_workspace(const View& query, const View& key) {
   Call call("match.search_workspace");
-  return call.workspace_bytes(Search{check_pairs(call, query, key, {})});
+  return call.workspace_bytes(Search{{check_pairs(call, query, key, {})}});
 }
 
 }  // namespace hotloop::match

@@ -122,15 +122,10 @@ struct Pass {
                                        : Point{-1, -1};
   }
 
-  /// A hash of where and when it is drawn, by the constants of SplitMix64.
+  /// A hash of where and when it is drawn.
   HOTLOOP_INLINE Point random_point(uint64_t item, uint64_t number, Point first, Point last) const {
-    const auto mix = [](uint64_t bits) {
-      bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9U;
-      bits = (bits ^ bits >> 27) * 0x94D049BB133111EBU;
-      return bits ^ bits >> 31;
-    };
     const uint64_t bits =
-        mix(mix(mix(seed + 0x9E3779B97F4A7C15U) + iteration) + (item << 8 | number));
+        scramble(scramble(scramble(seed + 0x9E3779B97F4A7C15U) + iteration) + (item << 8 | number));
     const auto between = [](uint64_t share, int32_t least, int32_t most) {
       return least + static_cast<int32_t>(share * (most - least + 1) >> 32);
     };

@@ -129,6 +129,11 @@ struct Field : Map {
   }
 };
 
+HOTLOOP_INLINE void set_entry(const MutableMap& field, Point p, Point match) {
+  field.at<int32_t>(0, p) = match.x;
+  field.at<int32_t>(1, p) = match.y;
+}
+
 /// The value of the fault is the entry's bits.
 [[noreturn]] void throw_bad_entry(const FaultSite& site, int64_t pixel, int64_t value);
 

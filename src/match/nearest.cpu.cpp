@@ -1,166 +1,240 @@
-// A thread takes whole walks. For each tile it copies a block of both runs into panels that fit L1,
-// and multiplies them with a register kernel of a few queries by a few vectors of keys. Bound by
-// the multiply-add units when there are many channels, and by the diagonal sums when there are few.
+// A thread takes whole walks. The query is packed pixel by pixel and the key in panels, which a
+// register kernel of six queries by two vectors of keys reads in place. A ring keeps the diagonal
+// sums of the last rows. Bound by the multiply-add units when there are many channels, and by the
+// loads of the sums when there are few.
 #include "match/nearest.hpp"
 
 #include "core/atomic.hpp"
 #include "core/parallel.hpp"
 #include "core/simd/cache.hpp"
-#include "core/simd/row.hpp"
 
 namespace hotloop::match {
 namespace {
 
 using Floats = simd::Vec<float>;
+using Bits = simd::Vec<uint32_t>;
 constexpr int lanes = simd::lanes<float>;
 
-// The register kernel: its sums and operands must fit the 16 or 32 vector registers.
-constexpr int kernel_queries = 4;
-constexpr int kernel_vectors = simd::isa == Isa::avx512 ? 4 : 2;
-constexpr int kernel_keys = kernel_vectors * lanes;
+// The register kernel: its sums and operands must fit 16 vector registers.
+constexpr int kernel_queries = 6;
+constexpr int kernel_vectors = 2;
+constexpr int panel = kernel_vectors * lanes;
 
-// The diagonal sums read whole vectors, so a row has zeros after it.
-using Tile = float[tile_queries][tile_keys + lanes];
+// Vectors of sums that are added side by side, to cover an addition's latency.
+constexpr int batch_vectors = 4;
+constexpr int batch = batch_vectors * lanes;
 
-struct alignas(simd::cache_line) Scratch {
-  Tile tiles[3];  // The last three rows' products.
-  float queries[block_depth][tile_queries];
-  float keys[tile_keys / kernel_keys][block_depth][kernel_keys];
-  float key_norms[tile_keys];
-  float merits[tile_keys];
-};
+// A larger tile wastes less on its edges, which is what counts when products are dear. The ring of
+// a smaller one stays in L2.
+Extent tile_for(const Nearest& job) {
+  return job.query.map.channels >= 16 || job.span() > 12 ? Extent{96, 512} : Extent{48, 256};
+}
 
-template <bool Distance>
-void multiply_panels(const Scratch& scratch, int depth, int queries, bool first, Tile& tile) {
-  for (int key = 0; key < tile_keys; key += kernel_keys) {
-    for (int query = 0; query < queries; query += kernel_queries) {
+class Walker {
+ public:
+  static int64_t floats_for(const Nearest& job) {
+    const int64_t ring = int64_t{job.span() + 1} * job.query_run * job.key_run;
+    return tile_rows(job) * tile_pitch(job) + ring + 2 * job.key_run;
+  }
+
+  static int tile_rows(const Nearest& job) {
+    return round_up(job.query_run + job.span(), kernel_queries);
+  }
+
+  // A run starts anywhere in a panel. An odd number of panels spreads the rows over the cache.
+  static int tile_pitch(const Nearest& job) {
+    return ((ceil_div(job.key_run + job.span(), panel) + 1) | 1) * panel;
+  }
+
+  Walker(const Nearest& job, const Walk& walk, float* scratch)
+      : job_(job),
+        walk_(walk),
+        merit_(job.merit()),
+        queries_(job.queries_in(walk)),
+        taps_(job.taps()),
+        span_(job.span()),
+        pitch_(tile_pitch(job)),
+        tile_(scratch),
+        sums_(tile_ + tile_rows(job) * pitch_),
+        merits_(sums_ + job.key_run),
+        ring_(merits_ + job.key_run) {}
+
+  void go() const {
+    int32_t row = walk_.first_row;
+    for (int32_t y = walk_.first_row; y < walk_.end_row; ++y) {
+      if (!job_.is_wanted(walk_, y, job_.key_run)) continue;
+      for (row = greater(row, y); row <= y + span_; ++row) add_row(row);
+      select(y);
+    }
+  }
+
+ private:
+  float* ring_at(int32_t row) const {
+    return ring_ + int64_t{row % (span_ + 1)} * job_.query_run * job_.key_run;
+  }
+
+  template <bool Distance>
+  void multiply(const float* queries, const float* keys, float* tile) const {
+    const int64_t channels = job_.query.map.channels;
+    for (int64_t first = 0; first == 0 || first < channels; first += block_depth) {
       Floats sums[kernel_queries][kernel_vectors] = {};
-      for (int k = 0; k < depth; ++k) {
+      const int64_t end = lesser(first + block_depth, channels);
+#pragma GCC unroll 2
+      for (int64_t k = first; k < end; ++k) {
+#pragma GCC unroll 6
         for (int i = 0; i < kernel_queries; ++i) {
-          const Floats a = simd::broadcast(scratch.queries[k][query + i]);
+          const Floats a = simd::broadcast(queries[i * channels + k]);
           for (int j = 0; j < kernel_vectors; ++j) {
-            const Floats b = simd::load(&scratch.keys[key / kernel_keys][k][j * lanes]);
+            const Floats b = simd::load(keys + k * panel + j * lanes);
             sums[i][j] += Distance ? (a - b) * (a - b) : a * b;
           }
         }
       }
+#pragma GCC unroll 6
       for (int i = 0; i < kernel_queries; ++i) {
         for (int j = 0; j < kernel_vectors; ++j) {
-          float* sum = &tile[query + i][key + j * lanes];
-          simd::store(sum, first ? sums[i][j] : simd::load(sum) + sums[i][j]);
+          float* const sum = tile + i * pitch_ + j * lanes;
+          simd::store(sum, first == 0 ? sums[i][j] : simd::load(sum) + sums[i][j]);
         }
       }
     }
   }
-}
 
-// The tile for one row of a walk, for its first `queries` positions.
-void multiply(const Nearest& job, const Walk& walk, int32_t row, int queries, Scratch& scratch,
-              Tile& tile) {
-  int filled = 0;
-  bool first = true;
-  const auto flush = [&] {
-    (job.metric == Metric::l2 ? multiply_panels<true>
-                              : multiply_panels<false>)(scratch, filled, queries, first, tile);
-    filled = 0;
-    first = false;
-  };
-  for (int fold = 0; fold < job.folded_rows(); ++fold) {
-    const float* query = job.query.values + job.query.below(walk.query_x, row + fold);
-    const float* key = job.key.values + job.key.below(walk.key_start, row + fold);
-    for (int64_t channel = 0; channel < job.query.channels; ++channel) {
-      __builtin_memcpy(scratch.queries[filled], query + channel * job.query.plane(),
-                       sizeof scratch.queries[0]);
-      for (int part = 0; part < tile_keys / kernel_keys; ++part) {
-        __builtin_memcpy(scratch.keys[part][filled],
-                         key + channel * job.key.plane() + part * kernel_keys,
-                         sizeof scratch.keys[0][0]);
+  // Calls `use(j, sums)` for each vector of a run, with the sum of `term(tap) + j` over the taps.
+  HOTLOOP_INLINE void add_taps(auto term, auto use) const {
+    const int taps = taps_;
+    for (int j = 0, keys = job_.key_run; j < keys; j += batch) {
+      Floats sums[batch_vectors];
+      for (int v = 0; v < batch_vectors; ++v) sums[v] = simd::load(term(0) + j + v * lanes);
+      for (int tap = 1; tap < taps; ++tap) {
+        for (int v = 0; v < batch_vectors; ++v) sums[v] += simd::load(term(tap) + j + v * lanes);
       }
-      if (++filled == block_depth) flush();
+      for (int v = 0; v < batch_vectors; ++v) use(j + v * lanes, sums[v]);
     }
   }
-  if (filled > 0 || first) flush();
-}
 
-// Sums the diagonals of a tile whose rows are complete, and offers each query its best key.
-void select(const Nearest& job, const Walk& walk, int32_t y, int queries, Scratch& scratch,
-            const Tile& tile) {
-  const int keys = job.complete(tile_keys);
-  const int32_t key_start = job.key.below(walk.key_start, y);
-  for (int32_t j = 0, position = key_start; j < tile_keys; ++j) {
-    scratch.key_norms[j] = j < keys ? job.key.norms[position] : not_a_number<float>;
-    if (++position == job.key.length) position = 0;
+  // Multiplies one row of both runs, and puts the tile's diagonal sums in the ring.
+  void add_row(int32_t row) const {
+    const int64_t channels = job_.query.map.channels;
+    const int32_t query = job_.query.below(walk_.query_x, row);
+    const int32_t start = job_.key.below(walk_.key_start, row);
+    const int32_t key = start / panel * panel;
+    const int keys = round_up(start - key + job_.key_run + span_, panel);
+    const bool distance = job_.pairs.metric == Metric::l2;
+    for (int j = 0; j < keys; j += panel) {
+      for (int i = 0; i < queries_ + span_; i += kernel_queries) {
+        const float* const a = job_.query.values + (query + i) * channels;
+        const float* const b = job_.key.values + (key + j) * channels;
+        distance ? multiply<true>(a, b, tile_ + i * pitch_ + j)
+                 : multiply<false>(a, b, tile_ + i * pitch_ + j);
+      }
+    }
+    for (int i = 0; job_.query.cuts && i < queries_ + span_; ++i) {
+      for (int j = 0; j < keys; j += lanes) {
+        float* const products = tile_ + i * pitch_ + j;
+        const Bits both = simd::load(job_.key.inside + key + j) & job_.query.inside[query + i];
+        simd::store(products, bits_as<Floats>(bits_as<Bits>(simd::load(products)) & both));
+      }
+    }
+    const int64_t diagonal = job_.pairs.step * int64_t{pitch_ + 1};
+    float* to = ring_at(row);
+    for (int i = 0; i < queries_; ++i, to += job_.key_run) {
+      const float* const from = tile_ + i * pitch_ + start - key;
+      add_taps([=](int tap) { return from + tap * diagonal; },
+               [=](int j, Floats sums) { simd::store(to + j, sums); });
+    }
   }
-  const float floor = job.cosine_floor();
 
-  for (int i = 0; i < queries; ++i) {
-    const float query_norm = job.query.norms[y * job.query.pitch + walk.query_x + i];
+  // Adds up the ring, and offers each query of a row its best key.
+  void select(int32_t y) const {
+    const float* rows[largest_patch];
+    for (int tap = 0; tap < taps_; ++tap) rows[tap] = ring_at(y + tap * job_.pairs.step);
+    const int32_t start = job_.key.below(walk_.key_start, y);
+    const float* const key_norms = job_.key.norms + start;
+    for (int i = 0; i < queries_; ++i) {
+      const Point q{walk_.query_x + i, y};
+      if (!job_.query.mask(q)) continue;
+      const float norm = job_.query.norms[job_.query.position(q)];
+      Floats maxima = simd::broadcast(-infinity<float>);
+      add_taps([&, offset = i * job_.key_run](int tap) { return rows[tap] + offset; },
+               [&, merit = merit_, sums = sums_, merits = merits_](int j, Floats sum) {
+                 const Floats values = merit(sum, norm, simd::load(key_norms + j));
+                 simd::store(sums + j, sum);
+                 simd::store(merits + j, values);
+                 maxima = greater(maxima, values);
+               });
+      if (job_.query.cuts) maxima = correct_cuts(q, norm, start);
+      offer(q, simd::max(maxima), start);
+    }
+  }
+
+  Floats correct_cuts(Point q, float norm, int32_t start) const {
     Floats maxima = simd::broadcast(-infinity<float>);
-    for (int j = 0; j < keys; j += lanes) {
-      Floats sum = simd::load(&tile[i][j]);
-      for (int tap = 1; tap < job.patch; ++tap) sum += simd::load(&tile[i + tap][j + tap]);
-      const Floats merits = job.merit(sum, query_norm, simd::load(scratch.key_norms + j), floor);
-      simd::store(scratch.merits + j, merits);
-      maxima = greater(maxima, merits);
-    }
-    const float max = simd::max(maxima);
-    uint64_t* best = job.best + int64_t{y} * job.query.width + walk.query_x + i;
-    const uint32_t rank = Nearest::rank_of(max);
-    if (!is_finite(max) || rank < __atomic_load_n(best, __ATOMIC_RELAXED) >> 32) continue;
-
-    int32_t first = largest<int32_t>;
-    for (int j = 0; j < keys; ++j) {
-      if (scratch.merits[j] == max) first = lesser(first, (key_start + j) % job.key.length);
-    }
-    atomic_raise(best, Nearest::candidate(rank, first));
-  }
-}
-
-void search(const Nearest& job, const Walk& walk, Scratch& scratch) {
-  const int queries = lesser(job.complete(tile_queries), job.query.width - walk.query_x);
-  const int taps = queries + job.patch - 1;
-  const int lead = job.summed_rows() - 1;
-  for (int32_t row = walk.first_row; row < walk.end_row + lead; ++row) {
-    Tile& newest = scratch.tiles[row % job.summed_rows()];
-    multiply(job, walk, row, taps, scratch, newest);
-    if (row - lead < walk.first_row) continue;
-    // The oldest tile is not needed again, so it takes the sum.
-    Tile& oldest = scratch.tiles[(row - lead) % job.summed_rows()];
-    if (lead > 0) {
-      const Tile& middle = scratch.tiles[(row - 1) % job.summed_rows()];
-      for (int i = 0; i < taps; ++i) {
-        for (int j = 0; j < tile_keys; ++j)
-          oldest[i][j] = oldest[i][j] + middle[i][j] + newest[i][j];
+    for (int j = 0; j < job_.key_run; j += lanes) {
+      uint32_t cut = simd::lane_bits(simd::load(job_.key.norms + start + j) == Packed::cut);
+      if (norm == Packed::cut) cut = (1U << lanes) - 1;
+      for (; cut != 0; cut &= cut - 1) {
+        const int k = j + __builtin_ctz(cut);
+        merits_[k] = job_.cut_merit(merit_, sums_[k], q, job_.key.point(start + k));
       }
+      maxima = greater(maxima, simd::load(merits_ + j));
     }
-    select(job, walk, row - lead, queries, scratch, oldest);
+    return maxima;
   }
-}
 
-void find_peak(int threads, const Packed& map) {
-  parallel_for(threads, map.channels * map.height, grain_for(map.width * int64_t{sizeof(float)}),
-               [&](Piece piece) {
-                 uint32_t peak = 0;
-                 for (int64_t row = piece.begin; row < piece.end; ++row) {
-                   for (int32_t x = 0; x < map.width; ++x) {
-                     peak = greater(peak, Packed::finite_magnitude(
-                                              map.at(row / map.height, row % map.height, x)));
-                   }
-                 }
-                 atomic_raise(map.peak, peak);
-               });
-}
+  void offer(Point q, float max, int32_t start) const {
+    uint64_t* const best = job_.best + job_.query.map.pixel(q);
+    const uint64_t seen = __atomic_load_n(best, __ATOMIC_RELAXED);
+    if (Nearest::candidate(max, 0) <= seen) return;
+    // The first key is looked for from where the cycle starts again, if it does.
+    int j = job_.key.length - start < job_.key_run ? job_.key.length - start : 0;
+    while (merits_[j] != max) j = j + 1 < job_.key_run ? j + 1 : 0;
+    atomic_raise(best, job_.candidate(max, job_.key.point(start + j)));
+  }
 
-void pack(int threads, const Packed& map) {
-  parallel_for(threads, map.plane(), grain_for(map.channels * int64_t{sizeof(float)}),
-               [&](Piece piece) {
-                 for (int64_t position = piece.begin; position < piece.end; ++position)
-                   map.pack(position);
-               });
-  parallel_for(threads, map.length, grain_for(simd::cache_line), [&](Piece piece) {
-    for (int64_t position = piece.begin; position < piece.end; ++position)
-      map.measure(static_cast<int32_t>(position));
+  const Nearest& job_;
+  Walk walk_;
+  Nearest::Merit merit_;
+  int queries_;
+  int taps_;
+  int span_;
+  int64_t pitch_;
+  float* tile_;
+  float* sums_;  // Of one query.
+  float* merits_;
+  float* ring_;  // [span + 1, query_run, key_run]
+};
+
+template <class T>
+void find_peak(int threads, const Packed& packed) {
+  const Map& map = packed.map;
+  const int64_t grain = grain_for(map.width * int64_t{sizeof(T)});
+  parallel_for(threads, map.channels * map.height, grain, [&](Piece piece) {
+    uint32_t peak = 0;
+    for (int64_t row = piece.begin; row < piece.end; ++row) {
+      const int64_t channel = row / map.height;
+      for (Point p{0, static_cast<int32_t>(row % map.height)}; p.x < map.width; ++p.x)
+        peak = greater(peak, finite_magnitude(widen(map.at<T>(channel, p))));
+    }
+    atomic_raise(packed.peak, peak);
   });
+}
+
+template <class T>
+void pack(int threads, const Packed& packed) {
+  const auto for_each_position = [&](int64_t bytes, auto body) {
+    parallel_for(threads, packed.stored, round_up(grain_for(bytes), panel), [&](Piece piece) {
+      for (int64_t i = piece.begin; i < piece.end; ++i) body(static_cast<int32_t>(i));
+    });
+  };
+  for_each_position(packed.map.channels * int64_t{sizeof(float)},
+                    [&](int32_t i) { packed.describe(i, packed.fill<T>(i, 0, 1)); });
+  for_each_position(simd::cache_line, [&](int32_t i) { packed.measure(i); });
+}
+
+// The length of the fewest equal runs, of at most `most`, that cover `count`.
+int32_t even_run(int32_t count, int32_t most) {
+  return count > 0 ? ceil_div(count, ceil_div(count, most)) : 1;
 }
 
 }  // namespace
@@ -168,23 +242,28 @@ void pack(int threads, const Packed& map) {
 template <>
 void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
-  job.choose_bands(cpu.threads);
-  const std::size_t zeroed = job.take_memory(arena);
-  const int workers = workers_for(cpu.threads, job.walks(), 1);
-  auto* const scratch = arena.take<Scratch>(workers);
+  const std::size_t zeroed = job.take_results(arena);
+  const Extent tile = tile_for(job);
+  job.query.lay_out(arena, 1, tile.height, 1);
+  job.key.lay_out(arena, 1, tile.width + job.span() + panel, panel);
+  job.query_run = even_run(job.query.map.width, tile.height - job.span());
+  job.key_run = round_up(even_run(job.key.length, tile.width), batch);
+  job.choose_bands(cpu.threads, job.span());
+  const int64_t each = round_up(Walker::floats_for(job), simd::cache_line);
+  auto* const scratch = arena.take<float>(workers_for(cpu.threads, job.walks(), 1) * each);
   if (arena.sizing()) return;
 
   __builtin_memset(job.best, 0, zeroed);
-  for (int worker = 0; worker < workers; ++worker)
-    __builtin_memset(scratch[worker].tiles, 0, sizeof scratch->tiles);
-  find_peak(cpu.threads, job.query);
-  find_peak(cpu.threads, job.key);
-  pack(cpu.threads, job.query);
-  pack(cpu.threads, job.key);
-  parallel_for(cpu.threads, job.walks(), 1,
-               [&](Piece piece) { search(job, job.walk(piece.begin), scratch[piece.worker]); });
-  parallel_for(cpu.threads, job.queries(), grain_for(simd::cache_line), [&](Piece piece) {
-    for (int64_t item = piece.begin; item < piece.end; ++item) job.finish(item);
+  for (const Packed* map : {&job.query, &job.key})
+    with_map_type(map->map.dtype, [&]<class T>(T) { find_peak<T>(cpu.threads, *map); });
+  for (const Packed* map : {&job.query, &job.key})
+    with_map_type(map->map.dtype, [&]<class T>(T) { pack<T>(cpu.threads, *map); });
+  parallel_for(cpu.threads, job.walks(), 1, [&](Piece piece) {
+    Walker(job, job.walk(piece.begin), scratch + piece.worker * each).go();
+  });
+  parallel_for(cpu.threads, job.query.map.pixels(), grain_for(simd::cache_line), [&](Piece piece) {
+    for (int64_t pixel = piece.begin; pixel < piece.end; ++pixel)
+      job.finish(static_cast<int32_t>(pixel));
   });
 }
 

@@ -2,23 +2,19 @@
 //
 // A patch's score is a sum of shifted one-pixel scores. So take a run of query positions and a run
 // of key positions, and multiply them over the channels into a tile. Summing along the tile's
-// diagonals gives the horizontal taps. For the vertical taps, move both runs down a row at a time
-// and add the last three tiles: a 3 x 3 search then costs what a 1 x 1 search does. Other patch
-// sizes fold their rows into the product's depth instead.
+// diagonals gives the horizontal taps. For the vertical taps, walk both runs down a row at a time
+// and add the last few tiles: a search of any patch then costs about what a 1 x 1 search does.
 //
-// All of it is float32, and every pair of patches is summed in the same order wherever it falls in
-// a tile, so identical patches get identical scores.
+// The walks are float32, and every pair of patches is summed in the same order wherever it falls in
+// a tile, so identical patches get identical scores. On a GPU, deep maps first go through the
+// sieve (nearest/sieve.cuh), which leaves them only the queries that it could not settle.
 #pragma once
 
 #include "core/backend.hpp"
 #include "core/strided.hpp"
-#include "hotloop/match.hpp"
-#include "match/packed.hpp"
+#include "match/nearest/packed.hpp"
 
 namespace hotloop::match {
-
-inline constexpr int tile_queries = 64;
-inline constexpr int tile_keys = longest_run;
 
 /// Products are summed in blocks of this many, which is what keeps the error within the promise.
 inline constexpr int block_depth = 64;
@@ -32,101 +28,126 @@ struct Walk {
 };
 
 struct Nearest {
+  Pairs pairs;
   Packed query;
   Packed key;
-  Sink field;
-  Sink score;
-  int patch;
-  Metric metric;
+  MutableMap field = {};
+  Sink score = {};
 
+  int32_t query_run = 0;  ///< Patches in a tile.
+  int32_t key_run = 0;
   int32_t band_rows = 0;     ///< The query's rows are cut into bands, to make enough walks.
-  uint64_t* best = nullptr;  ///< [H, W] Candidates; 0 for none.
+  uint64_t* best = nullptr;  ///< [H, W] The ranking of a merit and a key's pixel; 0 for none.
+  const uint32_t* unsettled = nullptr;  ///< After the sieve: 0 if it left the walks nothing.
 
-  /// `best`, and the two peaks that follow it, must start at zero. Returns the bytes to clear.
-  HOTLOOP_INLINE std::size_t take_memory(Arena& arena) {
-    query.take_memory(arena);
-    key.take_memory(arena);
-    best = arena.take<uint64_t>(queries() + 1);
-    if (!arena.sizing()) {
-      query.peak = reinterpret_cast<uint32_t*>(best + queries());
-      key.peak = query.peak + (metric == Metric::l2 ? 0 : 1);  // A difference needs one scale.
-    }
-    return (queries() + 1) * sizeof(uint64_t);
-  }
+  explicit Nearest(const Pairs& pairs);
 
-  HOTLOOP_INLINE int64_t queries() const { return int64_t{query.height} * query.width; }
-  HOTLOOP_INLINE int summed_rows() const { return patch == 3 ? 3 : 1; }
-  HOTLOOP_INLINE int folded_rows() const { return patch / summed_rows(); }
+  /// Takes `best` and the two peaks, which must all start at zero. Returns the bytes to clear.
+  std::size_t take_results(Arena& arena);
 
-  /// How many of a run's positions have all their horizontal taps in it.
-  HOTLOOP_INLINE int complete(int run) const {
-    return (run - patch + 1) / run_alignment * run_alignment;
-  }
+  /// Given the runs, sets band_rows for a machine that takes `at_once` walks at a time, each of
+  /// which starts by repeating `lead` rows.
+  void choose_bands(int at_once, int lead);
 
-  HOTLOOP_INLINE int64_t query_runs() const {
-    return ceil_div(query.width, complete(tile_queries));
-  }
+  HOTLOOP_INLINE bool is_settled() const { return unsettled != nullptr && *unsettled == 0; }
+
+  /// On each axis: how many taps there are, and how far the last is from the first.
+  HOTLOOP_INLINE int taps() const { return 2 * pairs.radius / pairs.step + 1; }
+  HOTLOOP_INLINE int span() const { return (taps() - 1) * pairs.step; }
+
+  HOTLOOP_INLINE int64_t query_runs() const { return ceil_div(query.map.width, query_run); }
   HOTLOOP_INLINE int64_t key_runs() const {
-    return key.height > 0 ? ceil_div(key.length, complete(tile_keys)) : 0;
+    return key.map.pixels() > 0 ? ceil_div(key.length, key_run) : 0;
   }
   HOTLOOP_INLINE int64_t walks() const {
-    return query_runs() * key_runs() * ceil_div(query.height, band_rows);
+    return query_runs() * key_runs() * ceil_div(query.map.height, band_rows);
   }
 
   /// Neighbouring walks share their key runs, which keeps the key's busy part in the cache.
   HOTLOOP_INLINE Walk walk(int64_t number) const {
     const auto first_row = static_cast<int32_t>(number / (query_runs() * key_runs()) * band_rows);
-    return {static_cast<int32_t>(number % query_runs() * complete(tile_queries)),
-            static_cast<int32_t>(number / query_runs() % key_runs() * complete(tile_keys)),
-            first_row, lesser(first_row + band_rows, query.height)};
+    return {static_cast<int32_t>(number % query_runs() * query_run),
+            static_cast<int32_t>(number / query_runs() % key_runs() * key_run), first_row,
+            lesser(first_row + band_rows, query.map.height)};
   }
 
-  /// Sets band_rows for a machine that runs `at_once` walks at a time.
-  void choose_bands(int at_once);
-
-  /// The 1e-9 in cosine's divisor, at the packed maps' scale.
-  HOTLOOP_INLINE float cosine_floor() const {
-    const double floor = 1e-9 * query.scale() * key.scale();
-    return static_cast<float>(greater(floor, 0x1p-120));
+  HOTLOOP_INLINE int queries_in(const Walk& walk) const {
+    return lesser(query_run, query.map.width - walk.query_x);
   }
 
-  /// What is maximised, from a patch pair's sum. NaN where the key is no patch, or is not finite.
-  template <class Floats>
-  HOTLOOP_INLINE Floats merit(Floats sum, float query_norm, Floats key_norm, float floor) const {
+  /// False only if the masks leave nothing to find in a row of a walk, among so many keys.
+  HOTLOOP_INLINE bool is_wanted(const Walk& walk, int32_t y, int keys) const {
+    return query.is_busy(query.position({walk.query_x, y}), queries_in(walk)) &&
+           key.is_busy(key.below(walk.key_start, y), keys);
+  }
+
+  /// Turns a pair's sum into what is maximised. That is not finite for a pair that cannot win.
+  struct Merit {
+    bool cosine;
+    float floor;   ///< Cosine's 1e-9, at the packed maps' scale.
+    float weight;  ///< For the others.
+
+    /// For patches that are not cut.
+    template <class Floats>
+    HOTLOOP_INLINE Floats operator()(Floats sum, float query_norm, Floats key_norm) const {
 #ifdef __CUDA_ARCH__
-    // Two units in the last place, with none of the exact division's branches.
-    if (metric == Metric::cosine) return __fdividef(sum, query_norm * key_norm + floor);
+      // Two units in the last place, with none of the exact division's branches.
+      if (cosine) return __fdividef(sum, query_norm * key_norm + floor);
 #else
-    if (metric == Metric::cosine) return sum / (query_norm * key_norm + floor);
+      if (cosine) return sum / (query_norm * key_norm + floor);
 #endif
-    return (metric == Metric::l2 ? -sum : sum) + zero_if_finite(key_norm) + zero_if_finite(sum);
+      return sum * weight + zero_if_finite(key_norm + zero_if_finite(query_norm)) +
+             zero_if_finite(sum);
+    }
+  };
+
+  HOTLOOP_INLINE Merit merit() const {
+    const double floor = 1e-9 * query.scale() * key.scale();
+    const float mean = pairs.metric == Metric::mean_dot ? 1.0F / (taps() * taps()) : 1;
+    return {pairs.metric == Metric::cosine, static_cast<float>(greater(floor, 0x1p-120)),
+            pairs.metric == Metric::l2 ? -1 : mean};
   }
 
-  /// Finite merits, mapped to positive integers in the same order.
-  HOTLOOP_INLINE static uint32_t rank_of(float merit) {
-    const auto bits = bits_as<uint32_t>(merit + 0.0F);  // -0 becomes 0.
-    return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+  /// The merit of a pair of which one is cut, or both. It may be closed, or the key in a gap.
+  HOTLOOP_INLINE float cut_merit(Merit merit, float sum, Point q, Point k) const {
+    if (!query.is_open(q) || !key.map.holds(k) || !pairs.is_open(q, k)) return not_a_number<float>;
+    const Packed::Taps a = query.taps_inside(q);
+    const Packed::Taps b = key.taps_inside(k);
+    const Packed::Taps both{{greater(a.first.x, b.first.x), greater(a.first.y, b.first.y)},
+                            {lesser(a.last.x, b.last.x), lesser(a.last.y, b.last.y)}};
+    if (merit.cosine) return merit(sum, query.norm(q, both), key.norm(k, both));
+    if (pairs.metric == Metric::mean_dot) {
+      const auto count = [&](int32_t first, int32_t last) {
+        return last < first ? 0 : (last - first) / pairs.step + 1;
+      };
+      merit.weight = 1.0F / (count(both.first.x, both.last.x) * count(both.first.y, both.last.y));
+    }
+    return merit(sum, 0.0F, 0.0F);
   }
 
-  /// The greatest candidate is the best merit at the first position, so an atomic maximum finds
-  /// the same winner in any order.
-  HOTLOOP_INLINE static uint64_t candidate(uint32_t rank, int32_t key_position) {
-    return uint64_t{rank} << 32 | ~static_cast<uint32_t>(key_position);
+  /// The greatest is the best merit at the first key, so an atomic maximum finds the same winner in
+  /// any order.
+  HOTLOOP_INLINE static uint64_t candidate(float merit, int32_t key_pixel) {
+    return is_finite(merit) ? ranking(merit, key_pixel) : 0;
+  }
+
+  HOTLOOP_INLINE uint64_t candidate(float merit, Point k) const {
+    return candidate(merit, key.map.pixel(k));
+  }
+
+  /// A merit over the score that it stands for.
+  HOTLOOP_INLINE double merit_scale() const {
+    if (pairs.metric == Metric::cosine) return 1;
+    return (pairs.metric == Metric::l2 ? -1.0 : 1.0) * query.scale() * key.scale();
   }
 
   /// Turns one query's best candidate into its outputs.
-  HOTLOOP_INLINE void finish(int64_t item) const {
-    const bool found = best[item] != 0;
-    const auto position = static_cast<int32_t>(~best[item]);
-    *field.at<int32_t>(2 * item) = found ? position % key.pitch : -1;
-    *field.at<int32_t>(2 * item + 1) = found ? position / key.pitch : -1;
-
-    const auto rank = static_cast<uint32_t>(best[item] >> 32);
-    double value = bits_as<float>(rank >> 31 != 0 ? rank & 0x7FFFFFFF : ~rank);
-    if (metric != Metric::cosine) value /= double{query.scale()} * key.scale();
-    if (metric == Metric::mean_dot) value /= patch * patch;
-    if (metric == Metric::l2) value = 0 - value;
-    *score.at<float>(item) = found ? static_cast<float>(value) : not_a_number<float>;
+  HOTLOOP_INLINE void finish(int32_t pixel) const {
+    const bool found = best[pixel] != 0;
+    set_entry(field, query.map.point(pixel),
+              found ? key.map.point(index_of(best[pixel])) : Point{-1, -1});
+    *score.at<float>(pixel) =
+        found ? static_cast<float>(value_of(best[pixel]) / merit_scale() + 0) : not_a_number<float>;
   }
 };
 

@@ -106,4 +106,8 @@ struct Pairs {
   }
 };
 
+/// Each throws for a bad argument. The second returns the field.
+Pairs check_pairs(Call& call, const View& query, const View& key, const Comparison& comparison);
+MutableMap check_matches(Call& call, const Matches& out, Extent query);
+
 }  // namespace hotloop::match

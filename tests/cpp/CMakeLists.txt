@@ -33,7 +33,8 @@ foreach(isa IN LISTS HOTLOOP_ISAS)
             "-DOBJECTS=$<TARGET_OBJECTS:hotloop_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/symbols.cmake)
 endforeach()
 add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*.*/cuda)
-add_test(NAME gpu_portable COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda:Scatter.*/cuda)
+add_test(NAME gpu_portable
+  COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda:Nearest.*/cuda:Scatter.*/cuda)
 set_tests_properties(gpu_portable PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=portable)
 
 enable_language(C)

@@ -8,80 +8,116 @@
 namespace hotloop::test {
 namespace {
 
+using match::Border;
 using match::Metric;
-using Options = match::NearestOptions;
 constexpr Metric metrics[] = {Metric::cosine, Metric::dot, Metric::mean_dot, Metric::l2};
+constexpr Border borders[] = {Border::zero, Border::overlap, Border::same_side};
+
+// Each side of where a GPU turns to its tensor cores.
+constexpr int64_t depths[] = {3, 20};
+
+struct Options {
+  int patch = 3;
+  Metric metric = Metric::cosine;
+  Border border = Border::zero;
+  int step = 1;
+  std::optional<Array> query_mask = {};
+  std::optional<Array> key_mask = {};
+};
 
 // The outputs are the field and the scores.
 Scenario searching(const Array& query, const Array& key, const Options& options = {}) {
   return [=](Trial& trial) {
     const View q = trial.input(query, Strides::any);
     const View k = trial.input(key, Strides::any);
-    const MutableView field =
-        trial.output(DType::int32, {query.shape[1], query.shape[2], 2}, Strides::any);
-    const MutableView score =
-        trial.output(DType::float32, {query.shape[1], query.shape[2]}, Strides::any);
-    trial.run(match::nearest_workspace(q, k, field, score, options), [&](const Context& context) {
-      match::nearest(q, k, field, score, options, context);
-    });
+    match::Comparison comparison{options.patch, options.metric, options.border, options.step};
+    if (options.query_mask) comparison.query_mask = trial.input(*options.query_mask, Strides::any);
+    if (options.key_mask) comparison.key_mask = trial.input(*options.key_mask, Strides::any);
+    const match::Matches out{
+        trial.output(DType::int32, {query.shape[1], query.shape[2], 2}, Strides::any),
+        trial.output(DType::float32, {query.shape[1], query.shape[2]}, Strides::any)};
+    trial.run(match::nearest_workspace(q, k, comparison),
+              [&](const Context& context) { match::nearest(q, k, out, comparison, context); });
   };
 }
 
-using Patch = std::vector<double>;
+struct Patch {
+  std::vector<double> values;  // [taps, channels], with zeros outside the map.
+  std::vector<char> counts;    // For each tap.
+  int sides = 0;               // A bit for each border that is near, if that matters.
+  bool open = true;
 
-std::vector<Patch> patches_of(const Array& map, int radius) {
+  bool operator==(const Patch&) const = default;
+};
+
+std::vector<Patch> patches_of(const Array& map, const std::optional<Array>& mask,
+                              const Options& options) {
   const int64_t height = map.shape[1];
   const int64_t width = map.shape[2];
+  const int r = options.patch / 2;
   std::vector<Patch> patches(height * width);
   for (int64_t p = 0; p < height * width; ++p) {
-    for (int64_t y = p / width - radius; y <= p / width + radius; ++y) {
-      for (int64_t x = p % width - radius; x <= p % width + radius; ++x) {
+    const int64_t row = p / width;
+    const int64_t column = p % width;
+    Patch& patch = patches[p];
+    for (int64_t y = row - r; y <= row + r; y += options.step) {
+      for (int64_t x = column - r; x <= column + r; x += options.step) {
         const bool inside = y >= 0 && y < height && x >= 0 && x < width;
+        patch.counts.push_back(inside || options.border == Border::zero ? 1 : 0);
         for (int64_t c = 0; c < map.shape[0]; ++c)
-          patches[p].push_back(inside ? map[(c * height + y) * width + x] : 0);
+          patch.values.push_back(inside ? map[(c * height + y) * width + x] : 0);
       }
     }
+    for (const bool near : {row < r, row >= height - r, column < r, column >= width - r})
+      patch.sides = 2 * patch.sides + (near && options.border == Border::same_side ? 1 : 0);
+    patch.open = !mask || (*mask)[p] >= 0.1;
   }
   return patches;
 }
 
 struct Score {
-  double value;
-  double unit;  // What the promised tolerance is relative to.
+  double value;  // NaN for a closed pair.
+  double unit;   // What the promised tolerance is relative to.
 };
 
-Score score_of(const Patch& a, const Patch& b, const Options& options) {
+Score score_of(const Patch& a, const Patch& b, Metric metric) {
+  if (!a.open || !b.open || (b.sides & ~a.sides) != 0) return {not_a_number<double>, 0};
   double ab = 0;
   double aa = 0;
   double bb = 0;
   double distance = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) {
-    ab += a[i] * b[i];
-    aa += a[i] * a[i];
-    bb += b[i] * b[i];
-    distance += (a[i] - b[i]) * (a[i] - b[i]);
+  double taps = 0;
+  const std::size_t channels = a.values.size() / a.counts.size();
+  for (std::size_t tap = 0; tap < a.counts.size(); ++tap) {
+    if (a.counts[tap] == 0 || b.counts[tap] == 0) continue;
+    ++taps;
+    for (std::size_t i = tap * channels; i < (tap + 1) * channels; ++i) {
+      ab += a.values[i] * b.values[i];
+      aa += a.values[i] * a.values[i];
+      bb += b.values[i] * b.values[i];
+      distance += (a.values[i] - b.values[i]) * (a.values[i] - b.values[i]);
+    }
   }
   const double norms = std::sqrt(aa) * std::sqrt(bb);
-  const double taps = options.metric == Metric::mean_dot ? options.patch * options.patch : 1;
-  if (options.metric == Metric::cosine) return {ab / (norms + 1e-9), 1};
-  return options.metric == Metric::l2 ? Score{distance, distance} : Score{ab / taps, norms / taps};
+  if (metric == Metric::cosine) return {ab / (norms + 1e-9), 1};
+  if (metric == Metric::l2) return {distance, distance};
+  return metric == Metric::dot ? Score{ab, norms} : Score{ab / taps, norms / taps};
 }
 
 // Tries every key in float64, once, and then judges results against that.
 class Judge {
  public:
   Judge(const Array& query, const Array& key, const Options& options)
-      : queries_(patches_of(query, options.patch / 2)),
-        keys_(patches_of(key, options.patch / 2)),
+      : queries_(patches_of(query, options.query_mask, options)),
+        keys_(patches_of(key, options.key_mask, options)),
         key_width_(key.shape[2]),
-        options_(options) {
-    const double sign = options.metric == Metric::l2 ? -1 : 1;
+        metric_(options.metric) {
+    const double sign = metric_ == Metric::l2 ? -1 : 1;
     for (const Patch& patch : queries_) {
       Score& best = best_.emplace_back(Score{-sign * infinity<double>, 0});
       for (const Patch& other : keys_) {
-        const Score score = score_of(patch, other, options);
-        const bool finite =
-            options.metric == Metric::l2 ? score.value < 1e57 : std::isfinite(score.value);
+        const Score score = score_of(patch, other, metric_);
+        const bool finite = metric_ == Metric::l2 ? score.value < 1e57 : std::isfinite(score.value);
         if (finite && sign * score.value > sign * best.value) best = score;
       }
     }
@@ -96,12 +132,12 @@ class Judge {
         continue;
       }
       ASSERT_TRUE(x >= 0 && x < key_width_ && chosen >= 0 && chosen < std::ssize(keys_)) << p;
-      const Score score = score_of(queries_[p], keys_[chosen], options_);
+      const Score score = score_of(queries_[p], keys_[chosen], metric_);
       ASSERT_NEAR(score.value, best_[p].value, 5e-6 * best_[p].unit) << p;
       if (std::abs(score.value) < 1e38) {
         ASSERT_NEAR(out[1][p], score.value, 5e-6 * score.unit + 1e-44) << p;
       }
-      ASSERT_EQ(std::ranges::find(keys_, keys_[chosen]) - keys_.begin(), chosen)
+      ASSERT_EQ(std::count(keys_.begin(), keys_.begin() + chosen, keys_[chosen]), 0)
           << "not the first of its kind";
     }
   }
@@ -110,21 +146,36 @@ class Judge {
   std::vector<Patch> queries_;
   std::vector<Patch> keys_;
   int64_t key_width_;
-  Options options_;
+  Metric metric_;
   std::vector<Score> best_;
 };
 
-void expect_exact(Device device, const Array& query, const Array& key, int patch = 3) {
+// With each metric.
+void expect_exact(Device device, const Array& query, const Array& key, Options options = {}) {
   for (const Metric metric : metrics) {
-    SCOPED_TRACE(text(query.shape, " in ", key.shape, ", patch ", patch, ", metric ",
-                      static_cast<int>(metric)));
-    const Options options{patch, metric};
+    SCOPED_TRACE(text(query.shape, " in ", key.shape, ", patch ", options.patch, ", metric ",
+                      static_cast<int>(metric), ", border ", static_cast<int>(options.border),
+                      ", step ", options.step));
+    options.metric = metric;
     Judge(query, key, options)(run_once({device, 0xFF}, searching(query, key, options)));
+  }
+}
+
+void expect_exact_at_borders(Device device, const Array& query, const Array& key,
+                             Options options = {}) {
+  for (const Border border : borders) {
+    options.border = border;
+    expect_exact(device, query, key, options);
   }
 }
 
 Array noise(const Dims& shape, unsigned seed, double deviation = 1) {
   return normal(DType::float32, shape, seed, deviation);
+}
+
+Array noise_around(double mean, const Dims& shape, unsigned seed, double deviation = 1) {
+  const Array offsets = noise(shape, seed, deviation);
+  return generate(DType::float32, shape, [&](int64_t i) { return mean + offsets[i]; });
 }
 
 HOTLOOP_TEST_ON_EACH_DEVICE(Nearest);
@@ -138,80 +189,168 @@ TEST_P(Nearest, MatchesAWorkedExample) {
 }
 
 TEST_P(Nearest, KeepsThePromises) {
-  const Array query = noise({5, 6, 67}, 1);
-  const Array key = noise({5, 19, 14}, 2);
-  for (const Options options :
-       {Options{3, Metric::cosine}, {3, Metric::l2}, {1, Metric::dot}, {5, Metric::l2}}) {
-    hold_to_promises(device(), searching(query, key, options), Judge(query, key, options));
+  for (const int64_t channels : depths) {
+    const Array query = noise({channels, 6, 67}, 1);
+    const Array key = noise({channels, 19, 14}, 2);
+    for (const Options& options :
+         {Options{3, Metric::cosine},
+          {3, Metric::l2, Border::same_side, 1, noise({6, 67}, 3), noise({19, 14}, 4)},
+          {1, Metric::dot},
+          {5, Metric::l2}}) {
+      hold_to_promises(device(), searching(query, key, options), Judge(query, key, options));
+    }
   }
 }
 
 TEST_P(Nearest, IsExactAtEveryDepthAndPatch) {
-  for (const int64_t channels : {1, 16, 17, 64, 65, 200})
+  for (const int64_t channels : {1, 15, 16, 17, 64, 65, 200, 700})
     expect_exact(device(), noise({channels, 5, 7}, 1), noise({channels, 9, 15}, 2));
-  for (const int patch : {1, 5, 7, 9})
-    expect_exact(device(), noise({3, 9, 62}, 1), noise({3, 12, 13}, 2), patch);
-  expect_exact(device(), noise({30, 4, 5}, 1), noise({30, 5, 6}, 2), 7);
-  expect_exact(device(), noise({1, 3, 9}, 1), noise({1, 4, 6}, 2), match::largest_patch);
+  for (const int patch : {1, 5, 7, 9, 11})
+    expect_exact(device(), noise({3, 9, 62}, 1), noise({3, 12, 13}, 2), {patch});
+  for (const int patch : {1, 7})
+    expect_exact(device(), noise({70, 4, 9}, 1), noise({70, 5, 6}, 2), {patch});
+  for (const int64_t channels : {1, 16}) {
+    expect_exact(device(), noise({channels, 3, 9}, 1), noise({channels, 4, 6}, 2),
+                 {match::largest_patch});
+  }
+}
+
+TEST_P(Nearest, IsExactAtEveryBorderAndStep) {
+  for (const int64_t channels : {3, 70}) {
+    for (const auto& [patch, step] : {std::pair{1, 1}, {3, 1}, {3, 2}, {3, 9}, {5, 1}, {7, 4}}) {
+      expect_exact_at_borders(device(), noise({channels, 7, 9}, 1), noise({channels, 8, 10}, 2),
+                              {.patch = patch, .step = step});
+    }
+  }
+}
+
+TEST_P(Nearest, IsExactOnMapsOfManyTiles) {
+  for (const int64_t channels : {2, 16}) {
+    const Array large = noise({channels, 131, 140}, 1);
+    const Array small = noise({channels, 3, 4}, 2);
+    expect_exact(device(), large, small, {.border = Border::overlap});
+    expect_exact(device(), small, large);
+  }
+}
+
+TEST_P(Nearest, TakesSixteenBitMaps) {
+  for (const int64_t channels : depths) {
+    expect_exact(device(), normal(DType::float16, {channels, 6, 9}, 1),
+                 normal(DType::bfloat16, {channels, 9, 7}, 2));
+  }
+}
+
+TEST_P(Nearest, SearchesOnlyWithinTheMasks) {
+  // Whole rows and columns are left out, and single positions.
+  const auto ragged = [](int64_t height, int64_t width) {
+    return generate(DType::float32, {height, width}, [=](int64_t i) {
+      return i / width % 9 < 5 && i / width != 1 && i % width / 8 % 3 != 1 && i % 7 != 0 ? 1 : 0;
+    });
+  };
+  const Array none(DType::float32, {13, 20});
+  for (const int64_t channels : depths) {
+    const Array query = noise({channels, 13, 20}, 1);
+    const Array key = noise({channels, 20, 27}, 2);
+    expect_exact_at_borders(device(), query, key,
+                            {.query_mask = ragged(13, 20), .key_mask = ragged(20, 27)});
+    expect_exact(device(), query, key,
+                 {.patch = 5, .step = 2, .query_mask = ragged(13, 20), .key_mask = ragged(20, 27)});
+    expect_exact(device(), query, key, {.query_mask = none});
+    expect_exact(device(), key, query, {.key_mask = none});
+  }
 }
 
 TEST_P(Nearest, IsExactOnThinAndEmptyMaps) {
-  const std::vector<Dims> shapes{{2, 1, 1}, {2, 1, 130}, {2, 70, 1}, {2, 0, 3}, {2, 3, 0}};
-  for (const Dims& query : shapes) {
-    for (const Dims& key : shapes) expect_exact(device(), noise(query, 1), noise(key, 2));
+  for (const int64_t c : depths) {
+    const std::vector<Dims> shapes{{c, 1, 1}, {c, 1, 130}, {c, 70, 1},
+                                   {c, 2, 2}, {c, 0, 3},   {c, 3, 0}};
+    for (const Dims& query : shapes) {
+      for (const Dims& key : shapes)
+        expect_exact_at_borders(device(), noise(query, 1), noise(key, 2));
+    }
   }
   expect_exact(device(), noise({0, 2, 3}, 1), noise({0, 3, 2}, 2));
 }
 
 TEST_P(Nearest, TakesTheFirstOfIdenticalPatches) {
-  const Array tile = noise({70, 3, 4}, 1);
-  const Array tiled = generate(DType::float32, {70, 9, 24}, [&](int64_t i) {
-    return tile[i / 216 * 12 + i / 24 % 3 * 4 + i % 4];
+  for (const int64_t channels : depths) {
+    const Array tile = noise({channels, 3, 4}, 1);
+    const Array tiled = generate(DType::float32, {channels, 9, 24}, [&](int64_t i) {
+      return tile[i / 216 * 12 + i / 24 % 3 * 4 + i % 4];
+    });
+    const Array flat = noise_around(0.3, {channels, 14, 20}, 1, 0);
+    const Array black(DType::float32, {channels, 2, 2});
+    expect_exact_at_borders(device(), tile, tiled);
+    expect_exact_at_borders(device(), flat, flat);
+    expect_exact(device(), flat, flat, {5});
+    expect_exact(device(), black, flat);
+    expect_exact(device(), black, noise(flat.shape, 2));
+  }
+}
+
+// Every key is within float16's rounding of the best, for some of the queries.
+TEST_P(Nearest, IsExactAndSteadyAmongNearTies) {
+  const Array rough = noise({20, 15, 18}, 3);
+  const Array smooth = noise_around(1, rough.shape, 1, 3e-3);
+  const Array query = generate(DType::float32, rough.shape,
+                               [&](int64_t i) { return i / 18 % 15 < 6 ? rough[i] : smooth[i]; });
+  const Array key = noise_around(1, {20, 16, 17}, 2, 3e-3);
+  expect_exact_at_borders(device(), query, key);
+  expect_exact(device(), query, key, {.patch = 5, .step = 2});
+  hold_to_promises(device(), searching(query, key), Judge(query, key, {}));
+}
+
+// The one key that is right loses in float16: its values round down, and its rival's up.
+TEST_P(Nearest, IsNotMisledByRounding) {
+  constexpr double ulp = 0x1p-10;
+  const Array ones = noise_around(1, {64, 1, 1}, 1, 0);
+  const Array key = generate(DType::float32, {64, 1, 2}, [](int64_t i) {
+    return 1 + ulp * (i % 2 == 1 ? 0.49 : i < 100 ? 0.51 : 0);
   });
-  const Array flat = generate(DType::float32, {3, 14, 20}, [](int64_t) { return 0.3; });
-  expect_exact(device(), tile, tiled);
-  expect_exact(device(), flat, flat);
-  expect_exact(device(), flat, flat, 5);
-  expect_exact(device(), Array(DType::float32, {3, 2, 2}), flat);
+  expect_exact(device(), ones, key, {1});
 }
 
 TEST_P(Nearest, FindsTheBestWhenAllScoresAreBelowMinusOne) {
-  const Array offsets = noise({4, 6, 6}, 1);
-  expect_exact(
-      device(), generate(DType::float32, {4, 6, 6}, [&](int64_t i) { return 9 + offsets[i]; }),
-      generate(DType::float32, {4, 6, 6}, [&](int64_t i) { return -9 + offsets[143 - i]; }));
+  for (const int64_t c : depths)
+    expect_exact(device(), noise_around(9, {c, 6, 6}, 1), noise_around(-9, {c, 6, 6}, 2));
 }
 
 TEST_P(Nearest, TellsApartLargeValuesThatDifferALittle) {
-  const auto near_1e4 = [](unsigned seed) {
-    const Array offsets = noise({8, 9, 9}, seed, 1e-2);
-    return generate(DType::float32, offsets.shape, [&](int64_t i) { return 1e4 + offsets[i]; });
-  };
-  expect_exact(device(), near_1e4(1), near_1e4(2));
+  for (const int64_t c : depths) {
+    expect_exact(device(), noise_around(1e4, {c, 9, 9}, 1, 1e-2),
+                 noise_around(1e4, {c, 12, 12}, 2, 1e-2));
+  }
 }
 
 TEST_P(Nearest, IsExactAtAnyScale) {
-  for (const double query_scale : {1e-36, 1e-5, 1e25, 1e32}) {
-    for (const double key_scale : {1e-25, 1e-5, 1e36}) {
-      expect_exact(device(), noise({4, 4, 5}, 1, query_scale), noise({4, 6, 5}, 2, key_scale));
+  for (const int64_t c : depths) {
+    for (const double query_scale : {1e-36, 1e-5, 1e25, 1e32}) {
+      for (const double key_scale : {1e-25, 1e-5, 1e36})
+        expect_exact(device(), noise({c, 4, 5}, 1, query_scale), noise({c, 6, 5}, 2, key_scale));
     }
   }
 }
 
 TEST_P(Nearest, IsNotBlindedByANoDataValue) {
-  Array key = noise({3, 12, 12}, 1);
-  key.set(143, -largest<float>);
-  expect_exact(device(), noise({3, 6, 6}, 2), key);
+  for (const int64_t channels : depths) {
+    for (const double value : {-1e9F, -largest<float>}) {
+      Array key = noise({channels, 12, 12}, 1);
+      key.set(143, value);
+      expect_exact(device(), noise({channels, 6, 6}, 2), key);
+    }
+  }
 }
 
 TEST_P(Nearest, PassesOverWhatIsNotFinite) {
-  Array query = noise({2, 8, 9}, 1);
-  Array key = noise({2, 9, 8}, 2);
-  query.set(8, not_a_number<double>);
-  query.set(72 + 40, infinity<double>);
-  key.set(0, not_a_number<double>);
-  key.set(47, infinity<double>);
-  for (const int patch : {1, 3, 5}) expect_exact(device(), query, key, patch);
+  for (const int64_t channels : depths) {
+    Array query = noise({channels, 8, 9}, 1);
+    Array key = noise({channels, 9, 8}, 2);
+    query.set(8, not_a_number<double>);
+    query.set(72 + 40, infinity<double>);
+    key.set(0, not_a_number<double>);
+    key.set(47, infinity<double>);
+    for (const int patch : {1, 3, 5}) expect_exact_at_borders(device(), query, key, {patch});
+  }
 }
 
 TEST_P(Nearest, RefusesBadArguments) {

@@ -166,13 +166,8 @@ MISTAKES = [
     (lambda t: hotloop.set_threads(-1), ValueError, "count must be from 0"),
 ]
 
-NOT_SUPPORTED = [
-    (lambda t: match.nearest(MAP, MAP, border="overlap"), ValueError, "only border='zero'"),
-    (lambda t: match.nearest(MAP, MAP, step=2), ValueError, "only step=1"),
-]
 
-
-@pytest.mark.parametrize(("call", "error", "words"), MISTAKES + NOT_SUPPORTED)
+@pytest.mark.parametrize(("call", "error", "words"), MISTAKES)
 def test_it_is_refused_and_nothing_changes(call, error, words):
     table = np.arange(16, dtype="f4").reshape(4, 4)
     with pytest.raises(error, match=words):

@@ -45,34 +45,16 @@ def _read_comparison(call: Call, given: Comparison) -> Any:
     )
 
 
-def nearest(
-    query: Array,
-    key: Array,
-    *,
-    patch: int = 3,
-    metric: Literal["cosine", "dot", "mean_dot", "l2"] = "cosine",
-    border: Literal["zero"] = "zero",
-    step: int = 1,
-) -> Result:
+def nearest(query: Array, key: Array, **options: Unpack[Comparison]) -> Result:
     """For each patch of `query`, finds the best patch of `key`, comparing it with every one.
 
-    The maps are float32 [C, H, W] and [C, H', W'], with any strides; taps outside them are zero.
-    `patch` is odd and at most 61. The highest score wins, except that `l2` is the squared distance
-    and the lowest does. The key returned is within 5e-6 of the best, and among identical patches it
-    is the first in row-major order. A score that is not finite never wins.
+    The maps are [C, H, W] and [C, H', W']. The highest score wins, except that `l2` is the squared
+    distance and the lowest does. The key returned is within 5e-6 of the best, and among identical
+    patches it is the first in row-major order. A score that is not finite never wins.
     """
     call = Call("match.nearest", "query", query)
-    call.only("border", border, "zero")
-    call.only("step", step, 1)
     result, views = _empty_result(call)
-    _core.nearest(
-        call.first,
-        call.read("key", key),
-        *views,
-        call.integer("patch", patch),
-        call.choice("metric", metric, _core.Metric),
-        call,
-    )
+    _core.nearest(call.first, call.read("key", key), *views, _read_comparison(call, options), call)
     return result
 
 

@@ -45,7 +45,7 @@ __device__ inline void store_to_block(float4* shared, int rank, float4 value) {
                : "memory");
 }
 
-/// Bulk copies see this thread's ordinary writes to shared memory only after this.
+/// Bulk copies and a warpgroup's products see ordinary writes to shared memory only after this.
 __device__ inline void show_to_bulk_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -63,6 +63,15 @@ class BulkBarrier {
   __device__ void arrive(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// This thread arrives once all that it gave to copy_async has landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   /// Starts a copy by the tensor memory accelerator. All three are multiples of 16 bytes.

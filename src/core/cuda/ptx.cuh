@@ -68,6 +68,33 @@ __device__ inline float fast_exp(float x) {
   return result;
 }
 
+/// 1 / x to one unit in the last place, for a normal x whose reciprocal is normal too.
+__device__ inline float fast_reciprocal(float x) {
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+/// Loads four 8 x 8 matrices of 16-bit values, as the tensor cores take them. Lane l names row l %
+/// 8 of matrix l / 8.
+__device__ inline uint4 load_matrices(const void* shared_row) {
+  uint4 parts{};
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts.x), "=r"(parts.y), "=r"(parts.z), "=r"(parts.w)
+               : "r"(shared_address(shared_row))
+               : "memory");
+  return parts;
+}
+
+/// A warp adds a 16 x 16 by 16 x 8 product of float16 to its sums. Lane l has four: in rows l / 4
+/// and l / 4 + 8, two columns from l % 4 * 2.
+__device__ inline void multiply_16x8(float* sums, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 /// Two floats rounded to nearest-even bfloat16, in memory order.
 __device__ inline uint32_t pack_bfloat16(float first, float second) {
   uint32_t pair = 0;

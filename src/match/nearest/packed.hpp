@@ -1,0 +1,149 @@
+// A map, copied into the form that the walks read.
+//
+// Its positions are one cycle: rows follow one another with a gap of zeros between them, and a gap
+// of zero rows comes before the first. The patch centred on (x, y) then starts at position
+// y * pitch + x, and its tap (i, j) is i + j * pitch further on, with no test for borders. The
+// start of the cycle is repeated after its end, so that no run has to wrap.
+//
+// Values are multiplied by a power of two that brings the largest to about 2^48, so that no sum of
+// products overflows and few underflow, whatever the scale of the input.
+#pragma once
+
+#include "core/arena.hpp"
+#include "match/pairs.hpp"
+
+namespace hotloop::match {
+
+/// Magnitudes order as their bits do. NaN and infinity count as 0.
+HOTLOOP_INLINE uint32_t finite_magnitude(float value) {
+  const uint32_t bits = bits_as<uint32_t>(value) & 0x7FFFFFFF;
+  return bits < 0x7F800000 ? bits : 0;
+}
+
+/// The power of two, from 2^least to 2^most, that takes a magnitude nearest to 2^target.
+HOTLOOP_INLINE float scale_for(uint32_t peak, int32_t target, int32_t least, int32_t most) {
+  const int32_t exponent = static_cast<int32_t>(peak >> 23) - 127;
+  return bits_as<float>((greater(lesser(target - exponent, most), least) + 127) << 23);
+}
+
+struct Packed {
+  /// Positions to a flag of `busy`.
+  static constexpr int group = 8;
+  /// Stands for the norm of a patch that the border cuts, where that depends on the other patch.
+  static constexpr float cut = -1;
+
+  Map map;
+  Mask mask;
+  int32_t radius;
+  int32_t step;
+  bool cuts;  ///< Whether taps outside a map are left out, and not zero.
+  int32_t least_scaling;
+  int32_t most_scaling;
+
+  int32_t pitch = 0;
+  int32_t cycle_rows = 0;
+  int32_t length = 0;  ///< Positions in one cycle.
+  int32_t stored = 0;  ///< With those that are repeated.
+  int32_t panel = 0;
+
+  uint32_t* peak = nullptr;    ///< The bits of the largest finite magnitude.
+  float* values = nullptr;     ///< [stored / panel, channels, panel]
+  uint32_t* inside = nullptr;  ///< [stored] All ones at a pixel, and 0 in the gaps.
+  double* energy = nullptr;    ///< [length] The sum of squares over the channels.
+  float* norms = nullptr;      ///< [stored] Of the patch that starts here; NaN if none is open.
+  uint8_t* busy = nullptr;     ///< [stored / group] Whether any is open.
+
+  Packed(const Map& map, const Mask& mask, const Pairs& pairs);
+
+  /// Rows start on multiples of `alignment`. A `panel_width` of 0 makes each channel one plane.
+  void lay_out(Arena& arena, int alignment, int longest_run, int panel_width);
+
+  HOTLOOP_INLINE float scale() const { return scale_for(*peak, 48, least_scaling, most_scaling); }
+  HOTLOOP_INLINE int32_t position(Point p) const { return p.y * pitch + p.x; }
+  HOTLOOP_INLINE Point point(int32_t position) const {
+    return Extent{0, pitch}.point(static_cast<uint32_t>(position) % length);
+  }
+  HOTLOOP_INLINE bool is_open(Point p) const { return map.holds(p) && mask(p); }
+
+  /// Some rows on from a position, around the cycle.
+  HOTLOOP_INLINE int32_t below(int32_t position, uint32_t rows) const {
+    const int32_t further = position + static_cast<int32_t>(rows % cycle_rows) * pitch;
+    return further < length ? further : further - length;
+  }
+
+  HOTLOOP_INLINE int32_t next_row(int32_t position) const {
+    return position + pitch - (position + pitch >= length ? length : 0);
+  }
+
+  /// False only if no patch of a run is open.
+  HOTLOOP_INLINE bool is_busy(int32_t first, int32_t count) const {
+    uint8_t any = 0;
+    HOTLOOP_ROLLED
+    for (int32_t i = first / group; i <= (first + count - 1) / group; ++i) any |= busy[i];
+    return any != 0;
+  }
+
+  /// Fills one position of every `stride`-th channel. Returns the sum of their squares.
+  template <class T>
+  HOTLOOP_INLINE double fill(int32_t position, int first, int stride) const {
+    const Point p = pixel_at(position);
+    const float factor = scale();
+    float* const to = values + int64_t{position / panel} * panel * map.channels + position % panel;
+    double sum = 0;
+    for (int64_t channel = first; channel < map.channels; channel += stride) {
+      const float value = map.holds(p) ? factor * widen(map.at<T>(channel, p)) : 0;
+      to[channel * panel] = value;
+      sum += double{value} * value;
+    }
+    return sum;
+  }
+
+  /// Completes a position that has been filled.
+  HOTLOOP_INLINE void describe(int32_t position, double squares) const {
+    inside[position] = map.holds(pixel_at(position)) ? ~0U : 0;
+    if (position < length) energy[position] = squares;
+    if (position % group == 0) busy[position / group] = 0;
+  }
+
+  /// Once every position is complete.
+  HOTLOOP_INLINE void measure(int32_t position) const {
+    const Point p = point(position);
+    norms[position] = not_a_number<float>;
+    if (!is_open(p)) return;
+    busy[position / group] = 1;
+    norms[position] = cuts && !map.holds(p, radius) ? cut : norm(p, taps_inside(p));
+  }
+
+  /// A rectangle of taps, as offsets from the centre.
+  struct Taps {
+    Point first;
+    Point last;  ///< Or up to a step past it.
+  };
+
+  HOTLOOP_INLINE Taps taps_inside(Point p) const {
+    const auto first = [&](int32_t at) {
+      return at >= radius ? -radius : round_up(radius - at, step) - radius;
+    };
+    return {{first(p.x), first(p.y)},
+            {lesser(radius, map.width - 1 - p.x), lesser(radius, map.height - 1 - p.y)}};
+  }
+
+  HOTLOOP_INLINE float norm(Point p, const Taps& taps) const {
+    const double* const centre = energy + position({p.x + radius, p.y + radius});
+    double sum = 0;
+    HOTLOOP_ROLLED
+    for (int32_t dy = taps.first.y; dy <= taps.last.y; dy += step) {
+      HOTLOOP_ROLLED
+      for (int32_t dx = taps.first.x; dx <= taps.last.x; dx += step) sum += centre[dy * pitch + dx];
+    }
+    return static_cast<float>(square_root(sum));
+  }
+
+ private:
+  HOTLOOP_INLINE Point pixel_at(int32_t position) const {
+    const Point p = point(position);
+    return {p.x - radius, p.y - radius};
+  }
+};
+
+}  // namespace hotloop::match

@@ -1,0 +1,92 @@
+// The sieve's products on any GPU. A block of eight warps copies one stage while it multiplies the
+// one before, which fits the smallest shared memory. Bound by the warps' reading of the key strips.
+#include "match/nearest/sift.cuh"
+
+namespace hotloop::match {
+namespace {
+
+constexpr int block_threads = sifting_warps * gpu::warp_size;
+
+template <int Shifts>
+struct Shared {
+  Stage<Shifts> stages[2];
+  Records records;
+};
+
+template <int Shifts>
+__device__ void multiply(Stage<Shifts>& stage, Sums& sums) {
+  const int row = gpu::Warp::rank() % 8;
+  const int low = gpu::Warp::rank() / 8 % 2;
+  const int high = gpu::Warp::rank() / 16;
+#pragma unroll 1
+  for (int pixel = row; pixel < row + Shifts; ++pixel) {
+#pragma unroll 1
+    for (int chunk = 0; chunk < 8; chunk += 2) {
+      const uint4 a =
+          gpu::load_matrices(stage.queries.at(2 * gpu::Block::warp() + low, pixel, chunk + high));
+#pragma unroll
+      for (int strip = 0; strip < tile_strips; strip += 2) {
+        const uint4 b = gpu::load_matrices(stage.keys.at(strip + high, pixel, chunk + low));
+        gpu::multiply_16x8(sums + 4 * strip, a, {b.x, b.y});
+        gpu::multiply_16x8(sums + 4 * strip + 4, a, {b.z, b.w});
+      }
+    }
+  }
+}
+
+template <int Shifts, class Sifter>
+__global__ void __launch_bounds__(block_threads, 1)
+    sift_tiles(const __grid_constant__ Sieve sieve) {
+  Shared<Shifts>& shared = *gpu::dynamic_shared<Shared<Shifts>>();
+  const int stages = stages_per_step<Shifts>(sieve);
+  const float tiny = sieve.tiny();
+
+  // Half of the threads copy queries, and half keys.
+  const bool keys = gpu::Block::rank() >= tile_side;
+  const int rank = gpu::Block::rank() % tile_side;
+  const Halves& map = keys ? sieve.key : sieve.query;
+  Steps steps(sieve);
+  if (!steps.more()) return;
+  int32_t position = 0;
+  int slot = 0;
+  const auto copy = [&](int stage) {
+    if (stage == 0) position = keys ? steps.key(sieve, rank / 8) : steps.query(sieve, rank / 8);
+    copy_strip(sieve, map, position, stage, rank,
+               keys ? shared.stages[slot].keys : shared.stages[slot].queries);
+  };
+  const auto await = [] {
+    gpu::commit_copies();
+    gpu::await_copies<0>();
+    __syncthreads();
+  };
+
+  LastRows last_rows;
+  copy(0);
+  while (steps.more()) {
+    const bool complete = steps.is_complete();
+    steps.advance();
+    Sums sums = {};
+    for (int stage = 0; stage < stages; ++stage) {
+      await();  // This stage is in; the other, and the last step's records, are free.
+      if (stage == 0)
+        copy_records(map, position, rank, keys ? shared.records.keys : shared.records.queries);
+      slot ^= 1;
+      if (stage + 1 < stages || steps.more()) copy((stage + 1) % stages);
+      multiply(shared.stages[slot ^ 1], sums);
+    }
+    if constexpr (Shifts > 1) last_rows.add_to(sums);
+    await();
+    if (complete) Sifter(sieve, shared.records, gpu::Block::warp()).sift(sums, tiny);
+  }
+}
+
+}  // namespace
+
+void sift(const Cuda& gpu, const Sieve& sieve) {
+  with_kernel_for(sieve, [&]<int Shifts, class Sifter>() {
+    gpu::launch(gpu, sift_tiles<Shifts, Sifter>,
+                {gpu.multiprocessors, block_threads, sizeof(Shared<Shifts>)}, sieve);
+  });
+}
+
+}  // namespace hotloop::match

@@ -1,0 +1,267 @@
+// What the sieve's two product kernels share.
+//
+// A tile is 16 query strips by 16 key strips, and eight warps each hold two query strips of it. At
+// every step, each strip gives way to the next on its tape, which is the row below. A 3 x 3 patch's
+// rows then come from adding the last three tiles, in registers, and its columns from multiplying
+// the same shared memory three times, a pixel further on each time. Other patches load each tap
+// afresh.
+//
+// A tile's query strips are neighbours on their tape, so a step needs only one that is new to the
+// cache. Its key strips are spread evenly over theirs, so a query meets its keys in a shuffled
+// order and its floor rises early; and the blocks take the same keys at about the same time.
+#pragma once
+
+#include "core/atomic.hpp"
+#include "core/cuda/ptx.cuh"
+#include "core/cuda/team.cuh"
+#include "match/nearest/sieve.cuh"
+
+namespace hotloop::match {
+
+inline constexpr int tile_strips = 16;
+inline constexpr int tile_side = tile_strips * strip_width;
+inline constexpr int sifting_warps = tile_strips / 2;
+
+/// A thread's part of a tile: [key strip][query strip][key], in the tensor cores' order.
+using Sums = float[tile_strips * 4];
+
+/// One slab of a tile's strips, on one side. `Shifts` is how many times it is multiplied.
+template <int Shifts>
+struct alignas(1024) Strips {
+  static constexpr int pixels = strip_width + Shifts - 1;
+
+  uint4 chunks[tile_strips * pixels * 8];
+
+  /// Eight pixels' chunks of one number are in different banks.
+  __device__ uint4* at(int strip, int pixel, int chunk) {
+    const int row = strip * pixels + pixel;
+    return chunks + row * 8 + (chunk ^ row % 8);
+  }
+};
+
+template <int Shifts>
+struct Stage {
+  Strips<Shifts> queries;
+  Strips<Shifts> keys;
+};
+
+struct Records {
+  Record queries[tile_side];
+  Record keys[tile_side];
+};
+
+/// A block's way through the steps. The query's tape is cut into windows, each of which goes
+/// through `turn` steps. A block takes whole windows while there are enough for all, and then an
+/// equal share of the steps that are left.
+class Steps {
+ public:
+  __device__ explicit Steps(const Sieve& sieve)
+      : lead_(sieve.lead),
+        queries_(*sieve.query.tape_length),
+        keys_(*sieve.key.tape_length),
+        turn_(ceil_div(keys_, tile_strips)) {
+    const int32_t each = windows() / static_cast<int32_t>(gridDim.x);
+    if (each == 0 || turn_ == 0) {
+      share_the_rest();
+    } else {
+      start(int64_t{blockIdx.x} * each * turn_, int64_t{each} * turn_);
+    }
+  }
+
+  __device__ bool more() const { return left_ > 0; }
+
+  /// False for the steps that only provide the rows above the first patches.
+  __device__ bool is_complete() const { return lead_left_ == 0; }
+
+  __device__ void advance() {
+    ++step_;
+    if (lead_left_ > 0) {
+      --lead_left_;
+    } else if (--left_ == 0) {
+      if (!sharing_) share_the_rest();
+    } else if (step_ == turn_) {
+      ++window_;
+      step_ = -lead_;
+      lead_left_ = lead_;
+    }
+  }
+
+  /// A strip's position. Past either end of a tape it is the blank row's.
+  __device__ int32_t query(const Sieve& sieve, int strip) const {
+    const auto cycle = static_cast<uint32_t>(windows() * tile_strips);
+    const uint32_t index = (window_ * tile_strips + strip + step_ + cycle) % cycle;
+    return index < static_cast<uint32_t>(queries_) ? sieve.query.tape[index] : 0;
+  }
+
+  __device__ int32_t key(const Sieve& sieve, int strip) const {
+    const int32_t index = strip * turn_ + step_;
+    return index >= 0 && index < keys_ ? sieve.key.tape[index] : 0;
+  }
+
+ private:
+  __device__ int32_t windows() const { return ceil_div(queries_, tile_strips); }
+
+  __device__ void start(int64_t first, int64_t count) {
+    left_ = count;
+    if (count == 0) return;
+    window_ = static_cast<int32_t>(first / turn_);
+    step_ = static_cast<int32_t>(first % turn_) - lead_;
+    lead_left_ = lead_;
+  }
+
+  __device__ void share_the_rest() {
+    sharing_ = true;
+    const int64_t rest = int64_t{windows() % gridDim.x} * turn_;
+    const int64_t share = ceil_div(rest, gridDim.x);
+    const int64_t before = lesser(blockIdx.x * share, rest);
+    start(int64_t{windows()} * turn_ - rest + before, lesser(share, rest - before));
+  }
+
+  int lead_;
+  int32_t queries_;
+  int32_t keys_;
+  int32_t turn_;
+  int32_t window_ = 0;
+  int32_t step_ = 0;
+  int lead_left_ = 0;
+  bool sharing_ = false;
+  int64_t left_ = 0;
+};
+
+template <int Shifts>
+__device__ int stages_per_step(const Sieve& sieve) {
+  return sieve.slabs * (Shifts > 1 ? 1 : sieve.taps * sieve.taps);
+}
+
+/// Eight threads start copying a strip. `rank` counts 128 of them, for a whole side of a tile.
+template <int Shifts>
+__device__ void copy_strip(const Sieve& sieve, const Halves& map, int32_t position, int stage,
+                           int rank, Strips<Shifts>& to) {
+  if constexpr (Shifts == 1) {
+    const int tap = stage / sieve.slabs;
+    position += (tap / sieve.taps * map.pitch + tap % sieve.taps) * sieve.step;
+    stage %= sieve.slabs;
+  }
+  const uint4* const from = map.values + (int64_t{stage} * map.positions + position) * 8 + rank % 8;
+#pragma unroll
+  for (int pixel = 0; pixel < to.pixels; ++pixel)
+    gpu::copy_async(to.at(rank / 8, pixel, rank % 8), from + pixel * 8);
+}
+
+__device__ inline void copy_records(const Halves& map, int32_t position, int rank, Record* to) {
+#pragma unroll
+  for (int part = rank % 8; part < strip_width * sizeof(Record) / 16; part += 8) {
+    gpu::copy_async(reinterpret_cast<uint4*>(to + rank / 8 * strip_width) + part,
+                    reinterpret_cast<const uint4*>(map.records + position) + part);
+  }
+}
+
+/// Turns a tile of rows into one of 3 x 3 patches.
+class LastRows {
+ public:
+  __device__ void add_to(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < tile_strips * 4; ++i) {
+      const float row = sums[i];
+      sums[i] = two_[i] + row;
+      two_[i] = one_[i] + row;
+      one_[i] = row;
+    }
+  }
+
+ private:
+  Sums one_ = {};
+  Sums two_ = {};
+};
+
+/// Raises floors and lists keys, for a warp's part of a tile.
+template <bool Distance, bool Cuts>
+class Sifter {
+ public:
+  __device__ Sifter(const Sieve& sieve, const Records& records, int warp)
+      : sieve_(sieve),
+        queries_(records.queries + 2 * warp * strip_width + gpu::Warp::rank() / 4),
+        keys_(records.keys + gpu::Warp::rank() % 4 * 2) {}
+
+  __device__ void sift(Sums& sums, float tiny) {
+    bound(sums, tiny);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const Record& query = queries_[row * strip_width];
+      // Four lanes share a query.
+      float floor = fmaxf(lower_[row], __shfl_xor_sync(~0U, lower_[row], 1));
+      floor = fmaxf(fmaxf(floor, __shfl_xor_sync(~0U, floor, 2)), query.floor);
+      if (!(upper_[row] >= floor)) continue;
+      uint32_t passed = 0;
+#pragma unroll
+      for (int n = 0; n < 2 * tile_strips; ++n)
+        passed |= sums[n / 2 * 4 + 2 * row + n % 2] >= floor ? 1U << n : 0;
+      if (lower_[row] == floor) {
+        const Point q = sieve_.query.exact.map.point(query.pixel);
+        const int32_t position = sieve_.query.position(q) + sieve_.lead * sieve_.query.pitch;
+        atomic_raise(&sieve_.query.records[position].floor, floor);
+      }
+      list(query.pixel, passed, upper_[row]);
+    }
+  }
+
+ private:
+  __device__ const Record& key_at(int n) const { return keys_[n / 2 * strip_width + n % 2]; }
+
+  // Replaces each sum with the upper bound of its merit, and finds each row's greatest bounds.
+  __device__ void bound(Sums& sums, float tiny) {
+    const Record* const query[2] = {queries_, queries_ + strip_width};
+    const float doubts[2] = {query[0]->doubt, query[1]->doubt};
+    const float terms[2] = {query[0]->terms[uncut], query[1]->terms[uncut]};
+    const uint32_t sides[2] = {query[0]->side, query[1]->side};
+#pragma unroll
+    for (int n = 0; n < 2 * tile_strips; ++n) {
+      const Record& key = key_at(n);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float a = Cuts ? query[row]->terms[key.side] : terms[row];
+        const float b = key.terms[Cuts ? sides[row] : uncut];
+        float& sum = sums[n / 2 * 4 + 2 * row + n % 2];
+        const float least = fmaf(-doubts[row], key.doubt, sum);
+        const float most = fmaf(doubts[row], key.doubt, sum);
+        if constexpr (Distance) {
+          lower_[row] = fmaxf(lower_[row], fmaf(a + b, -1 - sieve_.rounding, least));
+          sum = fmaf(a + b, -1 + sieve_.rounding, most);
+        } else {
+          const float weight = gpu::fast_reciprocal(fmaf(a, b, tiny));
+          lower_[row] = fmaxf(lower_[row], least * weight);
+          sum = most * weight;
+        }
+        upper_[row] = fmaxf(upper_[row], sum);
+      }
+    }
+  }
+
+  __device__ void list(int64_t query, uint32_t passed, float upper) const {
+    uint32_t place = atomicAdd(sieve_.list_lengths + query, __popc(passed));
+    for (; passed != 0 && place < sieve_.list_room; passed &= passed - 1, ++place) {
+      sieve_.lists[query * sieve_.list_room + place] = {
+          upper, static_cast<int32_t>(key_at(__ffs(static_cast<int>(passed)) - 1).pixel)};
+    }
+  }
+
+  const Sieve& sieve_;
+  const Record* queries_;
+  const Record* keys_;
+  float lower_[2] = {-infinity<float>, -infinity<float>};
+  float upper_[2] = {-infinity<float>, -infinity<float>};
+};
+
+/// Calls `body.operator()<Shifts, Sifter>()` with what suits a search. Each has a kernel of its
+/// own, since branches between sifters would cost more registers than there are.
+void with_kernel_for(const Sieve& sieve, auto body) {
+  const auto choose = [&]<bool Distance>() {
+    if (sieve.lead == 0) return body.template operator()<1, Sifter<Distance, false>>();
+    if (sieve.cuts()) return body.template operator()<3, Sifter<Distance, true>>();
+    body.template operator()<3, Sifter<Distance, false>>();
+  };
+  sieve.metric == Metric::l2 ? choose.template operator()<true>()
+                             : choose.template operator()<false>();
+}
+
+}  // namespace hotloop::match

@@ -1,0 +1,164 @@
+// The sieve's products on Hopper. One warpgroup copies stages into a ring, and gives most of its
+// registers to two others, which each multiply half of the tile. Those run a few stages apart, so
+// that one keeps the tensor cores busy while the other sifts. Bound by the tensor cores.
+#include "core/cuda/warpgroup.cuh"
+#include "match/nearest/sift.cuh"
+
+namespace hotloop::match {
+namespace {
+
+constexpr int block_threads = 3 * gpu::warpgroup_size;
+
+template <class Item, int Count>
+struct Ring {
+  struct Barriers {
+    gpu::BulkBarrier filled[Count];
+    gpu::BulkBarrier emptied[Count];
+
+    __device__ void start() {
+      for (gpu::BulkBarrier& barrier : filled) barrier.start(gpu::warpgroup_size);
+      for (gpu::BulkBarrier& barrier : emptied) barrier.start(sifting_warps);
+    }
+  };
+
+  Item* items;
+  Barriers& barriers;
+  int slot = 0;
+  uint32_t lap = 0;
+
+  __device__ void fill(auto copy) {
+    barriers.emptied[slot].wait(lap - 1);  // A new barrier has "opened" before its first phase.
+    copy(items[slot]);
+    barriers.filled[slot].arrive_after_copies();
+    advance();
+  }
+
+  __device__ Item& take() {
+    barriers.filled[slot].wait(lap);
+    Item& item = items[slot];
+    advance();
+    return item;
+  }
+
+  /// Gives back the newest item that was taken, or an earlier one.
+  __device__ void give_back(int earlier = 0) {
+    const int index = slot - 1 - earlier;
+    __syncwarp();
+    if (gpu::Warp::rank() == 0) barriers.emptied[index < 0 ? index + Count : index].arrive();
+  }
+
+ private:
+  __device__ void advance() {
+    if (++slot < Count) return;
+    slot = 0;
+    ++lap;
+  }
+};
+
+template <int Shifts>
+struct Shared {
+  static constexpr int ring_stages = Shifts > 1 ? 5 : 6;
+  using StageRing = Ring<Stage<Shifts>, ring_stages>;
+  using RecordRing = Ring<Records, 2>;
+
+  Stage<Shifts> stages[ring_stages];
+  Records records[2];
+  typename StageRing::Barriers stage_barriers;
+  typename RecordRing::Barriers record_barriers;
+};
+
+template <int Shifts>
+__device__ void produce(const Sieve& sieve, Shared<Shifts>& shared) {
+  typename Shared<Shifts>::StageRing stages{shared.stages, shared.stage_barriers};
+  typename Shared<Shifts>::RecordRing records{shared.records, shared.record_barriers};
+  const int rank = gpu::Block::rank() % gpu::warpgroup_size;
+  for (Steps steps(sieve); steps.more(); steps.advance()) {
+    const int32_t query = steps.query(sieve, rank / 8);
+    const int32_t key = steps.key(sieve, rank / 8);
+#pragma unroll 1
+    for (int stage = 0; stage < stages_per_step<Shifts>(sieve); ++stage) {
+      stages.fill([&](Stage<Shifts>& to) {
+        copy_strip(sieve, sieve.query, query, stage, rank, to.queries);
+        copy_strip(sieve, sieve.key, key, stage, rank, to.keys);
+      });
+    }
+    if (!steps.is_complete()) continue;
+    records.fill([&](Records& to) {
+      copy_records(sieve.query, query, rank, to.queries);
+      copy_records(sieve.key, key, rank, to.keys);
+    });
+  }
+  gpu::commit_copies();
+  gpu::await_copies<0>();
+}
+
+template <int Shifts>
+__device__ void multiply(Stage<Shifts>& stage, int half, Sums& sums) {
+  constexpr int strip_chunks = Strips<Shifts>::pixels * 8;
+  const uint64_t a = gpu::describe_matrix(
+      stage.queries.chunks + half * (tile_strips / 2) * strip_chunks, strip_chunks * 16);
+  const uint64_t b = gpu::describe_matrix(stage.keys.chunks, strip_chunks * 16);
+  gpu::show_to_bulk_copies();
+  gpu::begin_products();
+  // After a pixel's eight chunks come the next pixel's, which is the next shift.
+#pragma unroll
+  for (int chunk = 0; chunk < Shifts * 8; chunk += 2)
+    gpu::multiply_64x128(sums, a + chunk, b + chunk);
+  gpu::commit_products();
+}
+
+template <int Shifts, class Sifter>
+__device__ void consume(const Sieve& sieve, Shared<Shifts>& shared) {
+  typename Shared<Shifts>::StageRing stages{shared.stages, shared.stage_barriers};
+  typename Shared<Shifts>::RecordRing records{shared.records, shared.record_barriers};
+  // From a shuffle, so that the compiler knows it for uniform.
+  const int warp = __shfl_sync(~0U, gpu::Block::warp(), 0);
+  const float tiny = sieve.tiny();
+  LastRows last_rows;
+  for (Steps steps(sieve); steps.more(); steps.advance()) {
+    Sums sums = {};
+#pragma unroll 1
+    for (int stage = 0; stage < stages_per_step<Shifts>(sieve); ++stage) {
+      multiply(stages.take(), warp / 4, sums);
+      gpu::await_products<1>();
+      if (stage > 0) stages.give_back(1);
+    }
+    gpu::await_products(sums);
+    stages.give_back();
+    if constexpr (Shifts > 1) last_rows.add_to(sums);
+    if (!steps.is_complete()) continue;
+    Sifter(sieve, records.take(), warp).sift(sums, tiny);
+    records.give_back();
+  }
+}
+
+template <int Shifts, class Sifter>
+__global__ void __launch_bounds__(block_threads, 1)
+    sift_tiles(const __grid_constant__ Sieve sieve) {
+  // The swizzle goes by addresses, and dynamic shared memory starts on a multiple of 1,024.
+  Shared<Shifts>& shared = *gpu::dynamic_shared<Shared<Shifts>>();
+  if (gpu::shared_address(&shared) % alignof(Shared<Shifts>) != 0) __trap();
+  if (gpu::Block::rank() == 0) {
+    shared.stage_barriers.start();
+    shared.record_barriers.start();
+  }
+  __syncthreads();
+  if (__shfl_sync(~0U, gpu::Block::warp(), 0) >= sifting_warps) {
+    gpu::give_up_registers<40>();
+    produce(sieve, shared);
+  } else {
+    gpu::claim_registers<232>();
+    consume<Shifts, Sifter>(sieve, shared);
+  }
+}
+
+}  // namespace
+
+void sift_on_hopper(const Cuda& gpu, const Sieve& sieve) {
+  with_kernel_for(sieve, [&]<int Shifts, class Sifter>() {
+    gpu::launch(gpu, sift_tiles<Shifts, Sifter>,
+                {gpu.multiprocessors, block_threads, sizeof(Shared<Shifts>)}, sieve);
+  });
+}
+
+}  // namespace hotloop::match

@@ -1,0 +1,52 @@
+// The GPU's two kernels for walks.
+#pragma once
+
+#include "core/atomic.hpp"
+#include "core/cuda/team.cuh"
+#include "match/nearest.hpp"
+
+namespace hotloop::match {
+
+/// Neither reads a longer run, and both read 16 bytes at a time.
+inline constexpr int longest_run = 128;
+inline constexpr int run_alignment = 4;
+
+/// For any search.
+void walk_tiles(const Cuda& gpu, Nearest job);
+
+/// For few channels and the usual patches. False, having done nothing, for any other search.
+bool walk_diagonals(const Cuda& gpu, Nearest job);
+
+/// An element of an array that is to stay in registers.
+template <int Count>
+__device__ float pick(const float (&values)[Count], int index) {
+  float value = 0;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) value = i == index ? values[i] : value;
+  return value;
+}
+
+/// The first row of a walk, from `y` on, for which is_wanted() says `wanted`; or else its end. By a
+/// whole warp.
+__device__ inline int32_t first_row_where(const Nearest& job, const Walk& walk, int32_t y, int keys,
+                                          bool wanted) {
+  for (; y < walk.end_row; y += gpu::warp_size) {
+    const int32_t mine = y + gpu::Warp::rank();
+    const uint32_t found =
+        __ballot_sync(~0U, mine >= walk.end_row || job.is_wanted(walk, mine, keys) == wanted);
+    if (found != 0) return y + __ffs(static_cast<int>(found)) - 1;
+  }
+  return walk.end_row;
+}
+
+/// Calls `body(part)` for each unbroken part of a walk that the masks leave.
+__device__ void for_each_part(const Nearest& job, const Walk& walk, int keys, auto body) {
+  Walk part = walk;
+  for (int32_t y = walk.first_row; y < walk.end_row; y = part.end_row) {
+    part.first_row = first_row_where(job, walk, y, keys, true);
+    part.end_row = first_row_where(job, walk, part.first_row, keys, false);
+    if (part.first_row < part.end_row) body(part);
+  }
+}
+
+}  // namespace hotloop::match
