@@ -46,8 +46,10 @@ def require_exact(query: torch.Tensor, key: torch.Tensor, found: list[torch.Tens
             require((scores.amax(1) - chosen).max() <= 5e-6, "the best key")
 
 
-def nearest(bench: Bench, channels: int, side: int) -> Timings:
-    query, key = torch.randn(2, channels, side, side).relu()
+def nearest(bench: Bench, channels: int, side: int, period: int | None = None) -> Timings:
+    """With a period, both maps repeat a tile of that side."""
+    tile = period or side
+    query, key = torch.randn(2, channels, tile, tile).relu().tile(side // tile, side // tile)
     shifted = partial(by_shifting, query, key, 44 if bench.on_gpu else 22)
     field = match.nearest(query, key).field
     require_exact(query, key, [(field[..., 1] * side + field[..., 0]).flatten(), shifted()])
@@ -56,6 +58,18 @@ def nearest(bench: Bench, channels: int, side: int) -> Timings:
         "PyTorch shifted 1x1": bench.time(shifted),
     }
     return Timings(bench.time(lambda: match.nearest(query, key)), peers)
+
+
+def nearest_in_pictures(bench: Bench, height: int, width: int, patch: int = 7) -> Timings:
+    """By distance, between three-channel pictures. One query in a thousand is checked."""
+    query, key = torch.rand(2, 3, height, width)
+    ours = partial(match.nearest, query, key, patch=patch, metric="l2")
+    queries, keys = (unfold(x.double(), patch, padding=patch // 2).T for x in (query, key))
+    x, y = ours().field.flatten(0, 1)[::1000].T
+    best = torch.cdist(queries[::1000], keys).amin(1).square()
+    found = (queries[::1000] - keys[y * width + x]).square().sum(1)
+    require((found <= best * (1 + 5e-6)).all(), "the best key")
+    return Timings(bench.time(ours))
 
 
 def search_random(bench: Bench, channels: int, side: int) -> Timings:
@@ -131,6 +145,17 @@ def cases(bench: Bench) -> Iterator[Case]:
         yield Case(
             f"match.nearest {channels} x {side} x {side}", partial(nearest, bench, channels, side)
         )
+    channels, side = _CPU_SHAPES[0]
+    for name, period in (("flat", 1), ("tiled", 8)):
+        yield Case(
+            f"match.nearest {channels} x {side} x {side}, {name}",
+            partial(nearest, bench, channels, side, period),
+        )
+    height, width = (500, 700) if bench.on_gpu else (150, 200)
+    yield Case(
+        f"match.nearest 3 x {height} x {width}, patch 7, l2",
+        partial(nearest_in_pictures, bench, height, width),
+    )
     for measure, channels, side in (
         (search_random, 512, 176 if bench.on_gpu else 88),
         (histogram, 64, 700),

@@ -28,8 +28,8 @@ void nearest(const View& query, const View& key, const Matches& out,
              const Comparison& comparison = {}, const Context& context = {});
 
 /// Linear in the maps: a padded float32 copy of each, and a few words a position. With 16 channels
-/// or more on a GPU there are further copies, and from 64 up it is at most four times both maps in
-/// float32, their padding included.
+/// or more on a GPU there are further copies; with a multiple of 64, all of it comes to less than
+/// four times both maps in float32, their padding included.
 std::size_t nearest_workspace(const View& query, const View& key,
                               const Comparison& comparison = {});
 

@@ -89,34 +89,55 @@ __global__ void make_slabs(const __grid_constant__ Slabs slabs, uint32_t slab_bl
         turned;
 }
 
+// A block takes this many slabs, which share its look at the field and whose loads are in flight
+// together. With more, those in use would not stay in L2.
+constexpr int voting_slabs = 4;
+
 template <class T>
-__global__ void count_votes(const __grid_constant__ Vote job, uint32_t slab_blocks) {
-  const Tile tile(job.source, slab_blocks);
-  const float* const mine = job.source.at(tile.slab, 0) + tile.in_slab.channel;
-  Four sums{};
+__global__ void __launch_bounds__(block_threads, 4)
+    count_votes(const __grid_constant__ Vote job, uint32_t slab_blocks) {
+  const Slabs& source = job.source;
+  const Tile tile(source, slab_blocks);
+  const int64_t first_slab = tile.slab * voting_slabs;
+  const int64_t slabs = source.count() - first_slab;
+  const float* const mine = source.at(first_slab, 0) + tile.in_slab.channel;
+  Four sums[voting_slabs] = {};
   const float votes =
       job.count(lesser(tile.in_slab.pixel, job.out.pixels() - 1), [&](int32_t from) {
-        const auto values = bits_as<Four>(
-            __ldg(reinterpret_cast<const float4*>(mine + int64_t{from} * job.source.width)));
+        const float* const vote = mine + int64_t{from} * source.width;
+        Four values[voting_slabs];
 #pragma unroll
-        for (int k = 0; k < 4; ++k) sums.at[k] += values.at[k];
+        for (int n = 0; n < voting_slabs; ++n) {
+          values[n] = bits_as<Four>(
+              n < slabs ? __ldg(reinterpret_cast<const float4*>(vote + n * source.slab_stride))
+                        : float4{});
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * voting_slabs; ++i) sums[i / 4].at[i % 4] += values[i / 4].at[i % 4];
       });
-  for (float& sum : sums.at) sum /= votes;
-  const auto means = bits_as<Four>(Tile::turn(bits_as<float4>(sums), tile.in_slab, tile.in_planes));
-  if (tile.in_planes.pixel >= job.out.pixels()) return;
-  const int64_t first = tile.slab * job.source.width + tile.in_planes.channel;
   const Point p = job.out.point(tile.in_planes.pixel);
 #pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    if (first + k < job.out.channels) job.out.at<T>(first + k, p) = narrow<T>(means.at[k]);
+  for (int n = 0; n < voting_slabs; ++n) {
+    if (n >= slabs) break;
+    if (n > 0) __syncthreads();  // The last turn may still be reading.
+    for (float& sum : sums[n].at) sum /= votes;
+    const auto means =
+        bits_as<Four>(Tile::turn(bits_as<float4>(sums[n]), tile.in_slab, tile.in_planes));
+    const int64_t first = (first_slab + n) * source.width + tile.in_planes.channel;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (first + k < job.out.channels && tile.in_planes.pixel < job.out.pixels())
+        job.out.at<T>(first + k, p) = narrow<T>(means.at[k]);
+    }
   }
 }
 
 template <class Job>
 void launch_tiles(const Cuda& gpu, void (*kernel)(Job, uint32_t), const Job& job,
-                  const Slabs& slabs, int32_t pixels) {
+                  const Slabs& slabs, int32_t pixels, int together = 1) {
   const uint32_t slab_blocks = ceil_div(pixels, 4 * block_threads / slabs.width);
-  gpu::launch(gpu, kernel, {slabs.count() * slab_blocks, block_threads}, job, slab_blocks);
+  gpu::launch(gpu, kernel, {ceil_div(slabs.count(), together) * slab_blocks, block_threads}, job,
+              slab_blocks);
 }
 
 }  // namespace
@@ -133,7 +154,7 @@ void take(const Cuda& gpu, const Slabs& slabs) {
 
 void take(const Cuda& gpu, const Vote& job) {
   with_map_type(job.out.dtype, [&]<class T>(T) {
-    launch_tiles(gpu, count_votes<T>, job, job.source, job.out.pixels());
+    launch_tiles(gpu, count_votes<T>, job, job.source, job.out.pixels(), voting_slabs);
   });
 }
 

@@ -1,7 +1,7 @@
-// A block takes a band of pixels in a group of channels, and a thread a pixel at a time: one look
-// at the mask serves the whole group, whose loads are in flight together. Counts gather in shared
-// memory, where the hardware merges a warp's increments of one bin. The masked values are read
-// once, or twice if their extremes are needed; instructions are the bound.
+// The masked pixels are listed once, in any order, so that every lane has work and every block as
+// much. A block then takes a share of the list in a group of channels, whose loads are in flight
+// together. Counts gather in shared memory, where the hardware merges a warp's increments of one
+// bin. The masked values are read once, or twice if their extremes are needed.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/team.cuh"
 #include "match/histogram.hpp"
@@ -10,78 +10,86 @@ namespace hotloop::match {
 namespace {
 
 constexpr int block_threads = 512;
-constexpr int group = 8;
 
-// A longer band has fewer counts to add to the result, but makes fewer blocks.
-constexpr int32_t band = 8 * block_threads;
+// A thread has this many channels of this many pixels in flight.
+constexpr int group = 8;
+constexpr int together = 3;
+
+// More hide more latency, but each has a table of counts to add to the result.
+constexpr int blocks_per_multiprocessor = 2;
 
 // Beyond this, clearing and adding up a table in shared memory costs more than it saves.
 constexpr int most_shared_bins = 1024;
 
 struct Launch {
   Histogram job;
+  uint32_t* masked;  // Null if there is no mask.
+  uint32_t* masked_count;
   Extremes* extremes;
-  uint32_t bands;
+  uint32_t parts;  // Blocks to a group.
 };
 
-// A thread's part of its block's work.
-struct Share {
-  int64_t first_channel;
-  int channels;
-  uint32_t first_pixel;
-  uint32_t masked = 0;  // A bit for each of its pixels.
-
-  __device__ explicit Share(const Launch& launch)
-      : first_channel(int64_t{blockIdx.x / launch.bands} * group),
-        channels(static_cast<int>(lesser<int64_t>(launch.job.map.channels - first_channel, group))),
-        first_pixel(blockIdx.x % launch.bands * band + threadIdx.x) {
-    const Map& map = launch.job.map;
-#pragma unroll
-    for (int i = 0; i < band / block_threads; ++i) {
-      const auto pixel = static_cast<int32_t>(first_pixel + i * block_threads);
-      masked |= (pixel < map.pixels() && launch.job.mask(map.point(pixel)) ? 1U : 0) << i;
-    }
-  }
-
-  // Calls `body(k, value)` for each of them in each channel k of the group. Past the last channel
-  // the values are NaN.
-  template <class T, class Body>
-  __device__ void for_each_value(const Map& map, Body body) const {
-#pragma unroll 1
-    for (uint32_t bits = masked; bits != 0; bits &= bits - 1) {
-      const T* from =
-          &map.at<T>(first_channel,
-                     map.point(first_pixel + (__ffs(static_cast<int>(bits)) - 1) * block_threads));
-      T values[group];
-#pragma unroll
-      for (int k = 0; k < group; ++k, from += map.channel_stride)
-        values[k] = k < channels ? *from : narrow<T>(not_a_number<float>);
-#pragma unroll
-      for (int k = 0; k < group; ++k) body(k, widen(values[k]));
-    }
-  }
-};
-
-__global__ void clear(const __grid_constant__ Launch launch) {
+// Thread i clears count i, and lists pixel i.
+__global__ void __launch_bounds__(1024) prepare(const __grid_constant__ Launch launch) {
+  __shared__ uint32_t start;
   const Histogram& job = launch.job;
-  const int64_t channel = gpu::thread_number() / job.bins;
-  const int64_t bin = gpu::thread_number() % job.bins;
-  if (channel >= job.map.channels) return;
-  job.counts.at<int64_t>(channel)[bin] = 0;
-  if (bin == 0 && job.needs_extremes()) launch.extremes[channel] = {};
+  const int64_t i = gpu::thread_number();
+  if (i < job.map.channels * job.bins) job.counts.at<int64_t>(i / job.bins)[i % job.bins] = 0;
+  if (launch.masked == nullptr) return;
+  const bool masked = i < job.map.pixels() && job.mask(job.map.point(i));
+  const auto [before, all] = gpu::Block::running_sum(masked ? 1U : 0);
+  if (threadIdx.x == 0 && all > 0) start = atomicAdd(launch.masked_count, all);
+  __syncthreads();
+  if (masked) launch.masked[start + before] = i;
 }
 
+// A block's part of the work.
+struct Share {
+  const Launch& launch;
+  int64_t first_channel = int64_t{blockIdx.x / launch.parts} * group;
+  int channels = static_cast<int>(lesser<int64_t>(launch.job.map.channels - first_channel, group));
+
+  // Calls `body(k, value)` for a thread's values in each channel k of the group. Where there is
+  // none it is NaN.
+  template <class T, class Body>
+  __device__ void for_each_value(Body body) const {
+    const Map& map = launch.job.map;
+    const uint32_t count = launch.masked != nullptr ? *launch.masked_count : map.pixels();
+    const uint32_t stride = launch.parts * block_threads;
+#pragma unroll 1
+    for (uint32_t first = blockIdx.x % launch.parts * block_threads + threadIdx.x; first < count;
+         first += together * stride) {
+      T values[together][group];
+#pragma unroll
+      for (int n = 0; n < together; ++n) {
+        const uint32_t i = lesser(first + n * stride, count - 1);
+        const T* from =
+            &map.at<T>(first_channel, map.point(launch.masked != nullptr ? launch.masked[i] : i));
+        const int present = first + n * stride < count ? channels : 0;
+#pragma unroll
+        for (int k = 0; k < group; ++k, from += map.channel_stride)
+          values[n][k] = k < present ? *from : narrow<T>(not_a_number<float>);
+      }
+#pragma unroll
+      for (int k = 0; k < group; ++k) {
+#pragma unroll
+        for (int n = 0; n < together; ++n) body(k, widen(values[n][k]));
+      }
+    }
+  }
+};
+
 template <class T>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     find_extremes(const __grid_constant__ Launch launch) {
   __shared__ Extremes found[group];
-  const Share share(launch);
+  const Share share{launch};
   if (threadIdx.x < group) found[threadIdx.x] = {};
-  if (__syncthreads_or(static_cast<int>(share.masked)) == 0) return;
+  __syncthreads();
   float least[group];
   float greatest[group];
   for (int k = 0; k < group; ++k) greatest[k] = -(least[k] = infinity<float>);
-  share.for_each_value<T>(launch.job.map, [&](int k, float value) {
+  share.for_each_value<T>([&](int k, float value) {
     least[k] = fminf(least[k], value + zero_if_finite(value));
     greatest[k] = fmaxf(greatest[k], value + zero_if_finite(value));
   });
@@ -102,10 +110,10 @@ __global__ void __launch_bounds__(block_threads)
 }
 
 template <class T, bool Shared>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     count(const __grid_constant__ Launch launch, gpu::FaultReporter faults) {
   __shared__ Binning binnings[group];
-  const Share share(launch);
+  const Share share{launch};
   const Histogram& job = launch.job;
   auto* const table = gpu::dynamic_shared<uint32_t>();
   const auto counts = [&](int k) { return job.counts.at<uint64_t>(share.first_channel + k); };
@@ -116,8 +124,8 @@ __global__ void __launch_bounds__(block_threads)
     binnings[k] = job.binning(channel, launch.extremes);
     if (job.ends.are_bad(channel)) faults.report(channel, 0, 0);
   }
-  if (__syncthreads_or(static_cast<int>(share.masked)) == 0) return;
-  share.for_each_value<T>(launch.job.map, [&](int k, float value) {
+  __syncthreads();
+  share.for_each_value<T>([&](int k, float value) {
     const int bin = binnings[k].bin(value, job.bins);
     if (bin < 0) return;
     if (Shared) {
@@ -136,11 +144,22 @@ __global__ void __launch_bounds__(block_threads)
 
 void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
   const int64_t channels = job.map.channels;
-  const Launch launch{job, arena.take<Extremes>(job.needs_extremes() ? channels : 0),
-                      static_cast<uint32_t>(greater(ceil_div(job.map.pixels(), band), 1))};
+  const int32_t pixels = job.map.pixels();
+  const int64_t groups = ceil_div(channels, group);
+  const int64_t parts =
+      lesser<int64_t>(blocks_per_multiprocessor * gpu.multiprocessors / greater<int64_t>(groups, 1),
+                      ceil_div(pixels, block_threads));
+  const bool lists = job.mask.values.data != nullptr;
+  Launch launch{job, lists ? arena.take<uint32_t>(pixels) : nullptr, nullptr,
+                arena.take<Extremes>(channels + 1),
+                static_cast<uint32_t>(greater<int64_t>(parts, 1))};
   if (arena.sizing() || channels == 0) return;
-  gpu::launch(gpu, clear, gpu::grid_for(channels * job.bins), launch);
-  const int64_t blocks = ceil_div(channels, group) * launch.bands;
+  launch.masked_count = &launch.extremes[channels].greatest;  // So that one clearing serves both.
+  gpu::clear(gpu, launch.extremes, (channels + 1) * sizeof(Extremes));
+  gpu::launch(gpu, prepare,
+              gpu::grid_for(greater<int64_t>(channels * job.bins, lists ? pixels : 0), 1024),
+              launch);
+  const int64_t blocks = groups * launch.parts;
   with_map_type(job.map.dtype, [&]<class T>(T) {
     if (job.needs_extremes()) {
       gpu::launch(gpu, find_extremes<T>, {blocks, block_threads}, launch);

@@ -31,7 +31,7 @@ void run(const Backend& backend, const Search& job, Arena& arena) {
   pass.task = Pass::Task::jump;
   for (int left = job.iterations; left > 0; --left) {
     ++pass.iteration;
-    for (pass.jump = 8; pass.jump > 0; pass.jump /= 2) {
+    for (pass.jump = 1 << (jumps - 1); pass.jump > 0; pass.jump /= 2) {
       std::swap(pass.after, spare);
       pass.before = spare;
       if (left == 1 && pass.jump == 1) pass.out_field = job.first.out_field;

@@ -11,7 +11,11 @@ namespace hotloop::match {
 struct Best {
   Point match;
   double merit;
+  int32_t age = 0;  ///< How many passes have left it so, up to `jumps`.
 };
+
+/// Passes to an iteration of the random search.
+inline constexpr int jumps = 4;
 
 struct Pass {
   enum class Task : std::uint8_t { start, window, jump, scores };
@@ -49,11 +53,11 @@ struct Pass {
 
     Best best = task == Task::jump ? before[item] : Best{first_match(q, item), -infinity<double>};
     const Point start = best.match;
+    if (task == Task::jump) best.age = lesser(best.age + 1, jumps);
     for (int64_t number = 0, count = keys.holds(start) ? candidates(start) : 0; number < count;
          ++number) {
       const Point k = candidate(q, item, start, best.match, number);
-      const bool known =
-          k.x == best.match.x && k.y == best.match.y && (number > 0 || task == Task::jump);
+      const bool known = k == best.match && (number > 0 || task == Task::jump);
       if (known || !keys.holds(k)) continue;
       if (const double merit = pairs.merit<Team>(q, k); merit > best.merit) best = {k, merit};
     }
@@ -113,13 +117,27 @@ struct Pass {
       return random_point(item, number, first_in(best, {radius, radius}),
                           last_in(best, {radius, radius}));
     }
+    // A key that has lost once would lose again.
+    const Proposal mine = proposal(q, number);
+    bool tried = mine.tried;
+    for (int earlier = 0; earlier < number; ++earlier)
+      tried |= proposal(q, earlier).key == mine.key;
+    return tried ? Point{-1, -1} : mine.key;
+  }
+
+  struct Proposal {
+    Point key = {-1, -1};
+    bool tried = true;  ///< The neighbour made the same one in the last iteration.
+  };
+
+  HOTLOOP_INLINE Proposal proposal(Point q, int64_t number) const {
     const int32_t way = number % 2 == 0 ? -jump : jump;
     const Point shift = number < 2 ? Point{way, 0} : Point{0, way};
     const Point neighbour{q.x + shift.x, q.y + shift.y};
-    if (!pairs.query.map.holds(neighbour)) return {-1, -1};
-    const Point theirs = before[pairs.query.map.pixel(neighbour)].match;
-    return pairs.key.map.holds(theirs) ? Point{theirs.x - shift.x, theirs.y - shift.y}
-                                       : Point{-1, -1};
+    if (!pairs.query.map.holds(neighbour)) return {};
+    const Best& theirs = before[pairs.query.map.pixel(neighbour)];
+    if (!pairs.key.map.holds(theirs.match)) return {};
+    return {{theirs.match.x - shift.x, theirs.match.y - shift.y}, theirs.age == jumps};
   }
 
   /// A hash of where and when it is drawn.

@@ -19,6 +19,7 @@ struct Point {
   int32_t x;
   int32_t y;
 
+  HOTLOOP_INLINE bool operator==(const Point& other) const { return x == other.x && y == other.y; }
   HOTLOOP_INLINE bool is_none() const { return x == -1 && y == -1; }
 };
 

@@ -153,8 +153,8 @@ class Walker {
     const float* const key_norms = job_.key.norms + start;
     for (int i = 0; i < queries_; ++i) {
       const Point q{walk_.query_x + i, y};
-      if (!job_.query.mask(q)) continue;
       const float norm = job_.query.norms[job_.query.position(q)];
+      if (__builtin_isnan(norm) != 0) continue;
       Floats maxima = simd::broadcast(-infinity<float>);
       add_taps([&, offset = i * job_.key_run](int tap) { return rows[tap] + offset; },
                [&, merit = merit_, sums = sums_, merits = merits_](int j, Floats sum) {
@@ -171,8 +171,9 @@ class Walker {
   Floats correct_cuts(Point q, float norm, int32_t start) const {
     Floats maxima = simd::broadcast(-infinity<float>);
     for (int j = 0; j < job_.key_run; j += lanes) {
-      uint32_t cut = simd::lane_bits(simd::load(job_.key.norms + start + j) == Packed::cut);
-      if (norm == Packed::cut) cut = (1U << lanes) - 1;
+      const Floats key_norms = simd::load(job_.key.norms + start + j);
+      uint32_t cut = simd::lane_bits(norm == Packed::cut ? key_norms >= Packed::cut
+                                                         : key_norms == Packed::cut);
       for (; cut != 0; cut &= cut - 1) {
         const int k = j + __builtin_ctz(cut);
         merits_[k] = job_.cut_merit(merit_, sums_[k], q, job_.key.point(start + k));
@@ -189,7 +190,7 @@ class Walker {
     // The first key is looked for from where the cycle starts again, if it does.
     int j = job_.key.length - start < job_.key_run ? job_.key.length - start : 0;
     while (merits_[j] != max) j = j + 1 < job_.key_run ? j + 1 : 0;
-    atomic_raise(best, job_.candidate(max, job_.key.point(start + j)));
+    atomic_raise(best, Nearest::candidate(max, (start + j) % job_.key.length));
   }
 
   const Nearest& job_;

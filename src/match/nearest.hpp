@@ -14,6 +14,10 @@
 #include "core/strided.hpp"
 #include "match/nearest/packed.hpp"
 
+#ifdef __CUDACC__
+#include "core/cuda/ptx.cuh"
+#endif
+
 namespace hotloop::match {
 
 /// Products are summed in blocks of this many, which is what keeps the error within the promise.
@@ -37,7 +41,7 @@ struct Nearest {
   int32_t query_run = 0;  ///< Patches in a tile.
   int32_t key_run = 0;
   int32_t band_rows = 0;     ///< The query's rows are cut into bands, to make enough walks.
-  uint64_t* best = nullptr;  ///< [H, W] The ranking of a merit and a key's pixel; 0 for none.
+  uint64_t* best = nullptr;  ///< [H, W] The ranking of a merit and a key's position; 0 for none.
   const uint32_t* unsettled = nullptr;  ///< After the sieve: 0 if it left the walks nothing.
 
   explicit Nearest(const Pairs& pairs);
@@ -92,7 +96,7 @@ struct Nearest {
     HOTLOOP_INLINE Floats operator()(Floats sum, float query_norm, Floats key_norm) const {
 #ifdef __CUDA_ARCH__
       // Two units in the last place, with none of the exact division's branches.
-      if (cosine) return __fdividef(sum, query_norm * key_norm + floor);
+      if (cosine) return __fmul_rn(sum, gpu::fast_reciprocal(fmaf(query_norm, key_norm, floor)));
 #else
       if (cosine) return sum / (query_norm * key_norm + floor);
 #endif
@@ -108,9 +112,15 @@ struct Nearest {
             pairs.metric == Metric::l2 ? -1 : mean};
   }
 
-  /// The merit of a pair of which one is cut, or both. It may be closed, or the key in a gap.
+  /// Whether both patches are open and either is cut, given their norms.
+  HOTLOOP_INLINE static bool is_cut(float query_norm, float key_norm) {
+    return (query_norm == Packed::cut && key_norm >= Packed::cut) ||
+           (key_norm == Packed::cut && query_norm >= Packed::cut);
+  }
+
+  /// The merit of such a pair.
   HOTLOOP_INLINE float cut_merit(Merit merit, float sum, Point q, Point k) const {
-    if (!query.is_open(q) || !key.map.holds(k) || !pairs.is_open(q, k)) return not_a_number<float>;
+    if (!pairs.may_face(q, k)) return not_a_number<float>;
     const Packed::Taps a = query.taps_inside(q);
     const Packed::Taps b = key.taps_inside(k);
     const Packed::Taps both{{greater(a.first.x, b.first.x), greater(a.first.y, b.first.y)},
@@ -127,12 +137,8 @@ struct Nearest {
 
   /// The greatest is the best merit at the first key, so an atomic maximum finds the same winner in
   /// any order.
-  HOTLOOP_INLINE static uint64_t candidate(float merit, int32_t key_pixel) {
-    return is_finite(merit) ? ranking(merit, key_pixel) : 0;
-  }
-
-  HOTLOOP_INLINE uint64_t candidate(float merit, Point k) const {
-    return candidate(merit, key.map.pixel(k));
+  HOTLOOP_INLINE static uint64_t candidate(float merit, int32_t key_position) {
+    return is_finite(merit) ? ranking(merit, key_position) : 0;
   }
 
   /// A merit over the score that it stands for.
@@ -145,7 +151,7 @@ struct Nearest {
   HOTLOOP_INLINE void finish(int32_t pixel) const {
     const bool found = best[pixel] != 0;
     set_entry(field, query.map.point(pixel),
-              found ? key.map.point(index_of(best[pixel])) : Point{-1, -1});
+              found ? key.point(static_cast<int32_t>(index_of(best[pixel]))) : Point{-1, -1});
     *score.at<float>(pixel) =
         found ? static_cast<float>(value_of(best[pixel]) / merit_scale() + 0) : not_a_number<float>;
   }

@@ -20,16 +20,18 @@ struct Pairs {
   int32_t radius;
   int32_t step;
 
-  /// For a key that is inside.
-  HOTLOOP_INLINE bool is_open(Point q, Point k) const {
+  /// By the border rule alone.
+  HOTLOOP_INLINE bool may_face(Point q, Point k) const {
     const auto allowed = [&](int32_t mine, int32_t my_size, int32_t theirs, int32_t their_size) {
       return (theirs >= radius || mine < radius) &&
              (theirs < their_size - radius || mine >= my_size - radius);
     };
-    return key_mask(k) &&
-           (border != Border::same_side || (allowed(q.x, query.map.width, k.x, key.map.width) &&
-                                            allowed(q.y, query.map.height, k.y, key.map.height)));
+    return border != Border::same_side || (allowed(q.x, query.map.width, k.x, key.map.width) &&
+                                           allowed(q.y, query.map.height, k.y, key.map.height));
   }
+
+  /// For a key that is inside.
+  HOTLOOP_INLINE bool is_open(Point q, Point k) const { return key_mask(k) && may_face(q, k); }
 
   template <class Team>
   HOTLOOP_INLINE double score(Point q, Point k) const {

@@ -1,6 +1,6 @@
-// The masked values are listed in the order of their pixels, for all channels at once, and sorted
-// as lists whose length only the device knows. Then a thread for each rank writes its pixel. The
-// map is copied once, and each masked value moves about a dozen times; the sort is the bound.
+// The masked values are counted, and then listed in the order of their pixels. Half of a rectified
+// map is zero, and those are in order already, so only the rest are sorted. Then a thread for each
+// rank writes its pixel. The map is copied once, and each sorted value moves about a dozen times.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/sort_lists.hpp"
 #include "core/cuda/team.cuh"
@@ -10,10 +10,27 @@ namespace hotloop::match {
 namespace {
 
 constexpr int block_threads = 256;
-constexpr int group = 8;  // Channels that share a look at the mask.
 
-// Each block adds up the counts of the bands before its own, so there must not be too many.
-constexpr int32_t most_bands = 1024;
+// A warp loads this many channels of a run of pixels at once. Longer runs suit DRAM better.
+constexpr int group = 4;
+constexpr int run_words = 4;
+constexpr int32_t run_pixels = run_words * gpu::warp_size;
+
+// More bands make more warps, but longer running sums.
+constexpr int32_t most_bands = 2048;
+
+// Of masked values. NaN is in none.
+struct Census {
+  uint32_t nonzeros;
+  uint32_t zeros;
+  uint32_t negatives;
+
+  __device__ static Census of(uint64_t word, bool masked) {
+    const auto key = masked ? static_cast<uint32_t>(word >> 32) : key_of(not_a_number<float>);
+    return {key != key_of(0) && key != key_of(not_a_number<float>), key == key_of(0),
+            key < key_of(0)};
+  }
+};
 
 struct Listing {
   Masked values;
@@ -21,84 +38,173 @@ struct Listing {
   gpu::Lists lists;
   int32_t band;
   uint32_t bands;
-  uint32_t* in_band;
+  uint32_t* mask_bits;
+  Census* of_band;  // [C, bands] In each, and later before each.
+  Census* of_channel;
 
   Listing(const Cuda& gpu, Arena& arena, const Masked& values, const MutableMap& out)
       : values(values),
         out(out),
         lists(gpu, arena, values.map.channels, values.map.pixels()),
-        band(round_up(values.map.pixels() / most_bands + 1, block_threads)),
+        band(round_up(values.map.pixels() / most_bands + 1, run_pixels)),
         bands(greater(ceil_div(values.map.pixels(), band), 1)),
-        in_band(arena.take<uint32_t>(bands)) {}
+        mask_bits(arena.take<uint32_t>(int64_t{bands} * band / gpu::warp_size)),
+        of_band(arena.take<Census>(values.map.channels * bands)),
+        of_channel(arena.take<Census>(values.map.channels)) {}
 
   __device__ Ranked ranked(int64_t channel) const {
-    return Ranked{lists.words + channel * lists.room, *lists.length}.without_nans();
+    const auto [nonzeros, zeros, negatives] = of_channel[channel];
+    return {lists.words + channel * lists.room, nonzeros + zeros, zeros, negatives};
   }
 };
 
-__global__ void count_masked(const __grid_constant__ Listing listing) {
+__global__ void read_mask(const __grid_constant__ Listing listing) {
   const Map& map = listing.values.map;
-  const auto first = static_cast<int32_t>(blockIdx.x * listing.band);
-  uint32_t count = 0;
-  for (int32_t pixel = first + gpu::Block::rank();
-       pixel < lesser(first + listing.band, map.pixels()); pixel += block_threads)
-    count += listing.values.mask(map.point(pixel)) ? 1 : 0;
-  count = gpu::Block::reduce(count, gpu::Sum{});
-  if (threadIdx.x == 0) listing.in_band[blockIdx.x] = count;
+  const int64_t pixel = gpu::thread_number();
+  const bool masked = pixel < map.pixels() && listing.values.mask(map.point(pixel));
+  const uint32_t bits = __ballot_sync(~0U, static_cast<int>(masked));
+  if (gpu::Warp::rank() == 0) listing.mask_bits[gpu::Warp::number()] = bits;
+}
+
+// A warp's band of pixels, in a group of channels.
+struct Band {
+  const Listing& listing;
+  int64_t first_channel = gpu::Warp::number() / listing.bands * group;
+  int32_t number = static_cast<int32_t>(gpu::Warp::number() % listing.bands);
+  int channels =
+      static_cast<int>(lesser<int64_t>(listing.values.map.channels - first_channel, group));
+
+  __device__ Census& census(int k) const {
+    return listing.of_band[(first_channel + k) * listing.bands + number];
+  }
+
+  // Calls `body(k, word, masked)` in all lanes at once, wherever one of them is masked.
+  template <class T, class Body>
+  __device__ void for_each_word(bool copies, Body body) const {
+    const Map& map = listing.values.map;
+    const int32_t end = lesser((number + 1) * listing.band, map.pixels());
+#pragma unroll 1
+    for (int32_t first = number * listing.band; first < end; first += run_pixels) {
+      struct alignas(16) Bits {
+        uint32_t of[run_words];
+      };
+      const Bits bits = reinterpret_cast<const Bits*>(listing.mask_bits)[first / run_pixels];
+      const auto pixel = [&](int n) { return first + n * gpu::warp_size + gpu::Warp::rank(); };
+      const auto wanted = [&](int n, int k) { return k < channels && pixel(n) < end; };
+      T values[run_words][group] = {};
+#pragma unroll
+      for (int n = 0; n < run_words; ++n) {
+        if (!copies && bits.of[n] == 0) continue;
+        const T* const from = &map.at<T>(first_channel, map.point(pixel(n)));
+#pragma unroll
+        for (int k = 0; k < group; ++k) {
+          if (wanted(n, k)) values[n][k] = from[k * map.channel_stride];
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < run_words; ++n) {
+        if (copies) {
+          T* const to = &listing.out.at<T>(first_channel, map.point(pixel(n)));
+#pragma unroll
+          for (int k = 0; k < group; ++k) {
+            if (wanted(n, k)) to[k * listing.out.channel_stride] = values[n][k];
+          }
+        }
+        if (bits.of[n] == 0) continue;
+        const bool masked = (bits.of[n] >> gpu::Warp::rank() & 1) != 0;
+#pragma unroll
+        for (int k = 0; k < group; ++k)
+          body(k, word_of(values[n][k], pixel(n)), masked && k < channels);
+      }
+    }
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(block_threads, 4)
+    count_values(const __grid_constant__ Listing listing) {
+  const Band band{listing};
+  if (band.channels <= 0) return;
+  Census mine[group] = {};
+  band.for_each_word<T>(false, [&](int k, uint64_t word, bool masked) {
+    const Census one = Census::of(word, masked);
+    mine[k] = {mine[k].nonzeros + one.nonzeros, mine[k].zeros + one.zeros,
+               mine[k].negatives + one.negatives};
+  });
+#pragma unroll
+  for (int k = 0; k < group; ++k) {
+    const Census all{__reduce_add_sync(~0U, mine[k].nonzeros),
+                     __reduce_add_sync(~0U, mine[k].zeros),
+                     __reduce_add_sync(~0U, mine[k].negatives)};
+    if (gpu::Warp::rank() == k && k < band.channels) band.census(k) = all;
+  }
+}
+
+// A block for each channel.
+__global__ void __launch_bounds__(1024) add_up_bands(const __grid_constant__ Listing listing) {
+  Census* const of_band = listing.of_band + gpu::Block::number() * listing.bands;
+  const auto split = [](uint64_t both, uint32_t negatives) {
+    return Census{static_cast<uint32_t>(both), static_cast<uint32_t>(both >> 32), negatives};
+  };
+  uint64_t earlier = 0;
+  uint32_t negatives = 0;
+  for (uint32_t first = 0; first < listing.bands; first += blockDim.x) {
+    const uint32_t band = first + threadIdx.x;
+    const Census mine = band < listing.bands ? of_band[band] : Census{};
+    const auto [before, all] = gpu::Block::running_sum(uint64_t{mine.zeros} << 32 | mine.nonzeros);
+    if (band < listing.bands) of_band[band] = split(earlier + before, 0);
+    earlier += all;
+    negatives += mine.negatives;
+  }
+  const Census all = split(earlier, gpu::Block::reduce(negatives, gpu::Sum{}));
+  if (threadIdx.x > 0) return;
+  listing.of_channel[blockIdx.x] = all;
+  listing.lists.lengths[blockIdx.x] = all.nonzeros;
 }
 
 template <class T>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, 4)
     list_values(const __grid_constant__ Listing listing) {
-  const Map& map = listing.values.map;
-  const uint32_t band = blockIdx.x % listing.bands;
-  const int64_t first_channel = int64_t{blockIdx.x / listing.bands} * group;
-  const auto channels = static_cast<int>(lesser<int64_t>(map.channels - first_channel, group));
-  uint32_t listed = 0;
-  const bool lists_any = listing.in_band[band] > 0;
-  if (lists_any || band + 1 == listing.bands) {
-    for (uint32_t i = threadIdx.x; i < band; i += block_threads) listed += listing.in_band[i];
-    listed = gpu::Block::reduce(listed, gpu::Sum{});
-  }
-
-  const auto begin = static_cast<int32_t>(band * listing.band);
-  for (int32_t first = begin; first < lesser(begin + listing.band, map.pixels());
-       first += block_threads) {
-    const int32_t pixel = first + gpu::Block::rank();
-    const Point p = map.point(lesser(pixel, map.pixels() - 1));
-    T values[group];
+  const Band band{listing};
+  if (band.channels <= 0) return;
+  Census next[group];
 #pragma unroll
-    for (int k = 0; k < group; ++k)
-      values[k] = k < channels ? map.at<T>(first_channel + k, p) : T{};
-    const bool masked = lists_any && pixel < map.pixels() && listing.values.mask(p);
-    const auto [before, all] =
-        lists_any ? gpu::Block::running_sum(masked ? 1U : 0) : gpu::Block::RunningSum<uint32_t>{};
-    uint64_t* const words =
-        listing.lists.words + first_channel * listing.lists.room + listed + before;
-    listed += all;
-#pragma unroll
-    for (int k = 0; k < group; ++k) {
-      if (k >= channels || pixel >= map.pixels()) continue;
-      if (listing.out.data != nullptr) listing.out.at<T>(first_channel + k, p) = values[k];
-      if (masked) words[k * listing.lists.room] = word_of(values[k], pixel);
-    }
+  for (int k = 0; k < group; ++k) {
+    next[k] = band.census(lesser(k, band.channels - 1));
+    next[k].zeros += listing.of_channel[band.first_channel + lesser(k, band.channels - 1)].nonzeros;
   }
-  if (blockIdx.x + 1 == listing.bands && threadIdx.x == 0) *listing.lists.length = listed;
+  uint64_t* const words = listing.lists.words + band.first_channel * listing.lists.room;
+  const uint32_t lower_lanes = (1U << gpu::Warp::rank()) - 1;
+  band.for_each_word<T>(listing.out.data != nullptr, [&](int k, uint64_t word, bool masked) {
+    const auto append = [&](uint32_t wanted, uint32_t& place) {
+      const uint32_t lanes = __ballot_sync(~0U, static_cast<int>(wanted));
+      if (wanted != 0) words[k * listing.lists.room + place + __popc(lanes & lower_lanes)] = word;
+      place += __popc(lanes);
+    };
+    const Census one = Census::of(word, masked);
+    append(one.nonzeros, next[k].nonzeros);
+    append(one.zeros, next[k].zeros);
+  });
 }
 
 void sort_values(const Cuda& gpu, const Listing& listing) {
-  gpu::launch(gpu, count_masked, {listing.bands, block_threads}, listing);
-  with_ranked_type(listing.values.map.dtype, [&]<class T>(T) {
-    gpu::launch(gpu, list_values<T>,
-                {ceil_div(listing.values.map.channels, group) * listing.bands, block_threads},
-                listing);
+  const Map& map = listing.values.map;
+  const gpu::Grid bands =
+      gpu::grid_for(ceil_div(map.channels, group) * listing.bands * gpu::warp_size, block_threads);
+  gpu::launch(gpu, read_mask, gpu::grid_for(int64_t{listing.bands} * listing.band, run_pixels),
+              listing);
+  with_ranked_type(map.dtype, [&]<class T>(T) {
+    gpu::launch(gpu, count_values<T>, bands, listing);
+    gpu::launch(gpu, add_up_bands,
+                {map.channels, listing.bands > block_threads ? 1024 : block_threads}, listing);
+    gpu::launch(gpu, list_values<T>, bands, listing);
   });
   gpu::sort_by_high_half(gpu, listing.lists);
 }
 
-// A block for each channel. `changed` gets how many of its ranks have a new value.
+// A block for each channel. `changed` gets whether it has new values.
 __global__ void make_bins(const __grid_constant__ Remap job, const __grid_constant__ Listing source,
-                          Bin* bins, int64_t* changed, gpu::FaultReporter faults) {
+                          Bin* bins, bool* changed, gpu::FaultReporter faults) {
   const int64_t channel = blockIdx.x;
   uint64_t total = 0;
   bool bad = job.ends.are_bad(channel);
@@ -120,7 +226,7 @@ __global__ void make_bins(const __grid_constant__ Remap job, const __grid_consta
     earlier += sum;
   }
   if (threadIdx.x > 0) return;
-  changed[channel] = values;
+  changed[channel] = values > 0;
   if (!bad) return;
   if (job.ends.are_bad(channel)) return faults.report(channel, 0, 0);
   int bin = 0;
@@ -137,14 +243,16 @@ __device__ void assign_ranks(const MutableMap& out, const Ranked& ranked, uint32
   const uint32_t begin = blockIdx.x % parts * length;
   for (uint32_t rank = begin + threadIdx.x; rank < lesser(begin + length, count);
        rank += block_threads)
-    assign(out, blockIdx.x / parts, ranked.words[rank], value(rank));
+    assign(out, blockIdx.x / parts, ranked.word(rank), value(rank));
 }
 
 __global__ void assign_bins(const __grid_constant__ Listing source, const Bin* all, int bins,
-                            const int64_t* changed, uint32_t parts) {
+                            const bool* changed, uint32_t parts) {
   const int64_t channel = blockIdx.x / parts;
-  assign_ranks(source.out, {source.lists.words + channel * source.lists.room, changed[channel]},
-               parts, [&](int64_t rank) { return Bin::value(all + channel * bins, bins, rank); });
+  Ranked ranked = source.ranked(channel);
+  if (!changed[channel]) ranked.count = 0;
+  assign_ranks(source.out, ranked, parts,
+               [&](int64_t rank) { return Bin::value(all + channel * bins, bins, rank); });
 }
 
 __global__ void assign_quantiles(const __grid_constant__ Listing source,
@@ -170,7 +278,7 @@ void run(const Cuda& gpu, const Remap& job, Arena& arena) {
   const int64_t channels = job.out.channels;
   const Listing source(gpu, arena, job.source, job.out);
   Bin* const bins = arena.take<Bin>(channels * job.bins);
-  auto* const changed = arena.take<int64_t>(channels);
+  auto* const changed = arena.take<bool>(channels);
   if (arena.sizing()) return;
   sort_values(gpu, source);
   gpu::launch(gpu, make_bins, {channels, block_threads}, job, source, bins, changed,

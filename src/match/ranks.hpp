@@ -27,8 +27,15 @@ HOTLOOP_INLINE uint64_t word_of(T value, uint32_t pixel) {
 struct Ranked {
   const uint64_t* words;
   int64_t count;
+  int64_t zeros = 0;  ///< This many zeros were not sorted, and come after the rest.
+  int64_t negatives = 0;
 
-  HOTLOOP_INLINE uint32_t key(int64_t rank) const { return words[rank] >> 32; }
+  HOTLOOP_INLINE uint64_t word(int64_t rank) const {
+    if (rank < negatives) return words[rank];
+    return words[rank - zeros + (rank < negatives + zeros ? count - negatives : 0)];
+  }
+
+  HOTLOOP_INLINE uint32_t key(int64_t rank) const { return word(rank) >> 32; }
 
   /// How many words on from `rank` have its key, itself included, going by `direction`.
   HOTLOOP_INLINE int64_t run_from(int64_t rank, int direction) const {

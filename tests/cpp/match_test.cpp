@@ -353,6 +353,13 @@ TEST_P(Nearest, PassesOverWhatIsNotFinite) {
   }
 }
 
+TEST_P(Nearest, NeedsAtMostFourTimesItsInputs) {
+  for (const Dims& shape : {Dims{64, 350, 350}, Dims{256, 176, 176}, Dims{512, 88, 88}}) {
+    const View map(static_cast<const float*>(nullptr), shape, device());
+    EXPECT_LE(match::nearest_workspace(map, map), 4 * (2 * sizeof(float) * map.size()));
+  }
+}
+
 TEST_P(Nearest, RefusesBadArguments) {
   const Array map = noise({2, 4, 5}, 1);
   hold_to_refusals(device(), "match.nearest", searching(map, map));

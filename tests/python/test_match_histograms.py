@@ -9,7 +9,7 @@ from hotloop import match
 
 @pytest.fixture(params=range(6))
 def case(request):
-    """A map with ties and NaN, and a mask."""
+    """A map with ties, zeros of both signs and NaN, and a mask."""
     random = np.random.default_rng(request.param)
     shape = [(1, 1, 1), (3, 17, 5), (11, 70, 131), (2, 300, 310), (9, 4, 600), (1, 700, 500)][
         request.param
@@ -17,6 +17,7 @@ def case(request):
     x = np.maximum(random.normal(size=shape) * 3, -2).astype(
         ["f4", "f2", "f4", ml_dtypes.bfloat16, "f4", "f4"][request.param]
     )
+    x[::2][random.random(x[::2].shape) < 0.4] *= 0
     x[random.random(shape) < 0.01] = np.nan
     return x, random.random(shape[1:]) < 0.7
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ _CPU_SIZE, _GPU_SIZE = 320, 1024
 # Pairs of pixels in a band. Smaller bands report more often, but search more rows twice.
 _CPU_BAND, _GPU_BAND = 1 << 29, 1 << 36
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+_Masked: TypeAlias = tuple[NDArray[Any], NDArray[np.bool_]]  # A map, and the positions that count.
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -90,12 +92,12 @@ def run(options: argparse.Namespace) -> int:
                 with naming(path):
                     images.check_fit(path, a)
         with naming(options.b):
-            key = _key(b, in_grey, options.patch)
+            key_mask = _whole_patches(b, options.patch)
         progress.tell(notes)
 
         start = time.perf_counter()
-        field = _search(_query(a, in_grey), key, options, device, progress.show)
-        field[~a.visible()] = -1
+        query, key = _query(a, in_grey), _values(b, in_grey)
+        field = _search((query, a.visible()), (key, key_mask), options, device, progress.show)
         source = hotloop.to_device(b.colour.astype(np.float32), device)
         votes = match.vote(source, hotloop.to_device(field, device), patch=options.patch)
         rebuilt = replace(a, colour=np.rint(hotloop.to_host(votes)).astype(a.colour.dtype))
@@ -160,22 +162,23 @@ def _query(picture: "Picture", in_grey: bool) -> NDArray[Any]:
     return values[:, y, x]
 
 
-def _key(picture: "Picture", in_grey: bool, patch: int) -> NDArray[Any]:
-    """Transparent pixels are NaN, so that a patch which touches one never wins."""
-    values, hidden = _values(picture, in_grey), ~picture.visible()
-    if not hidden.any():
-        return values
+def _whole_patches(picture: "Picture", patch: int) -> NDArray[np.bool_]:
+    """Where a patch touches no transparent pixel."""
+    visible = picture.visible()
+    if visible.all():
+        return visible
     with common.needing_extra("cli"):
-        from scipy.ndimage import maximum_filter
+        from scipy.ndimage import minimum_filter
 
-    if maximum_filter(hidden, patch, mode="constant").all():
+    whole: NDArray[np.bool_] = minimum_filter(visible, patch, mode="constant", cval=True)
+    if not whole.any():
         raise ValueError(f"it has no {patch} by {patch} patch without a transparent pixel")
-    return np.where(hidden, np.float32("nan"), values)
+    return whole
 
 
 def _search(
-    query: NDArray[Any],
-    key: NDArray[Any],
+    query: _Masked,
+    key: _Masked,
     options: argparse.Namespace,
     device: str,
     show: Callable[[str, float], None],
@@ -184,19 +187,29 @@ def _search(
     radius = options.patch // 2
     # The zeros beyond the query's edge pair with those beyond the key's. A cut-out key has none to
     # offer, and would frame the result with its darkest patches.
-    margin = radius if np.isnan(key[0, [0, 0, -1, -1], [0, -1, 0, -1]]).all() else 0
-    query = np.pad(query, ((0, 0), (margin, margin), (margin, margin)), mode="edge")
-    _, height, width = query.shape
+    margin = 0 if key[1][[0, 0, -1, -1], [0, -1, 0, -1]].any() else radius
+    values = np.pad(query[0], ((0, 0), (margin, margin), (margin, margin)), mode="edge")
+    wanted = np.pad(query[1], margin)
+    height, width = wanted.shape
     pairs = _CPU_BAND if device == "cpu" else _GPU_BAND
-    rows = max(pairs // (width * key[0].size), 8 * radius, 1)
-    key_on_device = hotloop.to_device(key, device)
+    rows = max(pairs // (width * key[1].size), 8 * radius, 1)
+    keys, key_mask = (hotloop.to_device(part, device) for part in key)
     field = np.empty((height, width, 2), np.int32)
     for top in range(0, height, rows):
         show("searching", top / height)
-        first = max(top - radius, 0)
-        band = hotloop.to_device(query[:, first : top + rows + radius], device)
-        found = match.nearest(band, key_on_device, patch=options.patch, metric=options.metric)
-        field[top : top + rows] = hotloop.to_host(found.field)[top - first :][:rows]
+        above = min(top, radius)
+        band = np.s_[top - above : top + rows + radius]
+        mask = np.zeros_like(wanted[band])
+        mask[above : above + rows] = wanted[top : top + rows]
+        found = match.nearest(
+            hotloop.to_device(values[:, band], device),
+            keys,
+            patch=options.patch,
+            metric=options.metric,
+            query_mask=hotloop.to_device(mask, device),
+            key_mask=key_mask,
+        )
+        field[top : top + rows] = hotloop.to_host(found.field)[above : above + rows]
     return field[margin : height - margin, margin : width - margin].copy()
 
 

@@ -30,10 +30,10 @@ struct Pass {
 
   // Parts are whole tiles, so the last ones may be empty.
   __device__ uint32_t part_words() const {
-    return round_up(*lists.length / lists.parts + 1, tile_words);
+    return round_up(lists.lengths[list()] / lists.parts + 1, tile_words);
   }
   __device__ uint32_t begin() const { return part() * part_words(); }
-  __device__ uint32_t end() const { return lesser(begin() + part_words(), *lists.length); }
+  __device__ uint32_t end() const { return lesser(begin() + part_words(), lists.lengths[list()]); }
 };
 
 __global__ void __launch_bounds__(block_threads) tally(const __grid_constant__ Pass pass) {
@@ -148,7 +148,7 @@ Lists::Lists(const Cuda& gpu, Arena& arena, int64_t count, int64_t room)
       parts(parts_for(gpu, count, room)),
       words(arena.take<uint64_t>(count * room)),
       spare(arena.take<uint64_t>(count * room)),
-      length(arena.take<uint32_t>(1)),
+      lengths(arena.take<uint32_t>(count)),
       tallies(arena.take<uint32_t>(count * parts * digits)) {}
 
 void sort_by_high_half(const Cuda& gpu, const Lists& lists) {

@@ -1,18 +1,77 @@
 // For few channels, where the sums cost more than the products. A warp takes a walk of 16 queries,
 // and each lane one diagonal of the tile, so that both the horizontal sums and the running vertical
-// ones stay in its registers. Nothing is ever subtracted from a sum. Bound by L1, from which each
-// product takes one key value.
+// ones stay in its registers. Nothing is ever subtracted from a sum. The next row is copied to
+// shared memory meanwhile, from which each product takes one key value; that and the additions
+// bound it.
+#include "core/cuda/ptx.cuh"
 #include "match/nearest/walks.cuh"
 
 namespace hotloop::match {
 namespace {
 
-constexpr int block_threads = 128;
+constexpr int block_warps = 4;
+constexpr int block_threads = block_warps * gpu::warp_size;
 constexpr int queries_in_run = 16;
 constexpr int keys_in_run = gpu::warp_size + queries_in_run - 1;
+constexpr int widest_patch = 9;
 
 // From here up, tiles, which reuse what they load, are as fast.
 constexpr int64_t least_tile_channels = 16;
+
+// Both runs of one plane.
+struct alignas(16) Runs {
+  float queries[queries_in_run + widest_patch - 1];
+  float keys[keys_in_run + widest_patch];
+};
+
+// What one step reads: these, and then the runs of each channel.
+struct Row {
+  Runs norms;
+  Runs inside;
+  alignas(16) float bars[queries_in_run];  // A lower merit cannot win; NaN for a closed query.
+
+  __device__ Runs* channels() { return reinterpret_cast<Runs*>(this + 1); }
+  HOTLOOP_INLINE static int bytes(const Nearest& job) {
+    return static_cast<int>(sizeof(Row) + job.query.map.channels * sizeof(Runs));
+  }
+};
+
+// Copies a walk's rows in turn. A lane has the same 16 bytes of every Runs.
+class Feeder {
+ public:
+  __device__ Feeder(const Nearest& job, const Walk& walk)
+      : map_(is_key() ? job.key : job.query),
+        first_row_(map_.below(is_key() ? walk.key_start : walk.query_x, walk.first_row)),
+        last_row_(first_row_) {}
+
+  // The rows before the first that completes patches have no use for their norms.
+  __device__ void fetch(const Nearest& job, bool complete, Row& row) {
+    if (at() < sizeof(Runs) / sizeof(float)) {
+      const int offset = at() - (is_key() ? query_floats : 0);
+      const auto place = [](Runs& runs) { return reinterpret_cast<float*>(&runs) + at(); };
+      gpu::copy_async(place(row.norms), map_.norms + first_row_ + offset);
+      if (job.query.cuts) gpu::copy_async(place(row.inside), map_.inside + last_row_ + offset);
+      const float* from = map_.values + last_row_ + offset;
+      const auto channels = static_cast<int>(job.query.map.channels);
+#pragma unroll 1
+      for (int channel = 0; channel < channels; ++channel, from += map_.stored)
+        gpu::copy_async(place(row.channels()[channel]), from);
+    }
+    gpu::commit_copies();
+    last_row_ = map_.next_row(last_row_);
+    if (complete) first_row_ = map_.next_row(first_row_);
+  }
+
+ private:
+  static constexpr int query_floats = sizeof Runs::queries / sizeof(float);
+
+  __device__ static uint32_t at() { return 4 * gpu::Warp::rank(); }
+  __device__ static bool is_key() { return at() >= query_floats; }
+
+  const Packed& map_;
+  int32_t first_row_;
+  int32_t last_row_;
+};
 
 // The sum of `Count` neighbours. Halving lets one diagonal's overlapping sums share their parts.
 template <int Count>
@@ -26,120 +85,131 @@ __device__ float sum_of(const float* terms) {
 }
 
 template <bool Distance, int Length>
-__device__ void multiply(const Nearest& job, int32_t query, int32_t key,
-                         float (&products)[Length]) {
-  const float* queries = job.query.values + query;
-  const float* keys = job.key.values + key;
+__device__ void multiply(const Nearest& job, Row& row, float (&products)[Length]) {
+  const int lane = gpu::Warp::rank();
+  const Runs* const end = row.channels() + job.query.map.channels;
 #pragma unroll 1
-  for (int channel = 0; channel < job.query.map.channels; ++channel) {
-    alignas(16) float a[round_up(Length, 4)];
-#pragma unroll
-    for (int i = 0; i < Length; i += 4)
-      reinterpret_cast<float4&>(a[i]) = __ldg(reinterpret_cast<const float4*>(queries + i));
+  for (const Runs* runs = row.channels(); runs < end; ++runs) {
 #pragma unroll
     for (int i = 0; i < Length; ++i) {
-      const float b = __ldg(keys + i);
-      products[i] = Distance ? fmaf(a[i] - b, a[i] - b, products[i]) : fmaf(a[i], b, products[i]);
+      const float a = runs->queries[i];
+      const float b = runs->keys[lane + i];
+      products[i] = Distance ? fmaf(a - b, a - b, products[i]) : fmaf(a, b, products[i]);
     }
-    queries += job.query.stored;
-    keys += job.key.stored;
   }
   if (!job.query.cuts) return;
 #pragma unroll
-  for (int i = 0; i < Length; ++i) {
-    if ((job.query.inside[query + i] & job.key.inside[key + i]) == 0) products[i] = 0;
-  }
+  for (int i = 0; i < Length; ++i)
+    products[i] = if_both_inside(products[i], row.inside.queries[i], row.inside.keys[lane + i]);
 }
 
-// What lane i knows of query i.
-struct Contest {
-  uint64_t* best;
-  float norm;
-  float bar;  // A lower merit cannot win. NaN if the query is closed.
+// A tie is of no use if all of the keys come later, which spares flat pictures.
+__device__ float bar_of(uint64_t best, uint32_t first_key) {
+  if (best == 0) return -infinity<float>;
+  return value_of(best + (index_of(best) < first_key ? uint64_t{1} << 32 : 0));
+}
 
-  __device__ Contest(const Nearest& job, Point first, int32_t least_key) {
-    const Point q{first.x + gpu::Warp::rank() % queries_in_run, first.y};
-    best = job.best + job.query.map.pixel(q);
-    norm = job.query.norms[job.query.position(q)];
-    bar = not_a_number<float>;
-    if (!job.query.is_open(q)) return;
-    const uint64_t seen = __ldcg(best);
-    bar = -infinity<float>;
-    if (seen == 0) return;
-    // A tie is of no use if all of these keys come later, which spares flat pictures.
-    const bool later = job.key.position(job.key.map.point(index_of(seen))) < least_key;
-    bar = value_of(seen + (later ? uint64_t{1} << 32 : 0));
-  }
-};
-
-// A bit for each query that one of the warp's keys may win. It passes closed keys if that is
-// quicker, and every cut pair whose merit is not that of a whole one.
-__device__ uint32_t screen(const Nearest& job, Nearest::Merit merit, const Contest& contest,
-                           int32_t key, const float (&sums)[queries_in_run]) {
+// A bit for each query that one of the warp's keys may win. It passes closed keys, if that is
+// quicker.
+template <bool Distance>
+__device__ uint32_t screen(Nearest::Merit merit, const Row& row,
+                           const float (&sums)[queries_in_run]) {
   uint32_t passed = 0;
-  if (merit.cosine || (job.query.cuts && job.pairs.metric == Metric::mean_dot)) {
+  if (!Distance && merit.cosine) {
 #pragma unroll
     for (int i = 0; i < queries_in_run; ++i) {
-      const float query_norm = __shfl_sync(~0U, contest.norm, i);
-      const float key_norm = __ldg(job.key.norms + key + i);
-      const float bar = __shfl_sync(~0U, contest.bar, i);
-      if (merit(sums[i], query_norm, key_norm) >= bar || fminf(query_norm, key_norm) == Packed::cut)
-        passed |= 1 << i;
+      const float key_norm = row.norms.keys[gpu::Warp::rank() + i];
+      if (merit(sums[i], row.norms.queries[i], key_norm) >= row.bars[i]) passed |= 1 << i;
     }
   } else {
 #pragma unroll
     for (int i = 0; i < queries_in_run; ++i) {
-      if (sums[i] * merit.weight >= __shfl_sync(~0U, contest.bar, i)) passed |= 1 << i;
+      if ((Distance ? -sums[i] : sums[i] * merit.weight) >= row.bars[i]) passed |= 1 << i;
     }
   }
   return __reduce_or_sync(~0U, passed);
 }
 
+// Whether there are pairs whose merit depends on how they are cut, which the screen cannot judge.
+__device__ bool has_cuts(const Nearest& job, const Row& row) {
+  if (!job.query.cuts || job.pairs.metric == Metric::l2 || job.pairs.metric == Metric::dot)
+    return false;
+  const int lane = gpu::Warp::rank();
+  const float least = fminf(fminf(row.norms.keys[lane], row.norms.keys[lane + queries_in_run - 1]),
+                            row.norms.queries[lane % queries_in_run]);
+  return __any_sync(~0U, least == Packed::cut) != 0;
+}
+
+// Offers some of the queries the best of the warp's keys.
+__device__ void offer(const Nearest& job, Nearest::Merit merit, const Row& row, uint32_t queries,
+                      Point first_query, int32_t first_key, const float (&sums)[queries_in_run]) {
+  for (; queries != 0; queries &= queries - 1) {
+    const int i = __ffs(static_cast<int>(queries)) - 1;
+    const Point q{first_query.x + i, first_query.y};
+    const int j = gpu::Warp::rank() + i;
+    const float sum = pick(sums, i);
+    const float value = Nearest::is_cut(row.norms.queries[i], row.norms.keys[j])
+                            ? job.cut_merit(merit, sum, q, job.key.point(first_key + j))
+                            : merit(sum, row.norms.queries[i], row.norms.keys[j]);
+    if (__any_sync(~0U, value >= row.bars[i]) == 0) continue;
+    const uint64_t winner =
+        gpu::warp_max(Nearest::candidate(value, (first_key + j) % job.key.length));
+    if (gpu::Warp::rank() == 0) atomic_raise(job.best + job.query.map.pixel(q), winner);
+  }
+}
+
 template <int Patch, bool Distance>
-__global__ void __launch_bounds__(block_threads, Patch > 7 ? 2 : 3)
+__global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
+                                                 : Patch > 3 ? 3
+                                                             : 4)
     search(const __grid_constant__ Nearest job) {
   if (gpu::Warp::number() >= job.walks()) return;
   const Nearest::Merit merit = job.merit();
-  for_each_part(job, job.walk(gpu::Warp::number()), keys_in_run, [&](const Walk& walk) {
-    int32_t query = job.query.below(walk.query_x, walk.first_row);
-    int32_t key = job.key.below(walk.key_start, walk.first_row);
-    int32_t first_key = key;
-    float last_rows[Patch - 1][queries_in_run] = {};  // The sums of the last one, two and so on.
-    for (int32_t y = walk.first_row - (Patch - 1); y < walk.end_row; ++y) {
-      const bool wraps = first_key + keys_in_run > job.key.length;
-      const Contest contest(job, {walk.query_x, greater(y, walk.first_row)}, wraps ? 0 : first_key);
-      float products[queries_in_run + Patch - 1] = {};
-      multiply<Distance>(job, query, key + gpu::Warp::rank(), products);
-      query = job.query.next_row(query);
-      key = job.key.next_row(key);
+  const int lane = gpu::Warp::rank();
+  const auto row_for = [&](int32_t y) -> Row& {
+    const int index = 2 * gpu::Block::warp() + (y & 1);
+    return *reinterpret_cast<Row*>(gpu::dynamic_shared<char>() + index * Row::bytes(job));
+  };
 
+  for_each_part(job, job.walk(gpu::Warp::number()), keys_in_run, [&](const Walk& walk) {
+    // A step is named after the patches that it completes.
+    Feeder feeder(job, walk);
+    int32_t first_key = job.key.below(walk.key_start, walk.first_row);
+    float last_rows[Patch - 1][queries_in_run] = {};  // The sums of the last one, two and so on.
+    __syncwarp();
+    feeder.fetch(job, false, row_for(walk.first_row - (Patch - 1)));
+    for (int32_t y = walk.first_row - (Patch - 1); y < walk.end_row; ++y) {
+      const bool judging = y >= walk.first_row && lane < job.queries_in(walk);
+      const uint64_t best =
+          judging ? __ldcg(job.best + job.query.map.pixel({walk.query_x + lane, y})) : 0;
+      gpu::await_copies<0>();
+      __syncwarp();  // This row is in, and the other is free.
+      if (y + 1 < walk.end_row) feeder.fetch(job, y + 1 >= walk.first_row, row_for(y + 1));
+
+      Row& row = row_for(y);
+      float products[queries_in_run + Patch - 1] = {};
+      multiply<Distance>(job, row, products);
       float sums[queries_in_run];
 #pragma unroll
       for (int i = 0; i < queries_in_run; ++i) {
-        const float row = sum_of<Patch>(products + i);
-        sums[i] = last_rows[Patch - 2][i] + row;
+        const float sum = sum_of<Patch>(products + i);
+        sums[i] = last_rows[Patch - 2][i] + sum;
 #pragma unroll
-        for (int n = Patch - 2; n > 0; --n) last_rows[n][i] = last_rows[n - 1][i] + row;
-        last_rows[0][i] = row;
+        for (int n = Patch - 2; n > 0; --n) last_rows[n][i] = last_rows[n - 1][i] + sum;
+        last_rows[0][i] = sum;
       }
       if (y < walk.first_row) continue;
 
-      const int32_t my_key = first_key + gpu::Warp::rank();
-      first_key = job.key.next_row(first_key);
-      for (uint32_t left = screen(job, merit, contest, my_key, sums); left != 0; left &= left - 1) {
-        const int i = __ffs(static_cast<int>(left)) - 1;
-        const Point k = job.key.point(my_key + i);
-        const float sum = pick(sums, i);
-        const float query_norm = __shfl_sync(~0U, contest.norm, i);
-        const float key_norm = job.key.norms[my_key + i];
-        const uint64_t winner =
-            gpu::warp_max(job.candidate(query_norm == Packed::cut || key_norm == Packed::cut
-                                            ? job.cut_merit(merit, sum, {walk.query_x + i, y}, k)
-                                            : merit(sum, query_norm, key_norm),
-                                        k));
-        if (gpu::Warp::rank() == i && winner != 0 && !isnan(contest.bar))
-          atomic_raise(contest.best, winner);
+      const bool wraps = first_key + keys_in_run > job.key.length;
+      if (lane < queries_in_run) {
+        const bool open = judging && !isnan(row.norms.queries[lane]);
+        row.bars[lane] = open ? bar_of(best, wraps ? 0 : first_key) : not_a_number<float>;
       }
+      __syncwarp();
+      const uint32_t queries = !Distance && has_cuts(job, row) ? (1U << queries_in_run) - 1
+                                                               : screen<Distance>(merit, row, sums);
+      offer(job, merit, row, queries, {walk.query_x, y}, first_key, sums);
+      first_key = job.key.next_row(first_key);
     }
   });
 }
@@ -153,7 +223,8 @@ auto kernel_for(const Nearest& job) {
 
 bool walk_diagonals(const Cuda& gpu, Nearest job) {
   const int patch = job.taps();
-  if (job.query.map.channels >= least_tile_channels || job.pairs.step > 1 || patch < 3 || patch > 9)
+  if (job.query.map.channels >= least_tile_channels || job.pairs.step > 1 || patch < 3 ||
+      patch > widest_patch)
     return false;
   const auto kernel = patch == 3   ? kernel_for<3>(job)
                       : patch == 5 ? kernel_for<5>(job)
@@ -161,9 +232,10 @@ bool walk_diagonals(const Cuda& gpu, Nearest job) {
                                    : kernel_for<9>(job);
   job.query_run = queries_in_run;
   job.key_run = gpu::warp_size;
-  const int blocks = gpu::resident_blocks(gpu, kernel, block_threads, 0);
-  job.choose_bands(blocks * (block_threads / gpu::warp_size), job.span());
-  gpu::launch(gpu, kernel, gpu::grid_for(job.walks() * gpu::warp_size, block_threads), job);
+  const std::size_t shared_bytes = std::size_t{2} * block_warps * Row::bytes(job);
+  job.choose_bands(gpu::resident_blocks(gpu, kernel, block_threads, shared_bytes) * block_warps,
+                   job.span());
+  gpu::launch(gpu, kernel, {ceil_div(job.walks(), block_warps), block_threads, shared_bytes}, job);
   return true;
 }
 

@@ -50,8 +50,8 @@ struct Packed {
   float* values = nullptr;     ///< [stored / panel, channels, panel]
   uint32_t* inside = nullptr;  ///< [stored] All ones at a pixel, and 0 in the gaps.
   double* energy = nullptr;    ///< [length] The sum of squares over the channels.
-  float* norms = nullptr;      ///< [stored] Of the patch that starts here; NaN if none is open.
-  uint8_t* busy = nullptr;     ///< [stored / group] Whether any is open.
+  float* norms = nullptr;   ///< [stored] Of the patch that starts here; NaN only if none is open.
+  uint8_t* busy = nullptr;  ///< [stored / group] Whether any is open.
 
   Packed(const Map& map, const Mask& mask, const Pairs& pairs);
 
@@ -63,7 +63,6 @@ struct Packed {
   HOTLOOP_INLINE Point point(int32_t position) const {
     return Extent{0, pitch}.point(static_cast<uint32_t>(position) % length);
   }
-  HOTLOOP_INLINE bool is_open(Point p) const { return map.holds(p) && mask(p); }
 
   /// Some rows on from a position, around the cycle.
   HOTLOOP_INLINE int32_t below(int32_t position, uint32_t rows) const {
@@ -109,9 +108,10 @@ struct Packed {
   HOTLOOP_INLINE void measure(int32_t position) const {
     const Point p = point(position);
     norms[position] = not_a_number<float>;
-    if (!is_open(p)) return;
+    if (!map.holds(p) || !mask(p)) return;
     busy[position / group] = 1;
-    norms[position] = cuts && !map.holds(p, radius) ? cut : norm(p, taps_inside(p));
+    norms[position] =
+        cuts && !map.holds(p, radius) ? cut : lesser(infinity<float>, norm(p, taps_inside(p)));
   }
 
   /// A rectangle of taps, as offsets from the centre.

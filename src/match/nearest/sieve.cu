@@ -206,18 +206,21 @@ __device__ bool are_copies(const Sieve& sieve, Point a, Point b) {
   return __all_sync(~0U, same) != 0;
 }
 
-// A warp takes a key.
+// A thread looks up a key, and its warp checks those that seem to be copies.
 __global__ void close_copies(const __grid_constant__ Sieve sieve) {
   const Halves& key = sieve.key;
-  const int64_t pixel = gpu::Warp::number();
-  if (pixel >= key.exact.map.pixels()) return;
-  const Point k = key.exact.map.point(pixel);
-  if (key.is_open(k) == 0) return;
-  const int32_t first = enter(sieve, k);
-  if (first == pixel || !are_copies(sieve, k, key.exact.map.point(first))) return;
-  if (gpu::Warp::rank() != 0) return;
-  key.is_open(k) = 0;
-  key.records[key.position(k) + sieve.lead * key.pitch] = closed_record();
+  const Extent& extent = key.exact.map;
+  const auto pixel = static_cast<int32_t>(gpu::thread_number());
+  const Point k = extent.point(pixel);
+  const int32_t first = pixel < extent.pixels() && key.is_open(k) != 0 ? enter(sieve, k) : pixel;
+  for (uint32_t left = __ballot_sync(~0U, first != pixel); left != 0; left &= left - 1) {
+    const int lane = __ffs(static_cast<int>(left)) - 1;
+    const bool copy = are_copies(sieve, extent.point(__shfl_sync(~0U, pixel, lane)),
+                                 extent.point(__shfl_sync(~0U, first, lane)));
+    if (!copy || lane != gpu::Warp::rank()) continue;
+    key.is_open(k) = 0;
+    key.records[key.position(k) + sieve.lead * key.pitch] = closed_record();
+  }
 }
 
 // Block 0 takes the query, and block 1 the key.
@@ -252,8 +255,7 @@ __global__ void __launch_bounds__(128)
   if (pixel >= job.query.map.pixels()) return;
   const Point q = job.query.map.point(pixel);
   if (sieve.query.is_open(q) == 0) return;
-  float& floor =
-      sieve.query.records[sieve.query.position(q) + sieve.lead * sieve.query.pitch].floor;
+  float& floor = sieve.floor_of(pixel);
   const uint32_t length = sieve.list_lengths[pixel];
   if (length > sieve.list_room) {
     Team::sync();
@@ -279,7 +281,7 @@ __global__ void __launch_bounds__(128)
   Team::sync();
   if (Team::rank() != 0) return;
   const auto merit = static_cast<float>(best * magnitude(job.merit_scale()));
-  job.best[pixel] = Nearest::candidate(merit, winner);
+  job.best[pixel] = Nearest::candidate(merit, job.key.position(job.key.map.point(winner)));
   sieve.query.is_open(q) = 0;
   floor = infinity<float>;
 }
@@ -368,8 +370,7 @@ void Sieve::run(const Cuda& gpu, Nearest& job) const {
   const int64_t positions = int64_t{query.positions} + key.positions;
   gpu::launch(gpu, round_to_halves, gpu::grid_for(positions * gpu::warp_size), *this);
   gpu::launch(gpu, describe_patches, gpu::grid_for(positions, 128), *this);
-  gpu::launch(gpu, close_copies, gpu::grid_for(int64_t{job.key.map.pixels()} * gpu::warp_size),
-              *this);
+  gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), 64), *this);
 
   auto* sifter = sift;
   if constexpr (config::hopper) sifter = gpu.hopper ? sift_on_hopper : sift;

@@ -80,8 +80,7 @@ struct Sieve {
   int32_t taps;  ///< On each axis.
   int32_t lead;  ///< 2 if rows of products are shared, as by 3 x 3 patches, or else 0.
   int32_t slabs;
-  float rounding =
-      0;  ///< Bounds the relative error of every float32 sum, the rescoring's included.
+  float rounding = 0;  ///< Bounds the relative error of each float32 sum, the rescoring's too.
 
   uint32_t list_room = 0;
   Listed* lists = nullptr;  ///< [H W, list_room]
@@ -98,6 +97,10 @@ struct Sieve {
 
   /// Once the peaks are known. Fills in `job.best`, and narrows its masks to what is left.
   void run(const Cuda& gpu, Nearest& job) const;
+
+  HOTLOOP_INLINE float& floor_of(uint32_t pixel) const {
+    return query.records[query.position(query.exact.map.point(pixel)) + lead * query.pitch].floor;
+  }
 
   HOTLOOP_INLINE bool cuts() const { return border != Border::zero && radius > 0; }
 

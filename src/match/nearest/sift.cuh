@@ -196,11 +196,7 @@ class Sifter {
 #pragma unroll
       for (int n = 0; n < 2 * tile_strips; ++n)
         passed |= sums[n / 2 * 4 + 2 * row + n % 2] >= floor ? 1U << n : 0;
-      if (lower_[row] == floor) {
-        const Point q = sieve_.query.exact.map.point(query.pixel);
-        const int32_t position = sieve_.query.position(q) + sieve_.lead * sieve_.query.pitch;
-        atomic_raise(&sieve_.query.records[position].floor, floor);
-      }
+      if (lower_[row] == floor) atomic_raise(&sieve_.floor_of(query.pixel), floor);
       list(query.pixel, passed, upper_[row]);
     }
   }

@@ -117,12 +117,13 @@ __device__ void consume(const Sieve& sieve, Shared<Shifts>& shared) {
   LastRows last_rows;
   for (Steps steps(sieve); steps.more(); steps.advance()) {
     Sums sums = {};
+    int stage = 0;
 #pragma unroll 1
-    for (int stage = 0; stage < stages_per_step<Shifts>(sieve); ++stage) {
+    do {
       multiply(stages.take(), warp / 4, sums);
       gpu::await_products<1>();
       if (stage > 0) stages.give_back(1);
-    }
+    } while (++stage < stages_per_step<Shifts>(sieve));
     gpu::await_products(sums);
     stages.give_back();
     if constexpr (Shifts > 1) last_rows.add_to(sums);

@@ -155,10 +155,7 @@ __device__ void cut_off(const Nearest& job, const Runs& runs, Part& sums) {
 #pragma unroll
   for (int i = 0; i < side; ++i) {
 #pragma unroll
-    for (int j = 0; j < side; ++j) {
-      sums[i][j] = bits_as<float>(bits_as<uint32_t>(sums[i][j]) & bits_as<uint32_t>(a[i]) &
-                                  bits_as<uint32_t>(b[j]));
-    }
+    for (int j = 0; j < side; ++j) sums[i][j] = if_both_inside(sums[i][j], a[i], b[j]);
   }
 }
 
@@ -167,12 +164,12 @@ __device__ void select(const Nearest& job, const Walk& walk, int32_t y, int taps
                        const Shared& shared) {
   constexpr int keys_per_lane = tile_keys / gpu::warp_size;
   const int32_t key_start = job.key.below(walk.key_start, y);
-  int32_t pixels[keys_per_lane];
+  int32_t positions[keys_per_lane];
   float key_norms[keys_per_lane];
 #pragma unroll
   for (int k = 0; k < keys_per_lane; ++k) {
     const int j = k * gpu::warp_size + gpu::Warp::rank();
-    pixels[k] = job.key.map.pixel(job.key.point(key_start + j));
+    positions[k] = (key_start + j) % job.key.length;
     key_norms[k] = j < job.key_run ? job.key.norms[key_start + j] : not_a_number<float>;
   }
   const Nearest::Merit merit = job.merit();
@@ -198,16 +195,18 @@ __device__ void select(const Nearest& job, const Walk& walk, int32_t y, int taps
     uint32_t cut = 0;
 #pragma unroll
     for (int k = 0; k < keys_per_lane; ++k) {
-      const bool whole = query_norm != Packed::cut && key_norms[k] != Packed::cut;
-      if (whole)
-        best =
-            greater(best, Nearest::candidate(merit(sums[k], query_norm, key_norms[k]), pixels[k]));
-      if (!whole && k * gpu::warp_size + gpu::Warp::rank() < job.key_run) cut |= 1 << k;
+      if (Nearest::is_cut(query_norm, key_norms[k])) {
+        cut |= 1 << k;
+      } else {
+        best = greater(best,
+                       Nearest::candidate(merit(sums[k], query_norm, key_norms[k]), positions[k]));
+      }
     }
     for (; cut != 0; cut &= cut - 1) {
       const int k = __ffs(static_cast<int>(cut)) - 1;
       const Point key = job.key.point(key_start + k * gpu::warp_size + gpu::Warp::rank());
-      best = greater(best, job.candidate(job.cut_merit(merit, pick(sums, k), q, key), key));
+      best = greater(best, Nearest::candidate(job.cut_merit(merit, pick(sums, k), q, key),
+                                              job.key.position(key)));
     }
     best = gpu::warp_max(best);
     if (q.x == mine.x) my_winner = best;

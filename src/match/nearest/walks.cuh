@@ -17,6 +17,12 @@ void walk_tiles(const Cuda& gpu, Nearest job);
 /// For few channels and the usual patches. False, having done nothing, for any other search.
 bool walk_diagonals(const Cuda& gpu, Nearest job);
 
+/// A product, or 0. The flags are the bits of Packed::inside.
+__device__ inline float if_both_inside(float product, float query_flag, float key_flag) {
+  return bits_as<float>(bits_as<uint32_t>(product) & bits_as<uint32_t>(query_flag) &
+                        bits_as<uint32_t>(key_flag));
+}
+
 /// An element of an array that is to stay in registers.
 template <int Count>
 __device__ float pick(const float (&values)[Count], int index) {

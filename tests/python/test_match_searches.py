@@ -1,4 +1,4 @@
-"""scores against float64, and the two searches against that table."""
+"""scores against float64, and the three searches against that table."""
 
 import itertools
 
@@ -79,6 +79,18 @@ def test_scores(call, case):
     np.testing.assert_allclose(got, table, 0, 1e-6 * np.nanmax(abs(table)))
 
 
+def test_nearest_finds_the_best_of_all(call, case):
+    query, key, _, options, table = case
+    found, score = call(match.nearest, query, key, **options)
+    ranked = merits(table, options["metric"])
+    np.testing.assert_allclose(
+        looked_up(ranked, found, key.shape[2], -np.inf), ranked.max(1), 1e-6, 5e-6
+    )
+    np.testing.assert_allclose(
+        score.ravel(), looked_up(table, found, key.shape[2], np.nan), 1e-5, 3e-5
+    )
+
+
 @pytest.mark.parametrize("radius", [0, (3, 1), 99])
 def test_search_window_finds_the_best_in_reach(call, case, radius):
     query, key, field, options, table = case
@@ -125,6 +137,21 @@ def test_search_random_finds_a_planted_shift_and_follows_its_seed(call, random):
     )
     assert (first == again).all()
     assert (first != other).mean() > 0.5
+
+
+def test_search_random_ends_with_no_neighbour_holding_a_better_match(call, random):
+    query, key = random.normal(size=(2, 3, 12, 12)).astype("f4")
+    everywhere = np.ones((12, 12), bool)
+    table = exact_scores(query, key, 3, "dot", "zero", 1, everywhere, everywhere)
+    field, score = call(match.search_random, query, key, radius=0, iterations=50, metric="dot")
+    for (y, x), jump, way in itertools.product(
+        np.ndindex(12, 12), (8, 4, 2, 1), [(1, 0), (-1, 0), (0, 1), (0, -1)]
+    ):
+        dx, dy = np.multiply(way, jump)
+        if 0 <= x + dx < 12 and 0 <= y + dy < 12:
+            u, v = field[y + dy, x + dx] - (dx, dy)
+            if 0 <= u < 12 and 0 <= v < 12:
+                assert table[12 * y + x, 12 * v + u] <= score[y, x] + 1e-5
 
 
 def test_a_tie_keeps_the_match_or_takes_the_first(call):
