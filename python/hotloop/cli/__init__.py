@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from hotloop.cli import demo, info, match, outages, recolor, solve
+from hotloop.cli import demo, harmonize, info, match, outages, recolor, solve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     outages.register(commands.add_parser("outages", help="study every line outage of a power grid"))
     match.register(commands.add_parser("match", help="rebuild a picture from another's patches"))
     recolor.register(commands.add_parser("recolor", help="give a picture another's colours"))
+    harmonize.register(commands.add_parser("harmonize", help="paint an object into a painting"))
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
