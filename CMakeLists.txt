@@ -26,14 +26,14 @@ hotloop_sources(
        core/cuda/sort.cu core/cuda/sort_lists.cu
   NO_CUDA core/no_gpu.cpp)
 hotloop_sources(
-  HOST rows/bag.cpp rows/move.cpp rows/scatter_add.cpp rows/table.cpp
+  HOST rows/bag.cpp rows/move.cpp rows/route.cpp rows/scatter_add.cpp rows/table.cpp
   CPU rows/bag.cpu.cpp rows/convert.cpu.cpp rows/move.cpu.cpp rows/scatter_add.cpu.cpp
-  CUDA rows/bag.cu rows/move.cu rows/scatter_add.cu
+  CUDA rows/bag.cu rows/move.cu rows/route.cu rows/scatter_add.cu
   HOPPER rows/move_hopper.cu)
 hotloop_sources(
-  HOST loss/c_api.cpp loss/cross_entropy.cpp loss/operands.cpp loss/router.cpp
-  CPU loss/cross_entropy.cpu.cpp loss/router.cpu.cpp
-  CUDA loss/balance.cu loss/cross_entropy.cu loss/router.cu
+  HOST loss/c_api.cpp loss/cross_entropy.cpp loss/operands.cpp loss/router.cpp loss/shards.cpp
+  CPU loss/cross_entropy.cpu.cpp loss/router.cpu.cpp loss/shards.cpu.cpp
+  CUDA loss/balance.cu loss/cross_entropy.cu loss/router.cu loss/shards.cu
   HOPPER loss/cross_entropy_hopper.cu)
 hotloop_sources(
   HOST sparse/analyze.cpp sparse/pattern.cpp sparse/matching.cpp sparse/minimum_degree.cpp

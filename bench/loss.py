@@ -66,6 +66,21 @@ def with_grad(bench: Bench, tokens: int, classes: int, dtype: str) -> Timings:
     return Timings(ours, peers)
 
 
+def in_halves(bench: Bench, tokens: int, classes: int, dtype: str) -> Timings:
+    """What one rank does around its collective, here with all the classes."""
+    logits = torch.randn(tokens, classes, dtype=getattr(torch, dtype))
+    targets, gradient = torch.randint(classes, (tokens,)), torch.empty_like(logits)
+
+    def work() -> torch.Tensor:
+        summary = loss.summarize_shard(logits, targets, first_class=0, classes=classes)
+        value, merged = loss.merge_summaries(summary[None], targets, classes=classes)
+        loss.shard_gradient(logits, targets, merged, first_class=0, classes=classes, out=gradient)
+        return value
+
+    check(logits, targets, work(), gradient)
+    return Timings(bench.time(work, flush=True), {"copy": bench.time_copy(logits)})
+
+
 def with_autograd(bench: Bench, tokens: int, classes: int, dtype: str) -> Timings:
     logits = torch.randn(tokens, classes, dtype=getattr(torch, dtype), requires_grad=True)
     targets = torch.randint(classes, (tokens,))
@@ -137,6 +152,9 @@ def cases(bench: Bench) -> Iterator[Case]:
     for name, measure in (("cross_entropy", with_grad), ("autograd", with_autograd)):
         for shape in shapes:
             yield Case("loss.{} {} x {} {}".format(name, *shape), partial(measure, bench, *shape))
+    # The shards of 128,256 classes on 1, 8 and 64 ranks.
+    for shape in [(8192, 128_256 // n, "bfloat16") for n in (1, 8, 64)] if bench.on_gpu else shapes:
+        yield Case("loss.shard {} x {} {}".format(*shape), partial(in_halves, bench, *shape))
     if bench.on_gpu:
         yield Case(
             "loss.linear 8192 x 4096 x 128256", partial(with_linear, bench, 8192, 4096, 128_256)

@@ -134,6 +134,20 @@ def bag(bench: Bench) -> Timings:
     return Timings(bench.time(lambda: rows.bag(table, ids, offsets, out=out), flush=True), peers)
 
 
+def route(bench: Bench, count: int | None) -> Timings:
+    table, ids = make(bench, 1, "skewed")
+    ids, starts = ids[:count], torch.arange(8) * (len(table) // 8)
+
+    def theirs() -> tuple[torch.Tensor, torch.Tensor]:
+        distinct, slots = ids.unique(return_inverse=True)
+        return slots, torch.bincount(distinct // (len(table) // 8), minlength=9)
+
+    routes = rows.route(ids, starts, len(table))
+    require(all(map(torch.equal, routes[2:], theirs())), "route")
+    ours = bench.time(lambda: rows.route(ids, starts, len(table)), flush=True)
+    return Timings(ours, {"PyTorch": bench.time(theirs, flush=True, waits=True)})
+
+
 def module(bench: Bench, name: str) -> Timings:
     """A forward and a backward pass, with a dense gradient."""
     table, ids = make(bench, 128, "skewed")
@@ -165,5 +179,7 @@ def cases(bench: Bench) -> Iterator[Case]:
     for spread in ("distinct", "skewed", "all equal"):
         yield Case(f"rows.scatter_add dim 128, {spread}", partial(scatter_add, bench, spread))
     yield Case("rows.bag dim 128, sums of 32", partial(bag, bench))
+    yield Case("rows.route to 8 shards, skewed", partial(route, bench, None))
+    yield Case("rows.route to 8 shards, 65536 skewed", partial(route, bench, 65_536))
     for name in ("Embedding", "EmbeddingBag") if bench.on_gpu else ():
         yield Case(f"rows.{name} dim 128, skewed", partial(module, bench, name))

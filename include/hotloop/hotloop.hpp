@@ -7,6 +7,8 @@
 #include "hotloop/lbfgs/shifted.hpp"
 #include "hotloop/loss.hpp"
 #include "hotloop/loss/router.hpp"
+#include "hotloop/loss/shards.hpp"
 #include "hotloop/match.hpp"
 #include "hotloop/rows.hpp"
+#include "hotloop/rows/route.hpp"
 #include "hotloop/sparse.hpp"

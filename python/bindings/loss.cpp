@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "hotloop/loss/router.hpp"
+#include "hotloop/loss/shards.hpp"
 
 namespace hotloop::python {
 namespace {
@@ -140,11 +140,58 @@ void bind_router(nb::module_& module) {
       });
 }
 
+void bind_shards(nb::module_& module) {
+  using Shard = std::tuple<std::int64_t, std::int64_t>;
+  module.def("summary_length", [](std::int64_t targets, bool wide) {
+    return loss::summary_length(targets, wide ? DType::float64 : DType::float32);
+  });
+  module.def(
+      "summarize_shard", [](const Array& logits, const Array& targets, const Shard& shard,
+                            const Array& summary, const LossOptions& given, nb::handle call) {
+        run(call, [&](const Context& context) {
+          loss::summarize_shard(logits.view, targets.view, std::make_from_tuple<loss::Shard>(shard),
+                                summary.view, options_of(given), context);
+        });
+      });
+  module.def("merge_summaries", [](const Array& summaries, const Array& targets,
+                                   std::int64_t classes, const Array& value, const Array& merged,
+                                   const LossOptions& given, nb::handle call) {
+    run(call, [&](const Context& context) {
+      loss::merge_summaries(summaries.view, targets.view, classes, value.view, merged.view,
+                            options_of(given), context);
+    });
+  });
+  module.def("shard_gradient", [](const Array& logits, const Array& targets, const Shard& shard,
+                                  const Array& merged, const Array& out, const LossOptions& given,
+                                  const Number& scale, bool disposable, nb::handle call) {
+    loss::CrossEntropyOptions options = options_of(given);
+    options.scale = number_of(scale);
+    options.disposable = disposable;
+    run(call, [&](const Context& context) {
+      loss::shard_gradient(logits.view, targets.view, std::make_from_tuple<loss::Shard>(shard),
+                           merged.view, out.view, options, context);
+    });
+  });
+  module.def("tally_experts", [](const Array& probs, const Array& experts, const Array& tallies,
+                                 const BalanceOptions& given, nb::handle call) {
+    run(call, [&](const Context& context) {
+      loss::tally_experts(probs.view, experts.view, tallies.view, options_of(given), context);
+    });
+  });
+  module.def("balance_of_tallies", [](const Array& tallies, std::int64_t k, const Arrays& out,
+                                      const BalanceOptions& given, nb::handle call) {
+    run(call, [&](const Context& context) {
+      loss::balance_of_tallies(tallies.view, k, balance_of(out), options_of(given), context);
+    });
+  });
+}
+
 }  // namespace
 
 void bind_loss(nb::module_& module) {
   bind_cross_entropy(module);
   bind_router(module);
+  bind_shards(module);
 }
 
 }  // namespace hotloop::python

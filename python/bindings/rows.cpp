@@ -1,9 +1,9 @@
-#include "hotloop/rows.hpp"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "hotloop/rows/route.hpp"
 
 namespace hotloop::python {
 namespace {
@@ -47,6 +47,14 @@ void bag(const Array& table, const Array& ids, const Array& offsets, const Array
   });
 }
 
+void route(const Array& ids, const Array& starts, std::int64_t table_rows,
+           const std::vector<Array>& out, const Rules& rules, nb::handle call) {
+  const rows::Routes routes{out.at(0).view, out.at(1).view, out.at(2).view, out.at(3).view};
+  run(call, [&](const Context& context) {
+    rows::route(ids.view, starts.view, table_rows, routes, rules_of(rules), context);
+  });
+}
+
 }  // namespace
 
 void bind_rows(nb::module_& module) {
@@ -66,6 +74,7 @@ void bind_rows(nb::module_& module) {
   module.def("scatter", scatter);
   module.def("scatter_add", scatter_add);
   module.def("bag", bag);
+  module.def("route", route);
 }
 
 }  // namespace hotloop::python

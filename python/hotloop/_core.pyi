@@ -79,6 +79,15 @@ def bag(
     call: Call,
     /,
 ) -> None: ...
+def route(
+    ids: Array,
+    starts: Array,
+    table_rows: int,
+    routes: Sequence[Array],
+    rules: _IdRules,
+    call: Call,
+    /,
+) -> None: ...
 
 class Reduction(enum.Enum):
     mean = 0
@@ -147,6 +156,44 @@ def router_loss_backward(
     options: _RouterOptions,
     call: Call,
     /,
+) -> None: ...
+def summary_length(targets: int, wide: bool, /) -> int: ...
+def summarize_shard(
+    logits: Array,
+    targets: Array,
+    shard: tuple[int, int],
+    summary: Array,
+    options: _LossOptions,
+    call: Call,
+    /,
+) -> None: ...
+def merge_summaries(
+    summaries: Array,
+    targets: Array,
+    classes: int,
+    loss: Array,
+    merged: Array,
+    options: _LossOptions,
+    call: Call,
+    /,
+) -> None: ...
+def shard_gradient(
+    logits: Array,
+    targets: Array,
+    shard: tuple[int, int],
+    merged: Array,
+    out: Array,
+    options: _LossOptions,
+    scale: _Number,
+    disposable: bool,
+    call: Call,
+    /,
+) -> None: ...
+def tally_experts(
+    probs: Array, experts: Array, tallies: Array, options: _BalanceOptions, call: Call, /
+) -> None: ...
+def balance_of_tallies(
+    tallies: Array, k: int, outputs: Sequence[Array], options: _BalanceOptions, call: Call, /
 ) -> None: ...
 
 _Outputs: TypeAlias = tuple[Array, Array, Array]

@@ -8,13 +8,15 @@ Floating types convert among themselves on the way, and so do integers. With the
 GPU, the table may be in pinned host memory.
 """
 
-from typing import Literal, TypeAlias
+import math
+from typing import Literal, NamedTuple, TypeAlias
 
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
+from hotloop._transfer import read_optional
 
-__all__ = ["bag", "gather", "scatter", "scatter_add"]
+__all__ = ["Routes", "bag", "gather", "route", "scatter", "scatter_add"]
 
 _Path: TypeAlias = Literal["auto", "vector", "bulk"]
 _PLAIN_IDS = (False, -1)
@@ -136,3 +138,27 @@ def bag(
     )
     call.changed(out)
     return result
+
+
+class Routes(NamedTuple):
+    """All are int64. The first two have an entry for each id, and are -1 past the distinct ones."""
+
+    rows: Array  # The distinct ids in rising order, each less its shard's start.
+    last: Array  # Where each of them comes last among the ids, in row-major order.
+    slots: Array  # Shaped like the ids: each one's place in `rows`, or -1 if it names no row.
+    counts: Array  # How many of `rows` belong to each shard, then how many ids and starts were bad.
+
+
+def route(ids: Array, starts: Array, table_rows: int, *, strict: bool = False) -> Routes:
+    """Sorts ids by the shard that has them, for a table spread over ranks. Nothing communicates.
+
+    `starts` lists each shard's first row, rising from 0. With `strict`, a negative id is an error.
+    """
+    call = Call("rows.route", "ids", ids)
+    firsts = read_optional(call, "starts", starts) or call.read("starts", starts)
+    listed, counted = (math.prod(call.first.shape),), (math.prod(firsts.shape) + 1,)
+    shapes = listed, listed, call.first.shape, counted
+    arrays, views = zip(*(call.empty(shape, "int64") for shape in shapes), strict=True)
+    length, rules = call.integer("table_rows", table_rows, 64), (call.flag("strict", strict), -1)
+    _core.route(call.first, firsts, length, views, rules, call)
+    return Routes(*arrays)

@@ -202,6 +202,17 @@ __global__ void __launch_bounds__(most_threads)
   if (rank == 0) job.finish_loss<float>(all.x, all.z, all.y);
 }
 
+__global__ void finish_balance(const __grid_constant__ FinishBalance job,
+                               gpu::FaultReporter faults) {
+  double loss = 0;
+  for (int64_t expert = threadIdx.x; expert < job.balance.tokens.experts; expert += blockDim.x) {
+    if (job.is_missing(expert)) faults.report(expert, 0, 0);
+    loss += job.finish<float>(expert);
+  }
+  loss = gpu::Block::reduce(loss, gpu::Sum{});
+  if (threadIdx.x == 0) job.balance.finish_loss<float>(loss, 0, 0);
+}
+
 // A few lanes or a warp to a token.
 template <class T>
 __global__ void spread_slope(const __grid_constant__ BalanceBackward job, int shift) {
@@ -260,6 +271,12 @@ void run(const Cuda& gpu, const LoadBalance& job, Arena& arena) {
   gpu::launch(
       gpu, add_tallies, {adders, threads_for(tallies.chunks, shift)}, job, tallies, shift,
       tokens.offsets.count > 0 ? gpu::fault_reporter(gpu, *tokens.site) : gpu::FaultReporter{});
+}
+
+void run(const Cuda& gpu, const FinishBalance& job, Arena& arena) {
+  if (arena.sizing()) return;
+  gpu::launch(gpu, finish_balance, {1, 256}, job,
+              gpu::fault_reporter(gpu, *job.balance.tokens.site));
 }
 
 void run(const Cuda& gpu, const BalanceBackward& job, Arena& arena) {

@@ -62,7 +62,8 @@ struct LoadBalance {
   double z_loss = 0;
   int64_t* counted = nullptr;
 
-  bool in_outputs = false;  ///< The tallies are kept in the outputs, so as to need no workspace.
+  bool in_outputs = false;   ///< The tallies are kept in the outputs, so as to need no workspace.
+  double* totals = nullptr;  ///< For tally_experts: [3, experts], written in place of the outputs.
 
   /// Enough to fill a GPU, and few enough to add up quickly.
   HOTLOOP_INLINE int64_t chunks() const {
@@ -98,6 +99,12 @@ struct LoadBalance {
   template <class Real>
   HOTLOOP_INLINE double finish(int64_t entry, double listings, double probability,
                                double counted_tokens) const {
+    if (totals != nullptr) {
+      totals[entry] = listings;
+      totals[tokens.experts + entry] = probability;
+      totals[2 * tokens.experts + entry] = counted_tokens;
+      return 0;
+    }
     const double each = counted_tokens > 0 ? 1 / counted_tokens : 0;
     const double gradient = coefficient * listings * each * each;
     static_cast<Real*>(fraction)[entry] = static_cast<Real>(listings * each);
@@ -108,6 +115,7 @@ struct LoadBalance {
 
   template <class Real>
   HOTLOOP_INLINE void finish_loss(double balance, double all_squares, double all_counted) const {
+    if (totals != nullptr) return;
     const double mean_square = z_loss != 0 && all_counted > 0 ? all_squares / all_counted : 0;
     *static_cast<Real*>(loss) = static_cast<Real>(balance + z_loss * mean_square);
     if (counted != nullptr) *counted = static_cast<int64_t>(all_counted);
@@ -118,6 +126,24 @@ struct LoadBalance {
 struct ChunkTotals {
   double counted;
   double squares;
+};
+
+/// LoadBalance's last step alone, on the totals of several.
+struct FinishBalance {
+  LoadBalance balance;
+  const double* totals;
+
+  HOTLOOP_INLINE double total(int kind, int64_t expert) const {
+    return totals[kind * balance.tokens.experts + expert];
+  }
+  HOTLOOP_INLINE bool is_missing(int64_t expert) const { return !is_finite(total(2, expert)); }
+
+  template <class Real>
+  HOTLOOP_INLINE double finish(int64_t expert) const {
+    const double poison = is_missing(expert) ? not_a_number<double> : 0;
+    return balance.finish<Real>(expert, total(0, expert) + poison, total(1, expert) + poison,
+                                total(2, expert));
+  }
 };
 
 struct BalanceBackward {
@@ -131,6 +157,9 @@ struct BalanceBackward {
 template <Isa isa>
 void run(Cpu<isa> cpu, const LoadBalance& job, Arena& arena);
 void run(const Cuda& gpu, const LoadBalance& job, Arena& arena);
+template <Isa isa>
+void run(Cpu<isa> cpu, const FinishBalance& job, Arena& arena);
+void run(const Cuda& gpu, const FinishBalance& job, Arena& arena);
 template <Isa isa>
 void run(Cpu<isa> cpu, const BalanceBackward& job, Arena& arena);
 void run(const Cuda& gpu, const BalanceBackward& job, Arena& arena);

@@ -26,27 +26,10 @@ void check_logits(Call& call, const char* name, const View& logits) {
   call.reads(name, logits).rank(1, max_rank, "[..., classes]").contiguous_rows();
 }
 
-CrossEntropy check_rows(Call& call, Task task, const View& logits, const View& targets) {
-  check_logits(call, input_name(task), logits);
-  call.reads("targets", targets).dtype({DType::int32, DType::int64}).shape(leading(logits));
-  return {task,         site_of(task),  Indices(targets), logits.shape.back(),
-          logits.dtype, rows_of(logits)};
-}
-
 Sink check_reals(Call& call, const char* name, const MutableView& array, DType dtype,
                  const Dims& shape) {
   call.writes(name, array).dtype({real_of(dtype)}).shape(shape);
   return elements_of(array);
-}
-
-void check_out(Call& call, CrossEntropy& job, const char* name, const MutableView& out,
-               const View& logits) {
-  call.writes(name, out, input_name(job.task))
-      .dtype({logits.dtype})
-      .shape(logits.shape)
-      .contiguous_rows();
-  job.out = rows_of(out);
-  job.in_place = out.data == logits.data;
 }
 
 void check_counting(Call& call, CrossEntropy& job, const CrossEntropyOptions& options) {
@@ -63,6 +46,22 @@ void check_counting(Call& call, CrossEntropy& job, const CrossEntropyOptions& op
 CrossEntropy check(Call& call, Task task, const View& logits, const View& targets,
                    const MutableView& loss, const CrossEntropyOptions& options) {
   CrossEntropy job = check_rows(call, task, logits, targets);
+  check_options(call, job, targets, options);
+  check_loss(call, job, targets, loss);
+  return job;
+}
+
+}  // namespace
+
+CrossEntropy check_rows(Call& call, Task task, const View& logits, const View& targets) {
+  check_logits(call, input_name(task), logits);
+  call.reads("targets", targets).dtype({DType::int32, DType::int64}).shape(leading(logits));
+  return {task,         site_of(task),  Indices(targets), logits.shape.back(),
+          logits.dtype, rows_of(logits)};
+}
+
+void check_options(Call& call, CrossEntropy& job, const View& targets,
+                   const CrossEntropyOptions& options) {
   check_counting(call, job, options);
   if (options.token_weight) {
     call.reads("token_weight", *options.token_weight)
@@ -84,16 +83,26 @@ CrossEntropy check(Call& call, Task task, const View& logits, const View& target
     job.has_denominator = true;
     job.denominator = check_number(call, "denominator", *options.denominator);
   }
-  if (task == Task::gradient) {
+  if (job.task == Task::gradient) {
     job.scale = check_number(call, "scale", options.scale);
     job.written_for_unit_scale = options.written_for_unit_scale;
   }
-  job.loss = check_reals(call, "loss", loss, job.dtype,
-                         job.reduction == Reduction::none ? targets.shape : Dims{});
-  return job;
 }
 
-}  // namespace
+void check_loss(Call& call, CrossEntropy& job, const View& targets, const MutableView& loss) {
+  job.loss = check_reals(call, "loss", loss, job.dtype,
+                         job.reduction == Reduction::none ? targets.shape : Dims{});
+}
+
+void check_out(Call& call, CrossEntropy& job, const char* name, const MutableView& out,
+               const View& logits) {
+  call.writes(name, out, input_name(job.task))
+      .dtype({logits.dtype})
+      .shape(logits.shape)
+      .contiguous_rows();
+  job.out = rows_of(out);
+  job.in_place = out.data == logits.data;
+}
 
 void cross_entropy(const View& logits, const View& targets, const MutableView& loss,
                    const CrossEntropyOptions& options, const Context& context) {

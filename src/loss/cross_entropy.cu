@@ -10,9 +10,6 @@ namespace {
 
 using Task = CrossEntropy::Task;
 
-// Up to here a warp takes the row, and needs no barriers.
-constexpr int64_t most_warp_row_bytes = 4096;
-
 template <class Team, class T, bool General>
 __global__ void __launch_bounds__(most_threads)
     read_rows(const __grid_constant__ RowsLaunch launch) {
@@ -64,23 +61,15 @@ __global__ void __launch_bounds__(most_threads)
   if (bad) launch.faults.report(row, target, job.classes);
 }
 
-template <class Term>
-__device__ double block_sum(int64_t count, Term term) {
-  double sum = 0;
-#pragma unroll 8
-  for (int64_t i = threadIdx.x; i < count; i += most_threads) sum += term(i);
-  return gpu::Block::reduce(sum, gpu::Sum{});
-}
-
 __global__ void __launch_bounds__(most_threads)
-    take_totals(const __grid_constant__ RowsLaunch launch, Totals* totals) {
-  const CrossEntropy& job = launch.job;
+    take_totals(const __grid_constant__ CrossEntropy job, Totals* totals,
+                gpu::FaultReporter faults) {
   if (job.is_done()) return;
   const double targets =
       block_sum(job.rows(), [&](int64_t row) { return job.share<float>(job.targets[row]); });
   if (job.task == Task::divisor) {
     for (int64_t row = threadIdx.x; row < job.rows(); row += most_threads) {
-      if (job.is_bad(job.targets[row])) launch.faults.report(row, job.targets[row], job.classes);
+      if (job.is_bad(job.targets[row])) faults.report(row, job.targets[row], job.classes);
     }
     if (threadIdx.x == 0) *job.loss.at<double>(0) = targets;
     return;
@@ -92,8 +81,8 @@ __global__ void __launch_bounds__(most_threads)
 }
 
 __global__ void __launch_bounds__(most_threads)
-    reduce_rows(const __grid_constant__ RowsLaunch launch) {
-  const CrossEntropy& job = launch.job;
+    reduce_rows(const __grid_constant__ CrossEntropy job, const Totals* totals,
+                const float* losses) {
   if (job.is_done()) return;
   const auto from_output = [&](int64_t row) {
     const int64_t target = job.targets[row];
@@ -101,10 +90,10 @@ __global__ void __launch_bounds__(most_threads)
   };
   const double total = job.loss_from_output
                            ? block_sum(job.rows(), from_output)
-                           : block_sum(job.rows(), [&](int64_t row) { return launch.losses[row]; });
+                           : block_sum(job.rows(), [&](int64_t row) { return losses[row]; });
   if (threadIdx.x != 0) return;
   *job.loss.at<float>(0) =
-      static_cast<float>(total * job.reducer(launch.totals != nullptr ? *launch.totals : Totals{}));
+      static_cast<float>(total * job.reducer(totals != nullptr ? *totals : Totals{}));
 }
 
 template <class Team, class T>
@@ -137,12 +126,23 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
         launch);
   }
   // Large blocks mean few rows in progress, which is what keeps them in L2 between two passes.
-  const int64_t threads = lesser<int64_t>(
-      round_up(ceil_div(launch.part_vectors, 8), gpu::warp_size), two_passes ? most_threads : 256);
-  gpu::launch(gpu, reader_for<RowBlock, T>(job), {job.rows(), static_cast<int>(threads)}, launch);
+  const int threads = reading_threads(launch.part_vectors, two_passes ? most_threads : 256);
+  gpu::launch(gpu, reader_for<RowBlock, T>(job), {job.rows(), threads}, launch);
 }
 
 }  // namespace
+
+void launch_totals(const Cuda& gpu, const CrossEntropy& job, Totals* totals) {
+  gpu::launch(
+      gpu, take_totals, {1, most_threads}, job, totals,
+      job.task == Task::divisor ? gpu::fault_reporter(gpu, *job.site) : gpu::FaultReporter{});
+}
+
+void launch_reduction(const Cuda& gpu, const CrossEntropy& job, const Totals* totals,
+                      const float* losses) {
+  if (job.reduction != Reduction::none)
+    gpu::launch(gpu, reduce_rows, {1, most_threads}, job, totals, losses);
+}
 
 void run(const Cuda& gpu, const CrossEntropy& job, Arena& arena) {
   Totals* const totals = job.needs_totals() ? arena.take<Totals>(1) : nullptr;
@@ -152,11 +152,10 @@ void run(const Cuda& gpu, const CrossEntropy& job, Arena& arena) {
   const RowsLaunch launch{
       job, totals, losses,
       job.site != nullptr ? gpu::fault_reporter(gpu, *job.site) : gpu::FaultReporter{}, 0};
-  if (totals != nullptr || job.task == Task::divisor)
-    gpu::launch(gpu, take_totals, {1, most_threads}, launch, totals);
+  if (totals != nullptr || job.task == Task::divisor) launch_totals(gpu, job, totals);
   if (job.task == Task::divisor) return;
   with_gpu_type(job.dtype, [&]<class T>(T) { launch_rows<T>(gpu, launch); });
-  if (job.reduction != Reduction::none) gpu::launch(gpu, reduce_rows, {1, most_threads}, launch);
+  launch_reduction(gpu, job, totals, losses);
 }
 
 }  // namespace hotloop::loss

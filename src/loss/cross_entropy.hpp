@@ -101,6 +101,15 @@ template <Isa isa>
 void run(Cpu<isa> cpu, const CrossEntropy& job, Arena& arena);
 void run(const Cuda& gpu, const CrossEntropy& job, Arena& arena);
 
+/// The steps of checking a job. The first makes it, and the others fill it in.
+CrossEntropy check_rows(Call& call, CrossEntropy::Task task, const View& logits,
+                        const View& targets);
+void check_options(Call& call, CrossEntropy& job, const View& targets,
+                   const CrossEntropyOptions& options);
+void check_loss(Call& call, CrossEntropy& job, const View& targets, const MutableView& loss);
+void check_out(Call& call, CrossEntropy& job, const char* name, const MutableView& out,
+               const View& logits);
+
 /// The checked jobs of the two calls that have C forms.
 CrossEntropy check_log_softmax_nll(Call& call, const View& logits, const View& targets,
                                    const MutableView& loss, const MutableView& log_probs);

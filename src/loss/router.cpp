@@ -1,7 +1,8 @@
-// The fronts of hotloop/loss/router.hpp.
+// The fronts of hotloop/loss/router.hpp, and of the balance loss's halves.
 #include "loss/router.hpp"
 
 #include "core/call.hpp"
+#include "hotloop/loss/shards.hpp"
 
 namespace hotloop::loss {
 namespace {
@@ -11,6 +12,11 @@ namespace {
                         ", but they must rise from 0 to the number of tokens"));
 }
 
+[[noreturn]] void throw_missing_tally(const FaultSite& site, int64_t expert, int64_t) {
+  throw ValueError(text(site.operation, ": tallies[2, ", expert, "] is not finite: a rank failed"));
+}
+
+constexpr FaultSite tallies_site{"loss.balance_of_tallies", nullptr, nullptr, throw_missing_tally};
 constexpr FaultSite balance_site{"loss.load_balance", nullptr, nullptr, throw_bad_offset};
 constexpr FaultSite router_site{"loss.router_loss", nullptr, nullptr, throw_bad_offset};
 
@@ -41,6 +47,17 @@ Tokens check_tokens(Call& call, const Argument& rows, const BalanceOptions& opti
   return tokens;
 }
 
+Indices check_choices(Call& call, const Tokens& tokens, const View& experts) {
+  const Argument& listed =
+      call.reads("experts", experts).dtype({DType::int32, DType::int64}).rank(2, "[tokens, k]");
+  listed.shape({tokens.count, experts.shape[1]});
+  return Indices(experts);
+}
+
+void refuse_sequences(const Call& call, const BalanceOptions& options) {
+  if (options.sequences) call.fail("sequences cannot be summed over ranks");
+}
+
 Dims expert_shape(const Tokens& tokens) {
   return tokens.offsets.count > 0 ? Dims{tokens.sequences(), tokens.experts} : Dims{tokens.experts};
 }
@@ -49,15 +66,14 @@ LoadBalance plain_job(const Tokens& tokens, DType dtype) {
   return {tokens, dtype, {}, no_indices({0}), 0, 0, nullptr, nullptr, nullptr, nullptr};
 }
 
-LoadBalance check_balance(Call& call, const Tokens& tokens, DType dtype, const View& experts,
+LoadBalance check_balance(Call& call, const Tokens& tokens, DType dtype, int64_t k,
                           const Balance& result, const BalanceOptions& options, bool with_slope) {
   const auto reals = [&](const char* name, const MutableView& array, const Dims& shape) {
     call.writes(name, array).dtype({real_of(dtype)}).shape(shape).dense();
     return array.data;
   };
   LoadBalance job = plain_job(tokens, dtype);
-  job.choices = Indices(experts);
-  job.k = experts.shape[1];
+  job.k = k;
   const int64_t slots = options.convention == Convention::megatron ? greater<int64_t>(job.k, 1) : 1;
   job.coefficient = options.alpha * static_cast<double>(tokens.experts) /
                     static_cast<double>(slots * tokens.sequences());
@@ -93,10 +109,10 @@ LoadBalance check_load_balance(Call& call, const View& probs, const View& expert
                                const Balance& result, const BalanceOptions& options,
                                bool with_slope) {
   const Tokens tokens = check_tokens(call, call.reads("probs", probs), options, balance_site);
-  const Argument& listed =
-      call.reads("experts", experts).dtype({DType::int32, DType::int64}).rank(2, "[tokens, k]");
-  listed.shape({tokens.count, experts.shape[1]});
-  LoadBalance job = check_balance(call, tokens, probs.dtype, experts, result, options, with_slope);
+  const Indices choices = check_choices(call, tokens, experts);
+  LoadBalance job =
+      check_balance(call, tokens, probs.dtype, experts.shape[1], result, options, with_slope);
+  job.choices = choices;
   job.probs = SpacedSource(probs);
   return job;
 }
@@ -111,6 +127,37 @@ std::size_t load_balance_workspace(const View& probs, const BalanceOptions& opti
   Call call(balance_site.operation);
   const Tokens tokens = check_tokens(call, call.reads("probs", probs), options, balance_site);
   return call.workspace_bytes(plain_job(tokens, probs.dtype));
+}
+
+void tally_experts(const View& probs, const View& experts, const MutableView& tallies,
+                   const BalanceOptions& options, const Context& context) {
+  Call call("loss.tally_experts");
+  refuse_sequences(call, options);
+  const Tokens tokens = check_tokens(call, call.reads("probs", probs), options, balance_site);
+  LoadBalance job = plain_job(tokens, probs.dtype);
+  job.probs = SpacedSource(probs);
+  job.choices = check_choices(call, tokens, experts);
+  job.k = experts.shape[1];
+  call.writes("tallies", tallies).dtype({DType::float64}).shape({3, tokens.experts}).dense();
+  job.totals = static_cast<double*>(tallies.data);
+  if (tokens.experts > 0) call.run(context, job);
+}
+
+void balance_of_tallies(const View& tallies, int64_t k, const Balance& result,
+                        const BalanceOptions& options, const Context& context) {
+  Call call(tallies_site.operation);
+  refuse_sequences(call, options);
+  const Argument& totals =
+      call.reads("tallies", tallies).dtype({DType::float64}).rank(2, "[3, experts]");
+  totals.shape({3, tallies.shape[1]}).dense();
+  if (k < 0) call.fail("k must be 0 or more, got ", k);
+  if (!is_finite(options.alpha)) call.fail("alpha must be finite, got ", options.alpha);
+  const Tokens tokens{0, tallies.shape[1], {}, no_indices({0}), &tallies_site};
+  const bool wide = result.loss.dtype == DType::float64 && !tallies.device.is_cuda();
+  call.run(context,
+           FinishBalance{check_balance(call, tokens, wide ? DType::float64 : DType::float32, k,
+                                       result, options, true),
+                         static_cast<const double*>(tallies.data)});
 }
 
 void load_balance_backward(const View& slope, const MutableView& out, const Number& scale,
@@ -133,7 +180,8 @@ void router_loss(const View& logits, const Routing& result, const RouterOptions&
   call.writes("counted", result.counted).dtype({DType::int64}).shape({});
   const DType real = real_of(logits.dtype);
   LoadBalance balance =
-      check_balance(call, tokens, real, result.experts, result.balance, options.balance, true);
+      check_balance(call, tokens, real, router.k, result.balance, options.balance, true);
+  balance.choices = Indices(result.experts);
   balance.probs = {nullptr, tokens.experts * size_of(real)};
   balance.z_loss = options.z_loss;
   balance.counted = static_cast<int64_t*>(result.counted.data);

@@ -138,6 +138,20 @@ void run(Cpu<simd::isa> cpu, const LoadBalance& job, Arena& arena) {
 }
 
 template <>
+void run(Cpu<simd::isa>, const FinishBalance& job, Arena& arena) {
+  if (arena.sizing()) return;
+  const Tokens& tokens = job.balance.tokens;
+  for (int64_t expert = 0; expert < tokens.experts; ++expert) {
+    if (job.is_missing(expert)) throw_fault(*tokens.site, expert, 0, 0);
+  }
+  with_dtype<float, double>(job.balance.dtype, [&]<class Real>(Real) {
+    double loss = 0;
+    for (int64_t expert = 0; expert < tokens.experts; ++expert) loss += job.finish<Real>(expert);
+    job.balance.finish_loss<Real>(loss, 0, 0);
+  });
+}
+
+template <>
 void run(Cpu<simd::isa> cpu, const BalanceBackward& job, Arena& arena) {
   if (arena.sizing()) return;
   const Tokens& tokens = job.tokens;

@@ -11,6 +11,14 @@ namespace hotloop::loss {
 
 inline constexpr int most_threads = 1024;
 
+/// Up to here a warp takes the row, and needs no barriers.
+inline constexpr int64_t most_warp_row_bytes = 4096;
+
+/// Threads for a block that reads this many vectors from memory.
+inline int reading_threads(int64_t vectors, int most) {
+  return static_cast<int>(lesser<int64_t>(round_up(ceil_div(vectors, 8), gpu::warp_size), most));
+}
+
 /// The most that lets two blocks share one of Hopper's multiprocessors, so that one loads while the
 /// other computes. Smaller slices would cost more meetings between blocks.
 inline constexpr int64_t preferred_slice_bytes = int64_t{110} * 1024;
@@ -101,6 +109,35 @@ __device__ void absorb(Sums<float>& sums, const Logits<Count>& logits) {
   sums.max = max;
 }
 
+template <bool General>
+struct SoftCap {
+  float cap;
+
+  __device__ explicit SoftCap(const CrossEntropy& job) : cap(static_cast<float>(job.softcap)) {}
+
+  __device__ float operator()(float z) const {
+    return General && cap != 0 ? capped(z, cap, [](float x) { return tanhf(x); }) : z;
+  }
+
+  /// A gradient with respect to a capped logit, as one with respect to the logit.
+  __device__ float back(float gradient, float z) const {
+    return General && cap != 0 ? gradient * cap_slope(z, cap) : gradient;
+  }
+};
+
+/// All but the target's entry, of a row whose first column is `first_class`.
+template <bool General, class AnySlice, class T>
+__device__ void write_gradient(const CrossEntropy& job, const Row<float>& row,
+                               const AnySlice& slice, int64_t first_class, T* out) {
+  const SoftCap<General> cap(job);
+  slice.write(out, [&](float z, int64_t column) {
+    z = cap(z);
+    float value = row.factor * gpu::fast_exp(z - row.max);
+    if (General && job.smoothing != 0) value -= row.even * job.weight<float>(first_class + column);
+    return cap.back(value, z);
+  });
+}
+
 template <class Team, class T, bool Held, bool General>
 __device__ void process_row(const RowsLaunch& launch, int64_t row) {
   const CrossEntropy& job = launch.job;
@@ -120,10 +157,7 @@ __device__ void process_row(const RowsLaunch& launch, int64_t row) {
 
   const Slice<Team, T, Held> slice(logits, job.classes, launch.part_vectors);
   Team::begin();
-  const auto softcap = static_cast<float>(job.softcap);
-  const auto cap = [&](float z) {
-    return General && softcap != 0 ? capped(z, softcap, [](float x) { return tanhf(x); }) : z;
-  };
+  const SoftCap<General> cap(job);
   const float target_logit = cap(widen(logits[target]));
   const Totals totals = launch.totals != nullptr ? *launch.totals : Totals{};
 
@@ -148,12 +182,7 @@ __device__ void process_row(const RowsLaunch& launch, int64_t row) {
 
   if (General && job.task == CrossEntropy::Task::log_softmax)
     return slice.write(out, [&](float z, int64_t) { return (z - result.max) - result.log_sum; });
-  slice.write(out, [&](float z, int64_t column) {
-    z = cap(z);
-    float value = result.factor * gpu::fast_exp(z - result.max);
-    if (General && job.smoothing != 0) value -= result.even * job.weight<float>(column);
-    return General && softcap != 0 ? value * cap_slope(z, softcap) : value;
-  });
+  write_gradient<General>(job, result, slice, 0, out);
   if (slice.place.owns(target))
     out[target] = narrow<T>(result.target_gradient(job, target, target_logit));
 }
@@ -166,6 +195,20 @@ __global__ void __launch_bounds__(most_holding_threads, 2)
   for (int64_t row = Team::number(); row < launch.job.rows(); row += launch.teams)
     process_row<Team, T, true, General>(launch, row);
 }
+
+/// For a block of most_threads.
+template <class Sum = double, class Term>
+__device__ Sum block_sum(int64_t count, Term term) {
+  Sum sum = 0;
+#pragma unroll 8
+  for (int64_t i = threadIdx.x; i < count; i += most_threads) sum += term(i);
+  return gpu::Block::reduce(sum, gpu::Sum{});
+}
+
+/// cross_entropy.cu: the one block before the rows, and the one after.
+void launch_totals(const Cuda& gpu, const CrossEntropy& job, Totals* totals);
+void launch_reduction(const Cuda& gpu, const CrossEntropy& job, const Totals* totals,
+                      const float* losses);
 
 /// cross_entropy_hopper.cu. False if the rows are too long even for a cluster.
 bool launch_on_clusters(const Cuda& gpu, RowsLaunch launch);

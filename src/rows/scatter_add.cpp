@@ -1,7 +1,5 @@
 #include "rows/scatter_add.hpp"
 
-#include <bit>
-
 #include "core/call.hpp"
 
 namespace hotloop::rows {
@@ -24,13 +22,6 @@ ScatterAdd check(Call& call, const MutableView& table, const View& ids, const Vi
   }
   rows.contiguous_rows();
 
-  const auto bits = [](int64_t most) {
-    return static_cast<int>(std::bit_width<uint64_t>(most | 1));
-  };
-  if (bits(table.shape[0]) + bits(ids.size()) > 64) {
-    call.fail("the table's length and the number of ids must fit in 64 bits together, got ",
-              table.shape[0], " and ", ids.size());
-  }
   const bool pinned = table.device != ids.device;
   return {.table = to.rows,
           .lookup = to.lookup,
@@ -42,7 +33,7 @@ ScatterAdd check(Call& call, const MutableView& table, const View& ids, const Vi
           .alpha = options.alpha,
           .may_use_atomics =
               !options.ordered && !pinned && table.dtype == working_type(table.dtype, source.dtype),
-          .key_bits = bits(table.shape[0])};
+          .packing = check_packing(call, table.shape[0], 1, ids.size())};
 }
 
 DType sums_type(const ScatterAdd& job) { return working_type(job.table.dtype, job.source.dtype); }

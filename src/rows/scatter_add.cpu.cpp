@@ -36,16 +36,16 @@ struct Adder {
 
     for (int64_t i = chunk.begin; i < chunk.end; ++i) {
       const char* const next_term = terms.advance(i, [&](int64_t later) {
-        return list.term(job.position_in(entry_to_prefetch(later))).row;
+        return list.term(job.packing.position_in(entry_to_prefetch(later))).row;
       });
       const char* const next_target = targets.advance(i, [&](int64_t later) {
-        return job.table.even_row(job.key_in(entry_to_prefetch(later)));
+        return job.table.even_row(job.packing.key_in(entry_to_prefetch(later)));
       });
-      const int64_t key = job.key_in(list.entries[i]);
+      const int64_t key = job.packing.key_in(list.entries[i]);
       if (key == job.skipped()) continue;
-      const bool first = i == chunk.begin || job.key_in(list.entries[i - 1]) != key;
-      const bool last = i + 1 == chunk.end || job.key_in(list.entries[i + 1]) != key;
-      const Term term = list.term(job.position_in(list.entries[i]));
+      const bool first = i == chunk.begin || job.packing.key_in(list.entries[i - 1]) != key;
+      const bool last = i + 1 == chunk.end || job.packing.key_in(list.entries[i + 1]) != key;
+      const Term term = list.term(job.packing.position_in(list.entries[i]));
       const Real* const row = widen_term(term.row, scratch + dim);
       const auto sum = [=, term_bytes = list.format.bytes, table_bytes = job.table.bytes,
                         weight = static_cast<Real>(term.weight)](auto at) {
@@ -87,11 +87,11 @@ void add(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
   parallel_for(cpu.threads, lookup.count(), grain_for(sizeof(int64_t)), [&](Piece piece) {
     for (int64_t i = piece.begin; i < piece.end; ++i) {
       const int64_t id = lookup.ids[i];
-      sorted.words[i] = job.entry(lookup.names_row(id) ? id : job.skipped(), i);
+      sorted.words[i] = job.packing.entry(lookup.names_row(id) ? id : job.skipped(), i);
       if (terms != nullptr) terms[i] = job.term(i);
     }
   });
-  sort(cpu.threads, sorted, job.key_bits);
+  sort(cpu.threads, sorted, job.packing.key_bits);
   constexpr DType real = dtype_of<Real>();
   partials.sum(job, sorted, terms, [&](const List& list, const Slots& slots) {
     const Adder<Real> adder{job,

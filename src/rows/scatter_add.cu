@@ -30,7 +30,7 @@ __global__ void make_entries(const __grid_constant__ ScatterAdd job, uint64_t* e
                              Reporters faults) {
   const int64_t i = gpu::thread_number();
   if (i >= job.lookup.count()) return;
-  entries[i] = job.entry(checked_key(job, i, faults), i);
+  entries[i] = job.packing.entry(checked_key(job, i, faults), i);
   if (terms != nullptr) terms[i] = job.term(i);
 }
 
@@ -59,10 +59,10 @@ __global__ void __launch_bounds__(Teams::block_threads)
 
   const auto plan = [&](int64_t i) -> Step<Real> {
     const uint64_t entry = list.entries[i];
-    const int64_t key = job.key_in(entry);
-    const bool ends = i + 1 == chunk.end || job.key_in(list.entries[i + 1]) != key;
+    const int64_t key = job.packing.key_in(entry);
+    const bool ends = i + 1 == chunk.end || job.packing.key_in(list.entries[i + 1]) != key;
     if (key == job.skipped()) return {};
-    const Term term = list.term(job.position_in(entry));
+    const Term term = list.term(job.packing.position_in(entry));
     const bool complete = ends && !chunk.is_shared(key);
     char* const target = complete ? job.table.even_row(key)
                          : ends   ? slot(chunk.slot_for(key))
@@ -143,7 +143,7 @@ void run(const Cuda& gpu, const ScatterAdd& job, Arena& arena) {
   Term* const terms = job.lists_terms() ? arena.take<Term>(sorted.count) : nullptr;
   if (arena.sizing()) return;
   gpu::launch(gpu, make_entries, gpu::grid_for(count), job, sorted.words, terms, reporters());
-  sort(gpu, sorted, job.key_bits);
+  sort(gpu, sorted, job.packing.key_bits);
   with_floats(job.source, job.table, job.dim, [&]<class Floats>(Floats) {
     const Teams teams(job.dim / Floats::width, rows_in_flight<Floats>);
     partials.sum(job, sorted, terms, [&](const List& list, const Slots& slots) {

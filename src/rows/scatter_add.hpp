@@ -8,6 +8,7 @@
 
 #include "core/sort.hpp"
 #include "rows/convert.hpp"
+#include "rows/packing.hpp"
 
 namespace hotloop::rows {
 
@@ -30,23 +31,10 @@ struct ScatterAdd {
   int64_t dim;
   double alpha;
   bool may_use_atomics;
-  int key_bits;
+  Packing packing;
 
   /// The key of what is not to be added: padding, bad ids and unused slots. It sorts last.
   HOTLOOP_INLINE int64_t skipped() const { return lookup.table_rows; }
-
-  /// A list's entry is one word, a key above a position, which halves what the sort has to move.
-  HOTLOOP_INLINE uint64_t entry(int64_t key, int64_t position) const {
-    return static_cast<uint64_t>(key) << (64 - key_bits) | position;
-  }
-
-  HOTLOOP_INLINE int64_t key_in(uint64_t entry) const {
-    return static_cast<int64_t>(entry >> (64 - key_bits));
-  }
-
-  HOTLOOP_INLINE int64_t position_in(uint64_t entry) const {
-    return static_cast<int64_t>(entry & ~uint64_t{0} >> key_bits);
-  }
 
   HOTLOOP_INLINE bool is_bad_pick(int64_t pick) const { return pick < 0 || pick >= source_rows; }
 
@@ -100,8 +88,8 @@ struct Chunk {
       : begin(number * chunk_length), end(lesser(begin + chunk_length, list.count)) {
     const auto across = [&](int64_t edge) {
       if (edge == 0 || edge == list.count) return job.skipped();
-      const int64_t key = job.key_in(list.entries[edge]);
-      return key == job.key_in(list.entries[edge - 1]) ? key : job.skipped();
+      const int64_t key = job.packing.key_in(list.entries[edge]);
+      return key == job.packing.key_in(list.entries[edge - 1]) ? key : job.skipped();
     };
     head = across(begin);
     tail = across(end);
@@ -115,8 +103,8 @@ struct Chunk {
   HOTLOOP_INLINE int64_t tail_slot() const { return head_slot() + 1; }
 
   HOTLOOP_INLINE void label(const ScatterAdd& job, const Slots& slots) const {
-    slots.entries[head_slot()] = job.entry(head, head_slot());
-    slots.entries[tail_slot()] = job.entry(tail, tail_slot());
+    slots.entries[head_slot()] = job.packing.entry(head, head_slot());
+    slots.entries[tail_slot()] = job.packing.entry(tail, tail_slot());
   }
 
   /// Whether one run passes right through. Its sum is in the head slot; the tail slot holds zeros

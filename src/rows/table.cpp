@@ -1,7 +1,10 @@
 #include "rows/table.hpp"
 
+#include <bit>
+
 #include "core/call.hpp"
 #include "core/overlap.hpp"
+#include "rows/packing.hpp"
 
 namespace hotloop::rows {
 namespace {
@@ -56,6 +59,16 @@ TypedSource check_weights(Call& call, const std::optional<View>& weights, const 
   if (!weights) return {};
   require_real(call.reads("weights", *weights)).shape(ids.shape);
   return {elements_of(*weights), weights->dtype};
+}
+
+Packing check_packing(const Call& call, int64_t table_rows, int spare_keys, int64_t ids) {
+  const auto bits = [](uint64_t most) { return static_cast<int>(std::bit_width(most | 1)); };
+  const int key_bits = bits(static_cast<uint64_t>(table_rows) + spare_keys - 1);
+  if (key_bits + bits(ids) > 64) {
+    call.fail("the table's length and the number of ids must fit in 64 bits together, got ",
+              table_rows, " and ", ids);
+  }
+  return {key_bits};
 }
 
 }  // namespace hotloop::rows

@@ -6,8 +6,9 @@ endif()
 
 add_executable(hotloop_tests
   harness/allocations.cpp harness/promises.cpp harness/trial.cpp
-  main.cpp core_test.cpp harness_test.cpp rows_test.cpp rows_sums_test.cpp
-  loss_test.cpp loss_router_test.cpp sparse_test.cpp sparse_options_test.cpp sparse_program_test.cpp
+  main.cpp core_test.cpp harness_test.cpp rows_test.cpp rows_route_test.cpp rows_sums_test.cpp
+  loss_test.cpp loss_router_test.cpp loss_shards_test.cpp
+  sparse_test.cpp sparse_options_test.cpp sparse_program_test.cpp
   lbfgs_history_test.cpp lbfgs_minimize_test.cpp lbfgs_solver_test.cpp lbfgs_functor_test.cu
   lbfgs_shifted_test.cpp match_test.cpp match_tools_test.cpp)
 hotloop_internal(hotloop_tests)

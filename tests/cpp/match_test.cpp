@@ -355,7 +355,8 @@ TEST_P(Nearest, PassesOverWhatIsNotFinite) {
 
 TEST_P(Nearest, NeedsAtMostFourTimesItsInputs) {
   for (const Dims& shape : {Dims{64, 350, 350}, Dims{256, 176, 176}, Dims{512, 88, 88}}) {
-    const View map(static_cast<const float*>(nullptr), shape, device());
+    const Buffer memory(device(), sizeof(float) * shape.product());
+    const View map = memory.view(DType::float32, shape);
     EXPECT_LE(match::nearest_workspace(map, map), 4 * (2 * sizeof(float) * map.size()));
   }
 }

@@ -59,10 +59,12 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
         "docs/sparse.md",
         "docs/lbfgs.md",
         "docs/loss.md",
+        "docs/distributed.md",
     ],
 )
 def test_the_samples_print_what_they_say(page, capsys):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    samples = [each for each in samples if "init_process_group" not in each]  # Those need torchrun.
     assert samples
     exec("\n".join(samples), {})
     promised = re.findall(r"^print\(.*\)  # (.*)$", "\n".join(samples), re.MULTILINE)

@@ -19,16 +19,28 @@ from hotloop.loss._cross_entropy import (
     nll_backward,
     token_stats,
 )
+from hotloop.loss._shards import (
+    balance_of_tallies,
+    merge_summaries,
+    shard_gradient,
+    summarize_shard,
+    tally_experts,
+)
 
 __all__ = [
     "Balance",
     "Options",
     "TokenStats",
+    "balance_of_tallies",
     "cross_entropy",
     "cross_entropy_with_grad",
     "load_balance",
     "log_softmax_nll",
     "mean_divisor",
+    "merge_summaries",
     "nll_backward",
+    "shard_gradient",
+    "summarize_shard",
+    "tally_experts",
     "token_stats",
 ]

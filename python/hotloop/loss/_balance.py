@@ -40,7 +40,7 @@ def load_balance(
     """
     call = Call("loss.load_balance", "probs", probs)
     options = read_balance_options(call, alpha, convention, mask, sequences)
-    result, views = empty_balance(call, options)
+    result, views = empty_balance(call, options, call.first.dtype)
     _core.load_balance(call.first, call.read("experts", experts), views, options, call)
     return result
 
@@ -56,8 +56,10 @@ def read_balance_options(
     )
 
 
-def empty_balance(call: Call, options: "_BalanceOptions") -> tuple[Balance, list[_core.Array]]:
+def empty_balance(
+    call: Call, options: "_BalanceOptions", dtype: str
+) -> tuple[Balance, list[_core.Array]]:
     offsets = options[3].shape[:1] if options[3] else ()
     shape = (*(max(count - 1, 0) for count in offsets), *call.first.shape[-1:])
-    outputs = [call.empty(each, real_of(call.first.dtype)) for each in ((), shape, shape, shape)]
+    outputs = [call.empty(each, real_of(dtype)) for each in ((), shape, shape, shape)]
     return Balance(*(array for array, _ in outputs)), [view for _, view in outputs]

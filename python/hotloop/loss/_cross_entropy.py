@@ -32,16 +32,13 @@ class Options(TypedDict, total=False):
     """Replaces the mean's divisor, as for gradient accumulation; 0 gives 0. It may be on a GPU."""
 
 
-def _read_options(call: Call, given: Options) -> tuple["_LossOptions", tuple[int, ...]]:
-    """Them, and the shape of the loss."""
+def read_options(call: Call, given: Options, real: str) -> "_LossOptions":
     for name in given.keys() - Options.__annotations__.keys():
         known = ", ".join(Options.__annotations__)
         raise TypeError(f"{call.operation}: there is no option {name!r}; there are {known}")
-    real = real_of(call.first.dtype)
-    reduction = call.choice("reduction", given.get("reduction", "mean"), _core.Reduction)
     softcap, denominator = given.get("softcap"), given.get("denominator")
-    options = (
-        reduction,
+    return (
+        call.choice("reduction", given.get("reduction", "mean"), _core.Reduction),
         call.integer("ignore_index", given.get("ignore_index", -100), bits=64),
         call.number("label_smoothing", given.get("label_smoothing", 0.0)),
         read_optional(call, "weight", given.get("weight"), real),
@@ -50,14 +47,20 @@ def _read_options(call: Call, given: Options) -> tuple["_LossOptions", tuple[int
         read_optional(call, "token_weight", given.get("token_weight"), real),
         None if denominator is None else read_number(call, "denominator", denominator),
     )
-    return options, call.first.shape[:-1] if reduction is _core.Reduction.none else ()
+
+
+def _begin(call: Call, given: Options) -> tuple["_LossOptions", Array, _core.Array]:
+    """The options, the loss and its view."""
+    real = real_of(call.first.dtype)
+    options = read_options(call, given, real)
+    shape = call.first.shape[:-1] if options[0] is _core.Reduction.none else ()
+    return options, *call.empty(shape, real)
 
 
 def cross_entropy(logits: Array, targets: Array, **options: Unpack[Options]) -> Array:
     """The loss alone, from one read of the logits."""
     call = Call("loss.cross_entropy", "logits", logits)
-    checked, shape = _read_options(call, options)
-    loss, view = call.empty(shape, real_of(call.first.dtype))
+    checked, loss, view = _begin(call, options)
     _core.cross_entropy(call.first, call.read("targets", targets), view, checked, call)
     return loss
 
@@ -92,8 +95,7 @@ def with_grad(
     If `disposable`, a bad target's row becomes NaN on a GPU even when `out` is the logits.
     """
     call = Call("loss.cross_entropy_with_grad", "logits", logits)
-    checked, shape = _read_options(call, options)
-    loss, loss_view = call.empty(shape, real_of(call.first.dtype))
+    checked, loss, loss_view = _begin(call, options)
     gradient, view = call.output(out, call.first.shape, call.first.dtype)
     classes, factor = call.read("targets", targets), read_number(call, "scale", scale)
     _core.cross_entropy_with_grad(

@@ -1,9 +1,11 @@
 """What the operators share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
@@ -11,6 +13,11 @@ def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> An
     operator = torch.library.custom_op(f"hotloop::{name}", run, mutates_args=())
     operator.register_fake(shapes)
     return operator
+
+
+def eager(function: _Function) -> _Function:
+    """Keeps a function out of compiled graphs."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 def require_tensors(operation: str, **arguments: object) -> None:

@@ -47,7 +47,7 @@ def cross_entropy(
     plan = "late"
     if not torch.compiler.is_compiling() and logits.requires_grad and torch.is_grad_enabled():
         if overwrite:
-            plan = "overwrite" if _can_overwrite(logits) else "late"
+            plan = "overwrite" if can_overwrite(logits) else "late"
         elif (
             reduction != "none" and logits.dtype != torch.float16
         ):  # That comes with a loss scaler.
@@ -57,7 +57,7 @@ def cross_entropy(
     return _operator(with_contiguous_rows(logits), targets, plan, *tensors, *numbers)[0]
 
 
-def _can_overwrite(logits: Tensor) -> bool:
+def can_overwrite(logits: Tensor) -> bool:
     # PyTorch checks no versions of what is saved through hooks, as in activation checkpointing.
     hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     if hooks is None or hooks(True) is not None:

@@ -93,7 +93,7 @@ def _sums_shape(source: Tensor, *rest: Any) -> Tensor:
     return source.new_empty((rest[-3], source.shape[-1]), dtype=rest[-1])
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """What a backward pass needs to know of the table."""
 
     rows: int
@@ -126,7 +126,7 @@ class _Table(NamedTuple):
 
 
 def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.table = _Table(inputs[0].shape[0], inputs[0].dtype, *inputs[-2:])
+    ctx.table = Table(inputs[0].shape[0], inputs[0].dtype, *inputs[-2:])
     ctx.save_for_backward(inputs[1])
 
 
@@ -136,17 +136,17 @@ def _gather_backward(ctx: Any, upstream: Tensor) -> tuple[_Maybe, ...]:
 
 def _save_bag(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     table, ids, offsets, weights, ctx.mode = inputs[:5]
-    ctx.table = _Table(table.shape[0], table.dtype, *inputs[-2:])
+    ctx.table = Table(table.shape[0], table.dtype, *inputs[-2:])
     ctx.mark_non_differentiable(output[1])
     needs_table = weights is not None and weights.requires_grad
     ctx.save_for_backward(table if needs_table else None, ids, offsets, weights, output[1])
 
 
-def _max_gradient(table: _Table, upstream: Tensor, winners: Tensor) -> Tensor:
+def _max_gradient(table: Table, upstream: Tensor, winners: Tensor) -> Tensor:
     """Each entry goes to its own winner, so the table is taken for one of single numbers."""
     dim = upstream.shape[1]
     entries = winners * dim + torch.arange(dim, device=winners.device)
-    numbers = _Table(table.rows * dim, table.dtype, -1, False)
+    numbers = Table(table.rows * dim, table.dtype, -1, False)
     return numbers.gradient(upstream[..., None], entries).view(table.rows, dim)
 
 

@@ -123,7 +123,7 @@ def _balance_backward(ctx: Any, upstream: Maybe, _: Maybe) -> tuple[Maybe, ...]:
     if upstream is None:
         return (None,) * 6
     slope, mask, sequences = ctx.saved_tensors
-    return _balance_gradient_operator(slope, upstream, mask, sequences, ctx.tokens, ctx.dtype), *(
+    return balance_gradient_operator(slope, upstream, mask, sequences, ctx.tokens, ctx.dtype), *(
         None,
     ) * 5
 
@@ -159,7 +159,7 @@ def _route(
             f"{call.operation}: k must be from 1 to the {logits.shape[1]} experts, got {k}"
         )
     options = _router_options(call, mask, sequences, alpha, convention, scores, normalize, z_loss)
-    balance, views = empty_balance(call, options[0])
+    balance, views = empty_balance(call, options[0], call.first.dtype)
     shape = (*logits.shape[:1], max(k, 0))
     more = [
         call.empty(shape, "int64"),
@@ -227,7 +227,7 @@ def _route_backward(
 
 _balance_operator = define("load_balance", _balance, _balance_shapes)
 _balance_operator.register_autograd(_balance_backward, setup_context=_save_balance)
-_balance_gradient_operator = define(
+balance_gradient_operator = define(
     "load_balance_gradient", _balance_gradient, _balance_gradient_shape
 )
 _router_operator = define("router_loss", _route, _route_shapes)

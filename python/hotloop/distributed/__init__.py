@@ -1,0 +1,23 @@
+"""Vocabularies, tables and batches that are spread over the ranks of a torch.distributed group.
+
+Start the program with torchrun, and call `torch.distributed.init_process_group` first. Every call
+here but `my_part` is a collective: each rank of the group must make it, in the same order, even
+with nothing of its own to give. A bad argument on one rank raises on all of them.
+"""
+
+from hotloop.distributed._balance import load_balance_loss
+from hotloop.distributed._batches import minimize, solve
+from hotloop.distributed._cross_entropy import cross_entropy
+from hotloop.distributed._embedding import ShardedEmbedding
+from hotloop.distributed._ranks import my_part
+from hotloop.distributed._table import ShardedTable
+
+__all__ = [
+    "ShardedEmbedding",
+    "ShardedTable",
+    "cross_entropy",
+    "load_balance_loss",
+    "minimize",
+    "my_part",
+    "solve",
+]

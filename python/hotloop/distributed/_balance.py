@@ -1,0 +1,65 @@
+"""The load-balance loss with the tokens spread over ranks."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop import loss
+from hotloop._call import Call
+from hotloop.distributed._ranks import Group, Ranks
+from hotloop.loss._balance import Convention, read_balance_options
+from hotloop.torch._common import eager, refuse_tangents, require_tensors, with_contiguous_rows
+from hotloop.torch._loss_options import Maybe
+from hotloop.torch._router import balance_gradient_operator
+
+
+@eager
+def load_balance_loss(
+    probs: Tensor,
+    experts: Tensor,
+    *,
+    group: Group = None,
+    alpha: float = 1.0,
+    convention: Convention = "switch",
+    mask: Maybe = None,
+) -> Tensor:
+    """`hotloop.torch.load_balance_loss` of all the ranks' tokens together.
+
+    Every rank gets the same loss, and its backward pass the gradient of its own `probs`. The
+    forward pass all-reduces three numbers an expert, and on a GPU does not wait.
+    """
+    ranks = Ranks("distributed.load_balance_loss", group)
+    require_tensors(ranks.operation, probs=probs)
+    try:
+        require_tensors(ranks.operation, experts=experts)
+        refuse_tangents(ranks.operation, probs)
+        call = Call(ranks.operation, "probs", probs)
+        read_balance_options(call, alpha, convention, None, None)
+        if not math.isfinite(alpha):
+            raise ValueError(f"{ranks.operation}: alpha must be finite, got {alpha}")
+        tallies = loss.tally_experts(with_contiguous_rows(probs), experts, mask=mask)
+    except Exception:
+        # The others are waiting for tallies. NaN tells them that this rank has failed.
+        ranks.add_up(probs.new_full((3, *probs.shape[-1:]), math.nan, dtype=torch.float64))
+        raise
+    ranks.add_up(tallies)
+    balance = loss.balance_of_tallies(
+        tallies, experts.shape[1], alpha=alpha, convention=convention, dtype=probs.dtype
+    )
+    return _Attach.apply(probs, balance, mask)
+
+
+class _Attach(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    @staticmethod
+    def forward(ctx: Any, probs: Tensor, balance: loss.Balance, mask: Maybe) -> Tensor:
+        ctx.tokens, ctx.dtype = len(probs), probs.dtype
+        ctx.save_for_backward(balance.slope, mask)
+        return balance.loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
+        slope, mask = ctx.saved_tensors
+        gradient = balance_gradient_operator(slope, upstream, mask, None, ctx.tokens, ctx.dtype)
+        return gradient, None, None

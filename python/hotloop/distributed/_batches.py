@@ -1,0 +1,83 @@
+"""Independent problems, of which each rank works on its own and gets the results of all."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar, Unpack
+
+import numpy as np
+import torch
+
+from hotloop import lbfgs, sparse
+from hotloop._frameworks import Array
+from hotloop.distributed._ranks import Group, Ranks
+
+_Result = TypeVar("_Result", sparse.Result, lbfgs.Result)
+
+
+def solve(
+    plan: sparse.Plan,
+    values: Array,
+    rhs: Array,
+    *,
+    group: Group = None,
+    **options: Unpack[sparse.SolveOptions],
+) -> sparse.Result:
+    """`plan.solve` on this rank's systems. The result is of every rank's, rank 0's first.
+
+    Arrays are PyTorch's or NumPy's, and `active` and `out` are for this rank's systems alone.
+    """
+    ranks = Ranks("distributed.solve", group)
+
+    def work() -> sparse.Result:
+        if not isinstance(plan, sparse.Plan):
+            raise TypeError(f"{ranks.operation}: plan must be a Plan, got {type(plan).__name__}")
+        return plan.solve(values, rhs, **options)
+
+    return _gathered(ranks, values, work)
+
+
+def minimize(
+    fun: Callable[[Array], tuple[Array, Array]] | lbfgs.Objective,
+    x0: Array,
+    *,
+    data: Array | None = None,
+    group: Group = None,
+    **options: Unpack[lbfgs.Options],
+) -> lbfgs.Result:
+    """`lbfgs.minimize` on this rank's problems. The result is of every rank's, rank 0's first.
+
+    `x0` is [this rank's problems, n], and PyTorch's or NumPy's. `fun` must not communicate, since
+    ranks call it different numbers of times.
+    """
+    ranks = Ranks("distributed.minimize", group)
+
+    def work() -> lbfgs.Result:
+        if np.ndim(x0) != 2:
+            raise ValueError(
+                f"{ranks.operation}: x0 must be [problems, n], got shape {list(np.shape(x0))}"
+            )
+        return lbfgs.minimize(fun, x0, data=data, **options)
+
+    return _gathered(ranks, x0, work)
+
+
+def _gathered(ranks: Ranks, like: Array, work: Callable[[], _Result]) -> _Result:
+    with ranks.meeting(like) as meeting:
+        own = work()
+        if not isinstance(own.status, torch.Tensor | np.ndarray):
+            raise TypeError(
+                f"{ranks.operation}: arrays must be PyTorch's or NumPy's, got {type(like).__name__}"
+            )
+        names = [each.name for each in dataclasses.fields(own)]
+        parts = [_as_tensor(getattr(own, name)) for name in names]
+        meeting.terms = f"results of {list(parts[0].shape[1:])} {parts[0].dtype}"
+        meeting.outgoing = [len(own.status)] * ranks.size
+    wholes = (ranks.concatenate(part, meeting.incoming) for part in parts)
+    on_numpy = isinstance(own.status, np.ndarray)
+    return type(own)(*(whole.numpy() if on_numpy else whole for whole in wholes))
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array.detach()
+    return torch.from_numpy(np.require(array, requirements="C"))

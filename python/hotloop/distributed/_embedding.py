@@ -1,0 +1,113 @@
+"""An embedding module with its rows spread over ranks."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hotloop import rows
+from hotloop._call import Options
+from hotloop.distributed._ranks import Group, my_part
+from hotloop.distributed._table import Layout, Traffic
+from hotloop.torch._common import eager, refuse_tangents, with_contiguous_rows
+from hotloop.torch._lookup import Table
+
+_NAME = "distributed.ShardedEmbedding"
+
+
+class ShardedEmbedding(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    """`hotloop.torch.Embedding`, where `weight` is only this rank's rows, `own_rows`.
+
+    Each rank looks up ids of its own. The backward pass is a collective too, and gives `weight` the
+    gradient of the sum of all the ranks' losses. Keep the module outside DistributedDataParallel
+    and FSDP, which would take the different shards for copies of one.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        padding_idx: int | None = None,
+        sparse: bool = False,
+        group: Group = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        _shard: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        shard = _shard
+        if shard is None:
+            part = my_part(num_embeddings, group)
+            shard = torch.empty(part.stop - part.start, embedding_dim, device=device, dtype=dtype)
+        self._layout = Layout(_NAME, group, shard)
+        self.num_embeddings, self.embedding_dim = self._layout.length, shard.shape[1]
+        self.own_rows = self._layout.own
+        if _shard is None and self.num_embeddings != num_embeddings:
+            raise ValueError(f"{_NAME}: num_embeddings must be the same on every rank")
+        if padding_idx is not None:
+            padding_idx = Options(_NAME).integer("padding_idx", padding_idx, 64)
+            if not -self.num_embeddings <= padding_idx < self.num_embeddings:
+                raise ValueError(
+                    f"{_NAME}: padding_idx is {padding_idx}, with {self.num_embeddings} rows"
+                )
+            padding_idx %= self.num_embeddings
+        self.padding_idx, self.sparse = padding_idx, sparse
+        self.weight = torch.nn.Parameter(shard)
+        if _shard is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        shard: Tensor,
+        *,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        sparse: bool = False,
+        group: Group = None,
+    ) -> Self:
+        """From this rank's rows, however many. They are kept, not copied."""
+        module = cls(0, 0, padding_idx=padding_idx, sparse=sparse, group=group, _shard=shard)
+        module.weight.requires_grad_(not freeze)
+        return module
+
+    def reset_parameters(self) -> None:
+        """Normal noise, which differs between ranks even if all have the same seed."""
+        seed = int(torch.randint(1 << 62, (), device="cpu")) + self.own_rows.start
+        with torch.no_grad():
+            if not self.weight.is_meta:
+                self.weight.normal_(generator=torch.Generator(self.weight.device).manual_seed(seed))
+            if (row := self._own_padding()) >= 0:
+                self.weight[row] = 0
+
+    @eager
+    def forward(self, input: Tensor) -> Tensor:
+        with self._layout.routing(_NAME, self.weight, input, strict=True) as traffic:
+            refuse_tangents(_NAME, self.weight)
+        table = Table(len(self.weight), self.weight.dtype, self._own_padding(), self.sparse)
+        return _Lookup.apply(self.weight, traffic, table)
+
+    def extra_repr(self) -> str:
+        own = f"own_rows={self.own_rows.start}:{self.own_rows.stop}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, {own}"
+
+    def _own_padding(self) -> int:
+        row = -1 if self.padding_idx is None else self.padding_idx - self.own_rows.start
+        return row if 0 <= row < len(self.weight) else -1
+
+
+class _Lookup(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, traffic: Traffic, table: Table) -> Tensor:
+        ctx.traffic, ctx.table = traffic, table
+        return rows.gather(traffic.from_owners(shard), traffic.slots)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(f"{_NAME}: it has no second derivative")
+        traffic = ctx.traffic
+        sums = traffic.zero_sums(upstream.shape[-1], ctx.table.dtype)
+        rows.scatter_add(sums, traffic.slots, with_contiguous_rows(upstream))
+        return ctx.table.gradient(traffic.to_owners(sums), traffic.asked), None, None

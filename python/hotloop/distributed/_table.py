@@ -1,0 +1,172 @@
+"""A table with its rows spread over ranks. hotloop/rows/route.hpp shows the steps."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import hotloop
+from hotloop import _core, rows
+from hotloop._call import Options
+from hotloop.distributed._ranks import Group, Meeting, Ranks
+from hotloop.torch._common import eager, real_of, require_tensors, with_contiguous_rows
+
+
+class Traffic:
+    """Where one call's distinct ids go. Once they have, their rows can follow, or come back."""
+
+    asked: Tensor  # The rows of this rank's shard that were named, by rank 0 and then the next.
+
+    def __init__(self, ranks: Ranks, routes: rows.Routes, meeting: Meeting) -> None:
+        self._ranks, self._counts = ranks, meeting
+        self.distinct = sum(meeting.outgoing)
+        self.slots, self.last = routes.slots, routes.last[: self.distinct]
+
+    def to_owners(self, listed: Tensor) -> Tensor:
+        return self._ranks.exchange(listed, self._counts.outgoing, self._counts.incoming)
+
+    def from_owners(self, shard: Tensor) -> Tensor:
+        wanted = rows.gather(shard, self.asked)
+        return self._ranks.exchange(wanted, self._counts.incoming, self._counts.outgoing)
+
+    def zero_sums(self, dim: int, table: torch.dtype) -> Tensor:
+        """Sums travel unrounded, so that a row of the table is still rounded only once."""
+        return self.slots.new_zeros((self.distinct, dim), dtype=real_of(table))
+
+
+class Layout:
+    """Which rank has which rows."""
+
+    def __init__(self, operation: str, group: Group, shard: Tensor) -> None:
+        ranks = Ranks(operation, group)
+        with ranks.meeting(shard) as meeting:
+            require_tensors(operation, shard=shard)
+            if shard.dim() != 2 or (shard.stride(1) != 1 and shard.shape[1] > 1 and len(shard)):
+                raise ValueError(
+                    f"{operation}: shard must be [rows, dim] and contiguous along dim, got shape "
+                    f"{list(shard.shape)} and strides {list(shard.stride())}"
+                )
+            meeting.terms = _describe(shard)
+            meeting.outgoing = [len(shard)] * ranks.size
+        *self.starts, self.length = itertools.accumulate(meeting.incoming, initial=0)
+        self.own = slice(self.starts[ranks.me], self.starts[ranks.me] + len(shard))
+        self.group = group
+
+    @contextmanager
+    def routing(
+        self, operation: str, shard: Tensor, ids: Tensor, *, strict: bool = False
+    ) -> Iterator[Traffic]:
+        """Sends each distinct id to its owner, after the body has run without error on every rank.
+
+        So all that can fail goes in the body, and what writes to the shard comes after it.
+        """
+        ranks = Ranks(operation, self.group)
+        with ranks.meeting(shard) as meeting:
+            require_tensors(operation, ids=ids)
+            if len(shard) != self.own.stop - self.own.start:
+                raise ValueError(f"{operation}: the shard no longer has the rows that it had")
+            if ids.device != shard.device and not (ids.is_cuda and shard.is_pinned()):
+                raise ValueError(
+                    f"{operation}: ids is on {ids.device} but the shard is on {shard.device}"
+                )
+            routes = rows.route(ids, self.starts, self.length, strict=strict)
+            *meeting.outgoing, bad = routes.counts.tolist()
+            if bad:
+                hotloop.synchronize()  # Raises what the GPU recorded.
+                raise IndexError(f"{operation}: {bad} ids are out of range for {self.length} rows")
+            meeting.terms = f"{_describe(shard)}, split at {self.starts} of {self.length}"
+            traffic = Traffic(ranks, routes, meeting)
+            yield traffic
+        traffic.asked = traffic.to_owners(routes.rows[: traffic.distinct])
+
+
+def _describe(shard: Tensor) -> str:
+    return f"rows of {shard.shape[1]} {shard.dtype}"
+
+
+class ShardedTable:
+    """The table that the ranks' shards would make, end to end. A shard is kept, not copied.
+
+    The methods are those of `hotloop.rows`, with ids into the whole table. They act as one call
+    would on all the ranks' ids, rank 0's first. Each distinct id and its row travel once. They wait
+    for the device, so a bad id raises at once, on every rank, with no shard changed.
+    """
+
+    def __init__(self, shard: Tensor, group: Group = None) -> None:
+        self._layout = Layout("distributed.ShardedTable", group, shard)
+        self._shard = shard
+
+    @property
+    def shard(self) -> Tensor:
+        return self._shard
+
+    @property
+    def own_rows(self) -> slice:
+        """Where the shard lies in the whole table."""
+        return self._layout.own
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._layout.length, self._shard.shape[1]
+
+    @eager
+    def gather(
+        self,
+        ids: Tensor,
+        *,
+        out: Tensor | None = None,
+        dtype: object = None,
+        padding: Literal["zero", "keep"] = "zero",
+    ) -> Tensor:
+        with self._layout.routing("ShardedTable.gather", self._shard, ids) as traffic:
+            # With no ids that name a row, these only check the arguments.
+            if out is None:
+                rows.gather(self._shard, traffic.last[:0], dtype=dtype, padding=padding)
+            else:
+                Options("ShardedTable.gather").choice("padding", padding, _core.Padding)
+                rows.gather(
+                    self._shard, torch.full_like(ids, -1), out=out, dtype=dtype, padding="keep"
+                )
+        received = traffic.from_owners(self._shard)
+        return rows.gather(received, traffic.slots, out=out, dtype=dtype, padding=padding)
+
+    @eager
+    def scatter(self, ids: Tensor, source: Tensor) -> None:
+        """Where an id repeats, the last one of the highest rank wins."""
+        operation, shard = "ShardedTable.scatter", self._shard
+        with self._layout.routing(operation, shard, ids) as traffic:
+            require_tensors(operation, source=source)
+            if source.shape != (expected := (*ids.shape, shard.shape[1])):
+                raise ValueError(
+                    f"{operation}: source must have shape {list(expected)}, "
+                    f"got {list(source.shape)}"
+                )
+            listed = with_contiguous_rows(source.reshape(ids.numel(), shard.shape[1]))
+            rows.scatter(shard, traffic.last[:0], listed[:0])  # Only checks the arguments.
+            winners = rows.gather(listed, traffic.last, dtype=shard.dtype)
+        rows.scatter(shard, traffic.asked, traffic.to_owners(winners))
+
+    @eager
+    def scatter_add(
+        self,
+        ids: Tensor,
+        source: Tensor,
+        *,
+        alpha: float = 1.0,
+        weights: Tensor | None = None,
+        source_ids: Tensor | None = None,
+    ) -> None:
+        """Each rank sums its own terms for a row, and the row's owner adds those in rank order."""
+        shard = self._shard
+        with self._layout.routing("ShardedTable.scatter_add", shard, ids) as traffic:
+            sums = traffic.zero_sums(shard.shape[1], shard.dtype)
+            rows.scatter_add(shard, traffic.last[:0], sums[:0])  # Only checks the arguments.
+            rows.scatter_add(
+                sums, traffic.slots, source, alpha=alpha, weights=weights, source_ids=source_ids
+            )
+            if source_ids is not None and ids.is_cuda:
+                hotloop.synchronize()  # Raises if one of them was bad.
+        rows.scatter_add(shard, traffic.asked, traffic.to_owners(sums))

@@ -1,0 +1,239 @@
+// A thread takes whole rows, and a row goes by in blocks that stay in L1. The first pass finds a
+// block's maximum and keeps exp(z - that) in scratch; the second rescales the scratch into the
+// gradient. Memory sees one read and one write, and each element costs one exponential.
+#pragma once
+
+#include "core/parallel.hpp"
+#include "core/simd/cache.hpp"
+#include "core/simd/exp.hpp"
+#include "core/simd/row.hpp"
+#include "loss/cross_entropy.hpp"
+
+namespace hotloop::loss {
+inline namespace HOTLOOP_ISA {
+
+// Longer blocks spend less on reductions; shorter ones keep each float32 sum accurate.
+inline constexpr int64_t block_length = 512;
+
+template <class T>
+class RowWorker {
+ public:
+  using Task = CrossEntropy::Task;
+  using Real = RealOf<T>;
+  using Vec = simd::Vec<Real>;
+
+  static int64_t padded(int64_t length) { return round_up(length, simd::cache_line); }
+  static int64_t scratch_size(int64_t classes) {
+    return padded(classes) + padded(ceil_div(classes, block_length));
+  }
+
+  RowWorker(const CrossEntropy& job, Real* scratch)
+      : job_(job),
+        cap_(static_cast<Real>(job.softcap)),
+        exponentials_(scratch),
+        maxima_(scratch + padded(job.classes)) {}
+
+  /// Returns the row's loss.
+  Real process(const Totals& totals, int64_t row) const {
+    const int64_t target = job_.targets[row];
+    const T* const logits = job_.logits.at<T>(row);
+    T* const out = job_.out.at<T>(row);
+    if (job_.is_ignored(target)) {
+      if (job_.writes()) clear(out);
+      return 0;
+    }
+
+    const Real target_logit = logit(logits, target);
+    const Row<Real> result =
+        job_.sums() ? Row<Real>(job_, totals, row, target, target_logit, sum(logits, target_logit))
+                    : Row<Real>(job_);
+    if (job_.task == Task::log_softmax) {
+      simd::for_each_vector<Real>(job_.classes, [&](auto at) {
+        at.store(out, (at.load(logits) - result.max) - result.log_sum);
+      });
+    } else if (job_.writes()) {
+      write_gradient(logits, result, out);
+      out[target] = narrow<T>(result.target_gradient(job_, target, target_logit));
+    }
+    return result.loss;
+  }
+
+  void describe(int64_t row) const {
+    const int64_t target = job_.targets[row];
+    const T* const logits = job_.logits.at<T>(row);
+    const Sums<Real> sums = sum(logits, 0);
+    // The maxima say which block to look in, unless there is a NaN.
+    int64_t argmax = 0;
+    if (is_finite(sums.sum)) {
+      while (argmax < job_.classes && maxima_[argmax / block_length] < sums.max)
+        argmax += block_length;
+    }
+    for (int64_t i = argmax; i < job_.classes && !is_nan(widen(logits[argmax])); ++i) {
+      const Real z = widen(logits[i]);
+      if (z > widen(logits[argmax]) || is_nan(z)) argmax = i;
+      if (z == sums.max && is_finite(sums.sum)) break;
+    }
+    set_stats<Real>(job_, row, target, job_.is_ignored(target) ? 0 : widen(logits[target]), sums,
+                    argmax);
+  }
+
+  /// These two are capped.
+  Real logit(const T* logits, int64_t column) const {
+    return cap(simd::broadcast(widen(logits[column])))[0];
+  }
+
+  Real max(const T* logits) const {
+    Vec maxima = simd::broadcast(-largest<Real>);
+    simd::for_each_vector<Real>(job_.classes, [&](auto at) {
+      maxima = greater(maxima, at.or_else(cap(at.load(logits)), -infinity<Real>));
+    });
+    return simd::max(maxima);
+  }
+
+  /// The first pass. Smoothing's spread is measured from `origin`.
+  Sums<Real> sum(const T* logits, Real origin) const {
+    Real max = -largest<Real>;
+    double sum = 0;
+    double spread = 0;
+    for (int64_t start = 0; start < job_.classes; start += block_length) {
+      const T* const block = logits + start;
+      const int64_t length = lesser(block_length, job_.classes - start);
+      Real* const kept = exponentials_ + (job_.task == Task::gradient ? start : 0);
+      Vec maxima = simd::broadcast(max);
+      simd::for_each_vector<Real>(length, [&](auto at) {
+        const Vec z = at.or_else(cap(at.load(block)), -infinity<Real>);
+        maxima = greater(maxima, z);
+        at.store(kept, z);
+      });
+      if (const Real raised = simd::max(maxima); raised > max) {
+        const double shrink = exp(double{max} - raised);
+        if (job_.task == Task::stats && sum != 0)
+          spread = (spread + sum * (double{raised} - max)) * shrink;
+        sum *= shrink;
+        max = raised;
+      }
+      maxima_[start / block_length] = max;
+
+      Vec spreads{};
+      if (job_.smoothing != 0) {
+        simd::for_each_vector<Real>(length, [&](auto at) {
+          spreads += weighted(weights(at, start), origin - at.load(kept));
+        });
+      }
+      Vec sums{};
+      const bool for_entropy = job_.task == Task::stats;
+      simd::for_each_vector<Real>(length, [&](auto at) {
+        // Memory would otherwise stand idle through the arithmetic.
+        simd::prefetch(reinterpret_cast<const char*>(block + at.index) + simd::prefetch_bytes);
+        const Vec below = at.or_else(at.load(kept), -infinity<Real>) - max;
+        const Vec exponentials = simd::exp(below);
+        at.store(kept, exponentials);
+        sums += exponentials;
+        if (for_entropy) spreads -= weighted(exponentials, below);
+      });
+      sum += simd::sum(sums);
+      spread += simd::sum(spreads);
+    }
+    return {max, static_cast<Real>(sum), static_cast<Real>(spread)};
+  }
+
+  /// The second pass, for all but the target's entry.
+  void write_gradient(const T* logits, const Row<Real>& row, T* out) const {
+    if (!job_.sums()) {
+      return simd::for_each_vector<Real>(
+          job_.classes, [&](auto at) { at.store(out, row.factor * simd::exp(at.load(logits))); });
+    }
+    for (int64_t start = 0; start < job_.classes; start += block_length) {
+      const Real factor = row.factor * std::exp(maxima_[start / block_length] - row.max);
+      const int64_t length = lesser(block_length, job_.classes - start);
+      const Real* const kept = exponentials_ + start;
+      if (!job_.is_general()) {
+        simd::for_each_vector<Real>(
+            length, [=](auto at) { at.store(out + start, factor * at.load(kept)); });
+        continue;
+      }
+      simd::for_each_vector<Real>(length, [&](auto at) {
+        const Vec value = factor * at.load(kept) - row.even * weights(at, start);
+        at.store(out + start,
+                 cap_ == 0 ? value : value * cap_slope(cap(at.load(logits + start)), cap_));
+      });
+    }
+  }
+
+  void clear(T* out) const {
+    if (job_.classes > 0) __builtin_memset(out, 0, job_.classes * sizeof(T));
+  }
+
+ private:
+  static bool is_nan(Real value) { return !(value <= infinity<Real>); }
+
+  HOTLOOP_INLINE Vec cap(Vec z) const {
+    return cap_ == 0 ? z : capped(z, cap_, [](Vec x) { return simd::tanh(x); });
+  }
+
+  template <class At>
+  HOTLOOP_INLINE Vec weights(At at, int64_t start) const {
+    if (job_.weights != nullptr) return at.load(static_cast<const Real*>(job_.weights) + start);
+    return at.or_else(Vec{} + 1, Real{0});
+  }
+
+  const CrossEntropy& job_;
+  const Real cap_;
+  Real* const exponentials_;  // [classes]
+  Real* const maxima_;        // [blocks]: the row's maximum up to and including each block.
+};
+
+/// A worker for each thread, with its scratch.
+template <class T>
+class RowWorkers {
+ public:
+  RowWorkers(int threads, const CrossEntropy& job, Arena& arena)
+      : job_(job),
+        threads_(threads),
+        grain_(grain_for(job.classes * int64_t{sizeof(RealOf<T>)})),
+        stride_(job.task == CrossEntropy::Task::divisor ? 0
+                                                        : RowWorker<T>::scratch_size(job.classes)),
+        scratch_(arena.take<RealOf<T>>(workers_for(threads, job.rows(), grain_) * stride_)) {}
+
+  /// Calls `body(worker, row)`.
+  template <class Body>
+  void for_each_row(Body body) const {
+    parallel_for(threads_, job_.rows(), grain_, [&](Piece piece) {
+      const RowWorker<T> worker(job_, scratch_ + piece.worker * stride_);
+      for (int64_t row = piece.begin; row < piece.end; ++row) body(worker, row);
+    });
+  }
+
+ private:
+  const CrossEntropy& job_;
+  const int threads_;
+  const int64_t grain_;
+  const int64_t stride_;
+  RealOf<T>* const scratch_;
+};
+
+inline void check_targets(int threads, const CrossEntropy& job) {
+  check_indices(threads, *job.site, job.targets, job.classes,
+                [&](int64_t target) { return job.is_bad(target); });
+}
+
+template <class Real>
+Totals totals_of(const CrossEntropy& job) {
+  Totals totals{};
+  for (int64_t row = 0; row < job.rows(); ++row)
+    totals.targets += job.share<Real>(job.targets[row]);
+  for (int64_t i = 0; job.weights != nullptr && i < job.classes; ++i)
+    totals.classes += job.weight<Real>(i);
+  return totals;
+}
+
+template <class Real>
+void reduce_losses(const CrossEntropy& job, const Totals& totals, const Real* losses) {
+  if (job.reduction == Reduction::none) return;
+  double total = 0;
+  for (int64_t row = 0; row < job.rows(); ++row) total += losses[row];
+  *job.loss.at<Real>(0) = static_cast<Real>(total * job.reducer(totals));
+}
+
+}  // namespace HOTLOOP_ISA
+}  // namespace hotloop::loss

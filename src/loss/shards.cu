@@ -1,0 +1,181 @@
+// The two passes of rows.cuh, with a collective between them, so the logits cannot stay on chip: a
+// warp or a block reads its row once to sum it, and once more to write its gradient. Bandwidth is
+// the bound. Between them a thread merges each row's summaries.
+#include "loss/rows.cuh"
+#include "loss/shards.hpp"
+
+namespace hotloop::loss {
+namespace {
+
+constexpr int most_row_threads = 256;
+
+__device__ uint64_t fingerprint_of(const Indices& targets, uint64_t of_options) {
+  return of_options + block_sum<uint64_t>(targets.count, [&](int64_t row) {
+           return fingerprint_term(row, targets[row]);
+         });
+}
+
+__global__ void __launch_bounds__(most_threads)
+    write_header(const __grid_constant__ Summarize job) {
+  const CrossEntropy& whole = job.whole;
+  const uint64_t fingerprint = fingerprint_of(whole.targets, job.options_fingerprint);
+  const double weight = block_sum(whole.smoothing != 0 ? job.columns.count : 0, [&](int64_t i) {
+    return whole.weight<float>(job.columns.first + i);
+  });
+  if (threadIdx.x == 0) *job.header = {job.columns, weight, fingerprint};
+}
+
+template <class Team, class T, bool General>
+__global__ void __launch_bounds__(most_row_threads)
+    summarize_rows(const __grid_constant__ Summarize job, gpu::FaultReporter faults) {
+  const CrossEntropy& whole = job.whole;
+  const int64_t row = Team::number();
+  if (row >= whole.rows()) return;
+  const int64_t target = whole.targets[row];
+  if (const bool bad = whole.is_bad(target); bad || whole.is_ignored(target)) {
+    if (Team::rank() == 0) job.row<float>(row) = {};
+    if (Team::rank() == 0 && bad) faults.report(row, target, whole.classes);
+    return;
+  }
+
+  const auto [first, count] = job.columns;
+  const T* const logits = whole.logits.at<T>(row);
+  const SoftCap<General> cap(whole);
+  Sums<float> mine;
+  float weight = 0;  // Of the logits so far, all of which a higher maximum leaves further below.
+  Slice<Team, T, false>(logits, count, vectors_per_part<T>(count, 1))
+      .read([&]<int Count>(Logits<Count> some, int64_t column) {
+        const float before = mine.max;
+#pragma unroll
+        for (float& z : some.values) z = cap(z);
+        absorb(mine, some);
+        if (!General || whole.smoothing == 0) return;
+        mine.spread += weighted(weight, mine.max - before);
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+          const float own = whole.weight<float>(job.columns.first + column + i);
+          mine.spread += weighted(own, mine.max - some.values[i]);
+          weight += own;
+        }
+      });
+  const float max = Team::reduce(mine.max, gpu::Max{});
+  const Sums<float> sums{
+      max, Team::reduce(mine.sum * gpu::fast_exp(mine.max - max), gpu::Sum{}),
+      General ? Team::reduce(mine.spread + weighted(weight, max - mine.max), gpu::Sum{}) : 0};
+  if (Team::rank() == 0)
+    job.row<float>(row) = {sums,
+                           job.columns.holds(target) ? cap(widen(logits[target - first])) : 0};
+}
+
+// What the merge learns before it starts on the rows.
+struct Survey {
+  Totals totals;
+  bool misfit;
+};
+
+__global__ void __launch_bounds__(most_threads)
+    check_headers(const __grid_constant__ Merge job, Survey* survey, gpu::FaultReporter faults) {
+  const auto any = [&](auto misfit_of) {
+    bool found = false;
+    for (int64_t shard = threadIdx.x; shard < job.shards; shard += most_threads) {
+      const Misfit misfit = misfit_of(shard);
+      if (misfit != Misfit::none) faults.report(shard, static_cast<int64_t>(misfit), 0);
+      found |= misfit != Misfit::none;
+    }
+    return __syncthreads_or(found) != 0;
+  };
+  const uint64_t fingerprint = fingerprint_of(job.whole.targets, job.options_fingerprint);
+  const bool misfit = any([&](int64_t shard) { return job.origin_misfit(shard, fingerprint); }) ||
+                      any([&](int64_t shard) { return job.place_misfit(shard); });
+  if (threadIdx.x == 0) *survey = {{}, misfit};
+}
+
+__global__ void merge_rows(const __grid_constant__ Merge job, const Survey* survey, float* losses,
+                           gpu::FaultReporter faults) {
+  const CrossEntropy& whole = job.whole;
+  const int64_t row = gpu::thread_number();
+  if (row >= whole.rows()) return;
+  if (whole.is_bad(whole.targets[row])) faults.report(row, whole.targets[row], whole.classes);
+  whole.set_loss(losses, row, job.merge<float>(survey->totals, row, survey->misfit));
+}
+
+template <class Team, class T, bool General>
+__global__ void __launch_bounds__(most_row_threads)
+    write_rows(const __grid_constant__ ShardGradient job, const Totals* totals,
+               gpu::FaultReporter faults) {
+  const CrossEntropy& whole = job.whole;
+  const int64_t row = Team::number();
+  if (row >= whole.rows()) return;
+  const int64_t target = whole.targets[row];
+  const int64_t count = job.columns.count;
+  const int64_t vectors = vectors_per_part<T>(count, 1);
+  T* const out = whole.out.at<T>(row);
+  if (const bool bad = whole.is_bad(target); bad || whole.is_ignored(target)) {
+    if (!(bad && whole.in_place))
+      Peeling<Team, T>(out, count, vectors).fill(out, bad ? not_a_number<float> : 0);
+    if (Team::rank() == 0 && bad) faults.report(row, target, whole.classes);
+    return;
+  }
+
+  const RowSummary<float> merged = job.row<float>(row);
+  const Row<float> result(whole, totals != nullptr ? *totals : Totals{}, row, target,
+                          merged.target_logit, merged.sums);
+  const Slice<Team, T, false> slice(whole.logits.at<T>(row), count, vectors);
+  write_gradient<General>(whole, result, slice, job.columns.first, out);
+  if (const int64_t column = target - job.columns.first;
+      job.columns.holds(target) && slice.place.owns(column))
+    out[column] = narrow<T>(result.target_gradient(whole, target, merged.target_logit));
+}
+
+// Calls `launch(Team{}, T{}, General{}, grid)` with a team for each row.
+template <class Launch>
+void for_rows(const CrossEntropy& whole, const Columns& columns, Launch launch) {
+  with_gpu_type(whole.dtype, [&]<class T>(T) {
+    const int64_t vectors = vectors_per_part<T>(columns.count, 1);
+    const auto with = [&](auto team, gpu::Grid grid) {
+      whole.is_general() ? launch(team, T{}, std::true_type{}, grid)
+                         : launch(team, T{}, std::false_type{}, grid);
+    };
+    if (vectors * int64_t{sizeof(uint4)} <= most_warp_row_bytes)
+      return with(RowWarp{}, gpu::grid_for(whole.rows() * gpu::warp_size, most_row_threads));
+    with(RowBlock{}, {whole.rows(), reading_threads(vectors, most_row_threads)});
+  });
+}
+
+}  // namespace
+
+void run(const Cuda& gpu, const Summarize& job, Arena& arena) {
+  if (arena.sizing()) return;
+  gpu::launch(gpu, write_header, {1, most_threads}, job);
+  for_rows(job.whole, job.columns,
+           [&]<class Team, class T, class General>(Team, T, General, gpu::Grid grid) {
+             gpu::launch(gpu, summarize_rows<Team, T, General::value>, grid, job,
+                         gpu::fault_reporter(gpu, *job.whole.site));
+           });
+}
+
+void run(const Cuda& gpu, const Merge& job, Arena& arena) {
+  const CrossEntropy& whole = job.whole;
+  auto* const survey = arena.take<Survey>(1);
+  float* const losses = arena.take<float>(whole.kept_losses());
+  if (arena.sizing()) return;
+  gpu::launch(gpu, check_headers, {1, most_threads}, job, survey,
+              gpu::fault_reporter(gpu, misfit_site));
+  if (whole.needs_totals()) launch_totals(gpu, whole, &survey->totals);
+  gpu::launch(gpu, merge_rows, gpu::grid_for(whole.rows(), 64), job, survey, losses,
+              gpu::fault_reporter(gpu, *whole.site));
+  launch_reduction(gpu, whole, &survey->totals, losses);
+}
+
+void run(const Cuda& gpu, const ShardGradient& job, Arena& arena) {
+  Totals* const totals = job.whole.needs_totals() ? arena.take<Totals>(1) : nullptr;
+  if (arena.sizing()) return;
+  if (totals != nullptr) launch_totals(gpu, job.whole, totals);
+  for_rows(job.whole, job.columns,
+           [&]<class Team, class T, class General>(Team, T, General, gpu::Grid grid) {
+             gpu::launch(gpu, write_rows<Team, T, General::value>, grid, job, totals,
+                         gpu::fault_reporter(gpu, *job.whole.site));
+           });
+}
+
+}  // namespace hotloop::loss
