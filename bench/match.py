@@ -60,6 +60,15 @@ def nearest(bench: Bench, channels: int, side: int, period: int | None = None) -
     return Timings(bench.time(lambda: match.nearest(query, key)), peers)
 
 
+def nearest_half_blank(bench: Bench, channels: int, side: int) -> Timings:
+    """Half of the query is zeros, which tie with every key."""
+    query, key = torch.randn(2, channels, side, side).relu()
+    query[:, : side // 2] = 0
+    field = match.nearest(query, key).field
+    require_exact(query, key, [(field[..., 1] * side + field[..., 0]).flatten()])
+    return Timings(bench.time(lambda: match.nearest(query, key)))
+
+
 def nearest_in_pictures(bench: Bench, height: int, width: int, patch: int = 7) -> Timings:
     """By distance, between three-channel pictures. One query in a thousand is checked."""
     query, key = torch.rand(2, 3, height, width)
@@ -151,6 +160,8 @@ def cases(bench: Bench) -> Iterator[Case]:
             f"match.nearest {channels} x {side} x {side}, {name}",
             partial(nearest, bench, channels, side, period),
         )
+    name = f"match.nearest {channels} x {side} x {side}, half zeros"
+    yield Case(name, partial(nearest_half_blank, bench, channels, side))
     height, width = (500, 700) if bench.on_gpu else (150, 200)
     yield Case(
         f"match.nearest 3 x {height} x {width}, patch 7, l2",

@@ -54,16 +54,16 @@ void bind_searches(nb::module_& module) {
                            radius_y, comparison_of(comparison), context);
     });
   });
-  module.def("search_random", [](const Array& query, const Array& key, const Maybe& start,
-                                 const Array& field, const Array& score, std::optional<int> radius,
-                                 int iterations, std::int64_t seed, const Comparison& comparison,
-                                 nb::handle call) {
-    run(call, [&](const Context& context) {
-      match::search_random(query.view, key.view, {field.view, score.view},
-                           {view_of(start), radius, iterations, static_cast<std::uint64_t>(seed)},
-                           comparison_of(comparison), context);
-    });
-  });
+  module.def("search_random",
+             [](const Array& query, const Array& key, const Maybe& start, const Array& field,
+                const Array& score, std::optional<int> radius, int iterations, std::uint64_t seed,
+                const Comparison& comparison, nb::handle call) {
+               run(call, [&](const Context& context) {
+                 match::search_random(query.view, key.view, {field.view, score.view},
+                                      {view_of(start), radius, iterations, seed},
+                                      comparison_of(comparison), context);
+               });
+             });
   module.def("scores", [](const Array& query, const Array& key, const Array& out, float fill,
                           const Comparison& comparison, nb::handle call) {
     run(call, [&](const Context& context) {

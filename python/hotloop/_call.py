@@ -109,11 +109,13 @@ class Call(Options):
 
     def empty(self, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
         """A new output, and its view."""
-        array = self.framework.empty(self.gpu, shape, dtype)
         try:
+            array = self.framework.empty(self.gpu, shape, dtype)
             return array, self.framework.read(array)
         except ValueError as error:
-            raise self._about("the result", array, error) from None
+            raise ValueError(
+                f"{self.operation}: cannot make a result of shape {list(shape)}: {error}"
+            ) from None
 
     def output(self, out: Array | None, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
         """The caller's `out` if there is one, or else a new output; and its view."""

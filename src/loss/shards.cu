@@ -27,14 +27,13 @@ __global__ void __launch_bounds__(most_threads)
 
 template <class Team, class T, bool General>
 __global__ void __launch_bounds__(most_row_threads)
-    summarize_rows(const __grid_constant__ Summarize job, gpu::FaultReporter faults) {
+    summarize_rows(const __grid_constant__ Summarize job) {
   const CrossEntropy& whole = job.whole;
   const int64_t row = Team::number();
   if (row >= whole.rows()) return;
   const int64_t target = whole.targets[row];
-  if (const bool bad = whole.is_bad(target); bad || whole.is_ignored(target)) {
+  if (whole.is_bad(target) || whole.is_ignored(target)) {
     if (Team::rank() == 0) job.row<float>(row) = {};
-    if (Team::rank() == 0 && bad) faults.report(row, target, whole.classes);
     return;
   }
 
@@ -149,8 +148,7 @@ void run(const Cuda& gpu, const Summarize& job, Arena& arena) {
   gpu::launch(gpu, write_header, {1, most_threads}, job);
   for_rows(job.whole, job.columns,
            [&]<class Team, class T, class General>(Team, T, General, gpu::Grid grid) {
-             gpu::launch(gpu, summarize_rows<Team, T, General::value>, grid, job,
-                         gpu::fault_reporter(gpu, *job.whole.site));
+             gpu::launch(gpu, summarize_rows<Team, T, General::value>, grid, job);
            });
 }
 

@@ -7,7 +7,10 @@ namespace {
 
 End check_end(Call& call, const char* name, const std::optional<Bound>& bound, int64_t channels) {
   if (!bound) return {};
-  if (const auto* const all = std::get_if<float>(&*bound)) return {true, *all, {}};
+  if (const auto* const all = std::get_if<float>(&*bound)) {
+    if (!is_finite(*all)) call.fail(name, " must be finite in float32, got ", *all);
+    return {true, *all, {}};
+  }
   const View& each = std::get<View>(*bound);
   call.reads(name, each).dtype({DType::float32});
   if (each.rank() == 0) return {true, 0, {each.data, 0}};
@@ -28,6 +31,10 @@ Histogram check(Call& call, const View& x, const MutableView& counts,
 
 Ends check_ends(Call& call, const std::optional<Bound>& lo, const std::optional<Bound>& hi,
                 int64_t channels) {
+  const float* const low = lo ? std::get_if<float>(&*lo) : nullptr;
+  const float* const high = hi ? std::get_if<float>(&*hi) : nullptr;
+  if (low != nullptr && high != nullptr && *low > *high)
+    call.fail("lo must be at most hi, got ", *low, " and ", *high);
   return {check_end(call, "lo", lo, channels), check_end(call, "hi", hi, channels)};
 }
 

@@ -181,8 +181,10 @@ TEST_P(ShardedCrossEntropy, ReportsABadTarget) {
                   {Reduction::none},
                   {},
                   true};
-  hold_to_fault(device(), "loss.summarize_shard: targets[1] is 4, out of range for 4 classes", step,
-                [&](const Outputs& out) {
+  hold_to_fault(device(),
+                text(device().is_cuda() ? "loss.merge_summaries" : "loss.summarize_shard",
+                     ": targets[1] is 4, out of range for 4 classes"),
+                step, [&](const Outputs& out) {
                   EXPECT_EQ(out[0].item(1), step.logits.item(1));
                   EXPECT_TRUE(std::isnan(out[1][1]));
                   EXPECT_TRUE(std::isfinite(out[1][0] + out[1][2]));

@@ -288,6 +288,21 @@ TEST_P(Nearest, TakesTheFirstOfIdenticalPatches) {
   }
 }
 
+TEST_P(Nearest, GivesAPatchOfZerosTheFirstKeyThatCanWin) {
+  const Array rough = noise({20, 12, 14}, 1);
+  // Zeros above, and in one corner values too small to show beside the rest.
+  const Array query = generate(DType::float32, rough.shape, [&](int64_t i) {
+    return i / 14 % 12 < 5 ? 0 : i / 14 % 12 < 9 && i % 14 < 4 ? 1e-30 * rough[i] : rough[i];
+  });
+  Array key = noise({20, 11, 13}, 2);
+  expect_exact_at_borders(device(), query, key);
+  hold_to_promises(device(), searching(query, key), Judge(query, key, {}));
+  EXPECT_EQ(run_once({device()}, searching(query, key))[0].item(1),
+            std::vector<std::byte>(sizeof(int32_t) * 2 * 14));
+  key.set(0, not_a_number<double>);
+  expect_exact_at_borders(device(), query, key);
+}
+
 // Every key is within float16's rounding of the best, for some of the queries.
 TEST_P(Nearest, IsExactAndSteadyAmongNearTies) {
   const Array rough = noise({20, 15, 18}, 3);

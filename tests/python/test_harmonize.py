@@ -111,6 +111,25 @@ def test_with_real_weights_a_cat_takes_on_its_surroundings_and_is_still_there(de
     assert_array_equal(result.picture[~result.mask], canvas[~result.mask])
 
 
+@pytest.mark.usefixtures("pretrained")
+def test_with_real_weights_a_bare_canvas_leaves_the_object_clear_and_smooth(device):
+    from skimage import data
+
+    canvas = np.full((96, 128, 3), [205, 190, 170], np.uint8)
+    y, x = np.mgrid[:400, :400] - 200
+    cutout = np.dstack([data.coffee()[:, 90:490], (np.hypot(x, y) < 190) * np.uint8(255)])
+    result = harmonize(canvas, cutout, scale=0.2, iterations=30, device=device)
+
+    inside = ndimage.binary_erosion(covered(result, canvas), iterations=4)
+    old, new = (picture.mean(-1) for picture in (result.pasted, result.picture))
+    assert np.corrcoef(old[inside], new[inside])[0, 1] > 0.85
+    assert new[inside].std() > old[inside].std() / 3
+    speckle = [
+        abs(ndimage.laplace(grey))[inside].mean() / grey[inside].std() for grey in (old, new)
+    ]
+    assert speckle[1] < 1.5 * speckle[0]
+
+
 @pytest.mark.parametrize("architecture", ["ResNet-18", "ResNet-50", "VGG-19"])
 def test_the_style_loss_falls_and_only_the_object_changes(torch, device, architecture):
     save_weights(random_weights(torch, architecture))
@@ -219,7 +238,40 @@ def test_the_result_has_the_paintings_form(painting, device):
     assert (result.picture != result.pasted).any()
     assert result.style_loss[1] < result.style_loss[0]
     if painting.shape[-1] in (2, 4):
-        assert_array_equal(result.picture[..., -1], painting[..., -1])
+        solid = ndimage.binary_erosion(result.mask, iterations=8)
+        assert (result.picture[solid, -1] == 255).all()
+        assert (result.picture[..., -1] >= painting[..., -1]).all()
+
+
+def test_an_object_shows_on_a_transparent_ground_whose_colours_do_not_matter():
+    results = []
+    for hidden in ([0, 255, 0, 0], [9, 9, 9, 0]):
+        painting = np.where(X[..., None] < 30, np.dstack([PAINTING, 255 + 0 * X]), hidden)
+        Image.fromarray(painting.astype(np.uint8)).save("holey.png")
+        assert command("holey.png disc.png") == 0
+        results.append(load("out.png"))
+        assert results[-1][36, 48, 3] == 255
+        assert results[-1][0, -1].tolist() == hidden
+    seen = results[0][..., 3] > 0
+    assert_array_equal(results[0][seen], results[1][seen])
+
+
+def test_a_mask_may_be_a_colour_image():
+    pasted = quick().pasted
+    mask = (pasted != PAINTING).any(-1)
+    as_image = quick(cutout=pasted, mask=Image.fromarray(mask).convert("RGB"))
+    assert_array_equal(as_image.picture, quick(cutout=pasted, mask=mask).picture)
+
+
+def test_every_pixel_at_the_edge_of_a_wide_painting_is_matched(torch):
+    from hotloop.harmonize import _finish, _placing, _scene
+
+    flat, cover = np.full((3, 200, 2897), 200, np.uint8), np.zeros((200, 2897), np.uint8)
+    cover[100, -300:-12] = 255
+    scene = _scene.Scene.of(_placing.Paste(flat, flat, cover), torch.device("cpu"))
+    picture, field = _finish.finish(scene, scene.pasted, 5)
+    assert (field[scene.loose] >= 0).all()
+    assert_allclose(picture, 200 / 255, atol=1e-3)
 
 
 def test_a_palette_image_is_read_by_its_colours():
@@ -334,6 +386,8 @@ def test_the_command_keeps_a_deep_grey_painting_so():
         ("painting.png disc.png --model absent/a.safetensors", "a.safetensors: No such file"),
         ("painting.png disc.png --model disc.png", "disc.png: it is not a safetensors file"),
         ("painting.png disc.png --model other", "other: it has the weights of none of VGG-19"),
+        ("painting.png disc.png --model deeper", "deeper: it is like ResNet-18, but has more"),
+        ("clear.png disc.png", "the painting is wholly transparent"),
         ("painting.png disc.png --model misshapen", "misshapen: its weights have the wrong shapes"),
         ("painting.png disc.png --model nan", "nan: some of its weights are not finite"),
         ("painting.png disc.png --model huge", "the network's activations are not finite"),
@@ -345,6 +399,8 @@ def test_bad_input_gets_one_line_and_the_old_output_stays(torch, capsys, words, 
     Image.fromarray(PAINTING[:10]).save("strip.png")
     Image.new("RGB", (900, 600)).save("wide.png")
     weights = random_weights(torch, "VGG-19")
+    more = {"layer1.2.conv1.weight": torch.ones(8, 8, 3, 3)}
+    save_weights(random_weights(torch, "ResNet-18") | more, "deeper")
     save_weights({"head.weight": torch.ones(1)}, "other")
     save_weights(weights | {"features.5.weight": torch.ones(8, 5, 3, 3)}, "misshapen")
     save_weights(weights | {"features.5.bias": torch.full((8,), torch.nan)}, "nan")

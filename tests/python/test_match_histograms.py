@@ -137,8 +137,11 @@ def test_bad_ends_and_counts_are_errors(call):
 
     with pytest.raises(ValueError, match="lo <= hi, but those of channel 1"):
         attempt(match.histogram, x, 2, lo=[0, 2], hi=1)
-    with pytest.raises(ValueError, match="lo and hi must be finite"):
-        attempt(match.remap, x, abs(counts), -np.inf, 1)
+    # Plain numbers are refused at once, on a GPU too.
+    with pytest.raises(ValueError, match="lo must be finite in float32, got -inf"):
+        call(match.remap, x, abs(counts), -np.inf, 1)
+    with pytest.raises(ValueError, match="lo must be at most hi, got 1 and 0"):
+        call(match.histogram, x, 4, lo=1, hi=0)
     with pytest.raises(ValueError, match="but channel 1 has -4"):
         attempt(match.remap, x, counts, 0, 1)
     with pytest.raises(ValueError, match="bins must be from 1"):

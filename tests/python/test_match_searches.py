@@ -91,6 +91,32 @@ def test_nearest_finds_the_best_of_all(call, case):
     )
 
 
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize("channels", [3, 27])
+def test_nearest_is_exact_on_a_photograph(call, metric, channels):
+    """Its smooth parts are full of near ties. Deep maps are its own 3 by 3 patches."""
+    from skimage import data
+
+    picture = data.astronaut().transpose(2, 0, 1) / np.float32(255)
+    shifted = [np.roll(picture, offset, (1, 2)) for offset in np.ndindex(3, 3)]
+    picture = np.concatenate(shifted)[:channels]
+    query, key = picture[:, 20:32, 290:306], picture[:, 40:64, 284:316]
+    everywhere = [np.ones(each.shape[1:], bool) for each in (query, key)]
+    ranked = merits(exact_scores(query, key, 3, metric, "zero", 1, *everywhere), metric)
+    found, _ = call(match.nearest, query, key, metric=metric)
+    best = ranked.max(1)
+    assert (looked_up(ranked, found, key.shape[2], -np.inf) >= best - 5e-6 * abs(best)).all()
+
+
+def test_a_seed_may_have_64_bits(call, random):
+    query, key = random.normal(size=(2, 3, 9, 9)).astype("f4")
+    fields = [
+        call(match.search_random, query, key, iterations=0, seed=s)[0] for s in (2**64 - 1, -1, 1)
+    ]
+    assert np.array_equal(*fields[:2])
+    assert not np.array_equal(*fields[1:])
+
+
 @pytest.mark.parametrize("radius", [0, (3, 1), 99])
 def test_search_window_finds_the_best_in_reach(call, case, radius):
     query, key, field, options, table = case

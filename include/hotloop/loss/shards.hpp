@@ -25,6 +25,7 @@ std::int64_t summary_length(std::int64_t targets, DType logits);
 
 /// Reads the logits once. `summary` is int64 [summary_length], contiguous, and only for
 /// merge_summaries to read. A rank that fails before the collective may send zeros in its place.
+/// A GPU leaves a bad target for merge_summaries to report.
 void summarize_shard(const View& logits, const View& targets, const Shard& shard,
                      const MutableView& summary, const CrossEntropyOptions& options = {},
                      const Context& context = {});

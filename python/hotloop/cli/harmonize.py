@@ -112,7 +112,7 @@ def run(options: argparse.Namespace) -> int:
         start = time.perf_counter()
         with common.needing_extra("harmonize"):
             result = harmonize(
-                painting.colour.transpose(1, 2, 0),
+                _with_alpha(painting),
                 _with_alpha(cutout),
                 at=at,
                 scale=options.scale,
@@ -125,7 +125,12 @@ def run(options: argparse.Namespace) -> int:
         elapsed = common.duration(time.perf_counter() - start)
 
         progress.show(f"writing {options.out.name}")
-        repainted = replace(painting, colour=result.picture.transpose(2, 0, 1))
+        planes, channels = result.picture.transpose(2, 0, 1), len(painting.colour)
+        repainted = replace(painting, colour=planes[:channels])
+        if painting.alpha is not None:
+            repainted = replace(
+                repainted, alpha=(planes[-1] // (painting.white // 255)).astype(np.uint8)
+            )
         with naming(options.out):
             images.write_picture(options.out, repainted, notes)
         progress.tell(notes)

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from hotloop import match
@@ -14,6 +13,8 @@ _PATCH = 7
 _SEARCH_SIDE = 360
 # Rebuilding drops every colour that the painting lacks. At this strength it is half done.
 _EVEN_STRENGTH = 2
+# About the most that rebuilding may brighten or darken an area.
+_TONE_CHANGE = 0.05
 
 
 def finish(scene: Scene, picture: Tensor, strength: float) -> tuple[Tensor, Tensor]:
@@ -24,7 +25,11 @@ def finish(scene: Scene, picture: Tensor, strength: float) -> tuple[Tensor, Tens
     rebuilt = match.vote(scene.painting, field, patch=_PATCH)
     detail = picture - _filters.gaussian_blur(picture, 3, 1)
     share = scene.loose.float() * (strength / (strength + _EVEN_STRENGTH))
-    return torch.lerp(picture, rebuilt + detail, share).clamp(0, 1), field
+    change = (rebuilt + detail - picture) * share
+    # A painting that lacks the object's lights or darks would flatten it, so those are kept.
+    tone = _filters.luma(change)
+    lacking = _filters.gaussian_blur(tone.square(), 6, 3) / _TONE_CHANGE**2
+    return (picture + change - tone * lacking / (1 + lacking)).clamp(0, 1), field
 
 
 def _similar_patches(scene: Scene, picture: Tensor) -> Tensor:
@@ -34,7 +39,10 @@ def _similar_patches(scene: Scene, picture: Tensor) -> Tensor:
     query, key = (_filters.shrunk(x, 1 << halvings) for x in (picture, scene.painting))
     wanted = _filters.shrunk(scene.loose[None].float(), 1 << halvings)[0] > 0
     field = match.nearest(query, key, patch=_PATCH - 2, metric="l2", query_mask=wanted).field
-    field = match.upsample(field, picture.shape[1:], key_size=key.shape[1:], new_key_size=size)
+    # The last cells reach past the picture. Squeezed into it, all would drift off their pixels.
+    cells = query.shape[1] << halvings, query.shape[2] << halvings
+    field = match.upsample(field, cells, key_size=key.shape[1:], new_key_size=size)
+    field = field[: picture.shape[1], : picture.shape[2]]
     return match.search_window(
         picture,
         scene.painting,

@@ -48,10 +48,11 @@ def harmonize(
 
     _options.check(at, scale, mask is not None, strength, size, iterations)
     canvas, thing = _pictures.unpacked("painting", painting), _pictures.unpacked("cutout", cutout)
+    ground = _pictures.visible_colour(canvas)
     if mask is None:
-        paste = _placing.place(canvas.colour, thing, at, scale)
+        paste = _placing.place(ground, thing, at, scale)
     else:
-        paste = _placing.select(canvas.colour, thing, np.asarray(mask))
+        paste = _placing.select(ground, thing, _pictures.mask_levels(mask))
     small = paste.shrunk(size)
 
     from hotloop.harmonize import _job
@@ -61,5 +62,6 @@ def harmonize(
     patch, style_loss = _job.repaint(small, model, chosen, strength, iterations, show)
     show("blending", None)
     colour, changed = _placing.blend(paste, small, patch)
-    picture, pasted = (_pictures.packed(x, canvas) for x in (colour, paste.pasted))
+    picture = _pictures.packed(colour, changed, paste.cover, canvas)
+    pasted = _pictures.packed(paste.pasted, paste.cover > 0, paste.cover, canvas)
     return Result(picture, pasted, changed, style_loss, str(chosen))

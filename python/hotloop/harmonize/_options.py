@@ -1,7 +1,7 @@
 """Defaults and limits. The command line reads them with no extra installed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import TypeAlias
 
 from hotloop._call import Options
@@ -30,11 +30,16 @@ def check(
     if masked and (at is not None or scale is not None):
         raise ValueError(f"{prefix}at and {prefix}scale place a cut-out; leave out {prefix}mask")
     if at is not None and (
-        len(at) != 2 or not all(math.isfinite(types.number("at", x)) for x in at)
+        not isinstance(at, Sized)
+        or len(at) != 2
+        or not all(math.isfinite(types.number("at", x)) for x in at)
     ):
         raise ValueError(f"{prefix}at must be two finite numbers, x and y, got {at}")
-    for name, value, most in (("scale", scale, MOST_SCALE), ("strength", strength, MOST_STRENGTH)):
-        if value is not None and not 0 < types.number(name, value) <= most:
+    for name, value, most in (
+        ("scale", 1 if scale is None else scale, MOST_SCALE),
+        ("strength", strength, MOST_STRENGTH),
+    ):
+        if not 0 < types.number(name, value) <= most:
             raise ValueError(f"{prefix}{name} must be above 0 and at most {most}, got {value}")
     for name, count, least, most in (
         ("size", size, LEAST_SIZE, MOST_SIZE),

@@ -1,6 +1,5 @@
 """The two passes. Taps are numbered from 0, and tap k has a cell for every 2^k pixels a side."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -9,13 +8,15 @@ from hotloop.harmonize import _filters, _terms
 from hotloop.harmonize._scene import Scene
 from hotloop.harmonize._terms import Features
 
-# Each tap's weight. The second pass multiplies all but content by the strength. Style at taps 0 and
-# 1 gives colour, and deeper gives brushwork; content at tap 2 holds thin lines in place.
+# Each tap's weight. The second pass multiplies all but content and outline by the strength. Style
+# at taps 0 and 1 gives colour, and deeper gives brushwork. The outline holds thin lines in place.
 _CONTENT = {2: 0.15, 3: 0.85}
 _COARSE_STYLE = {2: 1.0, 3: 1.0, 4: 1.0}
 _FINE_STYLE = {0: 0.1, 1: 0.1, 2: 0.5, 3: 0.5}
 _HISTOGRAM = {0: 0.1, 3: 0.1}
-_SMOOTHNESS = 0.1
+_OUTLINE = 0.8
+# On a painting with no brushwork to imitate, the network would put noise in place of the object.
+_SPECKLE, _BARE_OUTLINE = 0.05, 5.0
 _MATCHED_TAP = 3
 
 
@@ -49,20 +50,26 @@ class FineLoss:
         for tap in {*_FINE_STYLE, *_HISTOGRAM}:
             key = features.painting[tap]
             references[tap] = key.permute(1, 2, 0)[_terms.cells(region, tap, 0.5)]
-        self._style = {tap: _terms.style(references[tap]) for tap in _FINE_STYLE}
-        self._histogram = {tap: _terms.histogram(references[tap]) for tap in _HISTOGRAM}
-        # Smoothing would spoil the likeness to a painting that is rough itself.
-        smoothness = torch.sigmoid(25 - 1e4 * _terms.roughness(scene.painting).median())
-        self._smoothness = _SMOOTHNESS * smoothness / (3 * scene.loose.sum())
+        start = features.samples(scene.pasted, references)
+        self._style = {
+            tap: _terms.capped(_terms.style(references[tap]), start[tap]) for tap in _FINE_STYLE
+        }
+        self._histogram = {
+            tap: _terms.capped(_terms.histogram(references[tap]), start[tap]) for tap in _HISTOGRAM
+        }
+        bare = _terms.bareness(scene, region)
+        self._outline = _terms.outline(scene, _BARE_OUTLINE * bare.square())
+        self._speckle = _terms.speckle(scene, bare)
 
     def __call__(self, picture: Tensor) -> Tensor:
         samples = self._features.samples(picture, {*_CONTENT, *_FINE_STYLE, *_HISTOGRAM})
         manner = (
             _total(_FINE_STYLE, self._style, samples)
             + _total(_HISTOGRAM, self._histogram, samples)
-            + self._smoothness * _terms.roughness(picture).sum()
+            + _SPECKLE * self._speckle(picture)
         )
-        return _total(_CONTENT, self._content, samples) + self._strength * manner
+        likeness = _total(_CONTENT, self._content, samples) + _OUTLINE * self._outline(picture)
+        return likeness + self._strength * manner
 
     def style(self, picture: Tensor) -> float:
         """The mean of the style terms."""

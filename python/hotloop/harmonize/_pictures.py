@@ -38,9 +38,35 @@ def unpacked(name: str, picture: ArrayLike) -> Layers:
     return Layers(planes, None, array.shape)
 
 
-def packed(colour: NDArray[Any], like: Layers) -> NDArray[Any]:
-    planes = [*colour] if like.alpha is None else [*colour, like.alpha]
-    return np.stack(planes, axis=-1).reshape(like.shape)
+def mask_levels(mask: ArrayLike) -> NDArray[Any]:
+    if isinstance(mask, Image.Image) and mask.mode not in ("F", "I") and "16" not in mask.mode:
+        grey, alpha = np.asarray(mask.convert("LA"), np.uint16).transpose(2, 0, 1)
+        return np.asarray(grey * alpha)
+    return np.asarray(mask)
+
+
+def visible_colour(painting: Layers) -> NDArray[Any]:
+    """Its colour, with the mean of what can be seen in place of what cannot."""
+    if painting.alpha is None or painting.alpha.all():
+        return painting.colour
+    seen = painting.alpha > 0
+    if not seen.any():
+        raise ValueError("the painting is wholly transparent")
+    mean = np.rint(painting.colour[:, seen].mean(1)).astype(painting.colour.dtype)
+    return np.where(seen, painting.colour, mean[:, None, None])
+
+
+def packed(
+    colour: NDArray[Any], changed: NDArray[Any], cover: NDArray[Any], painting: Layers
+) -> NDArray[Any]:
+    """The painting as it came, but with `colour` where it `changed`, and as opaque as `cover`."""
+    if painting.alpha is None:
+        return np.stack([*colour], axis=-1).reshape(painting.shape)
+    clear = 1 - fractions(painting.alpha)
+    alpha = np.where(
+        changed, levels(1 - clear * (1 - fractions(cover)), colour.dtype), painting.alpha
+    )
+    return np.stack([*np.where(changed, colour, painting.colour), alpha], axis=-1)
 
 
 def fractions(levels: NDArray[Any]) -> NDArray[Any]:

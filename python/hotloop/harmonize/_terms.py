@@ -1,6 +1,6 @@
 """What the passes measure.
 
-Each term is a squared error over the squared size of its target. So the weights between the terms
+Most terms are a squared error over the squared size of its target. So the weights between them
 hold for any network, and for any size of object.
 """
 
@@ -20,6 +20,8 @@ Term: TypeAlias = Callable[[Tensor], Tensor]
 
 _BINS = 256
 _TINY = 1e-12
+# The roughness of steps of 1%, which can hardly be seen.
+_FINEST_GRAIN = 1e-4
 
 
 class Features:
@@ -64,6 +66,38 @@ def style(reference: Tensor) -> Term:
     return lambda samples: error(_gram(samples))
 
 
+def capped(term: Term, start: Tensor) -> Term:
+    """Scaled to start at 1 at most. Beside a bare painting's small target, any object is so wrong
+    that the term would swamp the rest."""
+    scale = 1 / term(start).clamp(min=1)
+    return lambda samples: term(samples) * scale
+
+
+def bareness(scene: Scene, region: Tensor) -> Tensor:
+    """1 if a [1, H, W] region of the painting shows no brushwork, and toward 0 the more it does."""
+    grain = _roughness(scene.painting)[:, region[0, :-1, :-1] > 0].nanmedian().nan_to_num()
+    return _FINEST_GRAIN / (grain + _FINEST_GRAIN)
+
+
+def outline(scene: Scene, evenly: Tensor) -> Callable[[Tensor], Tensor]:
+    """Scores how well a picture keeps the plain paste's strong edges, which leaves room for
+    brushwork between them; and with the weight `evenly`, how well it keeps all alike."""
+
+    def edges(picture: Tensor) -> Tensor:
+        return torch.cat(_steps(_filters.gaussian_blur(picture, 2, 1)))
+
+    target, inside = edges(scene.pasted), scene.loose[:-1, :-1]
+    power = target.square().sum(0) * inside
+    weight = power * _inverse_size(power) + evenly * inside * _inverse_size(power.sqrt())
+    return lambda picture: ((edges(picture) - target).square() * weight).sum()
+
+
+def speckle(scene: Scene, bare: Tensor) -> Callable[[Tensor], Tensor]:
+    """A picture's total variation, in units of the painting's own grain."""
+    per_grain, scale = bare / _FINEST_GRAIN, bare / (3 * scene.loose.sum())
+    return lambda picture: (_roughness(picture) * per_grain + 1).sqrt().sum() * scale
+
+
 def histogram(reference: Tensor) -> Term:
     """The distance to the same samples, moved in order so as to have the reference's histograms.
 
@@ -82,9 +116,13 @@ def histogram(reference: Tensor) -> Term:
     return term
 
 
-def roughness(picture: Tensor) -> Tensor:
-    """At each value, the mean of its squared differences to the right and below."""
-    right, below = picture[:, :-1].diff(dim=2), picture[:, :, :-1].diff(dim=1)
+def _steps(picture: Tensor) -> tuple[Tensor, Tensor]:
+    """At each value, its differences to the right and below."""
+    return picture[:, :-1].diff(dim=2), picture[:, :, :-1].diff(dim=1)
+
+
+def _roughness(picture: Tensor) -> Tensor:
+    right, below = _steps(picture)
     return (right.square() + below.square()) / 2
 
 

@@ -13,6 +13,7 @@ from hotloop._files import naming
 from hotloop.harmonize._network import ARCHITECTURES, Convolution, Network, Stages, convolutions
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_TAPPED_RESNET_WEIGHT = re.compile(r"layer[123]\..*\.weight")
 _FILE_NAME = "model.safetensors"
 _FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 _BATCH_NORM_EPSILON = 1e-5
@@ -67,9 +68,15 @@ def _download(name: str) -> Path:
 
 
 def _recognise(names: set[str]) -> Stages:
-    for stages in ARCHITECTURES.values():
-        if all(f"{step.name}.weight" in names for stage in stages for step in convolutions(stage)):
-            return stages
+    for architecture, stages in ARCHITECTURES.items():
+        steps = [step for stage in stages for step in convolutions(stage)]
+        if not all(f"{step.name}.weight" in names for step in steps):
+            continue
+        used = {f"{name}.weight" for step in steps for name in (step.name, step.norm)}
+        # A deeper or richer ResNet has all of a plainer one's names.
+        if more := sorted(filter(_TAPPED_RESNET_WEIGHT.fullmatch, names - used)):
+            raise ValueError(f"it is like {architecture}, but has more layers, such as {more[0]}")
+        return stages
     raise ValueError(
         f"it has the weights of none of {', '.join(ARCHITECTURES)}, as timm names them"
     )

@@ -109,7 +109,7 @@ def search_random(
         *views,
         None if radius is None else call.integer("radius", radius),
         call.integer("iterations", iterations),
-        call.integer("seed", seed, 64),
+        call.integer("seed", seed, 65) % 2**64,
         _read_comparison(call, options),
         call,
     )

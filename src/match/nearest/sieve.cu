@@ -223,6 +223,64 @@ __global__ void close_copies(const __grid_constant__ Sieve sieve) {
   }
 }
 
+// By a whole warp.
+__device__ bool is_blank(const Sieve& sieve, Point q) {
+  const Slabs& query = sieve.query.exact;
+  bool blank = true;
+  for_each_tap(sieve, [&](Point tap) {
+    const Point p{q.x - sieve.radius + tap.x, q.y - sieve.radius + tap.y};
+    Scorers<gpu::warp_size>::each(query.map.holds(p) ? query.at(0, query.map.pixel(p)) : nullptr,
+                                  nullptr, query.pixel_stride,
+                                  [&](float x, float) { blank &= x == 0; });
+  });
+  return __all_sync(~0U, blank) != 0;
+}
+
+// Leaves a query to nothing that follows. By one thread.
+__device__ void record_match(const Sieve& sieve, const Nearest& job, int32_t pixel, int32_t key,
+                             double merit) {
+  const auto scaled = static_cast<float>(merit * magnitude(job.merit_scale()));
+  job.best[pixel] = Nearest::candidate(scaled, job.key.position(job.key.map.point(key)));
+  sieve.query.is_open(job.query.map.point(pixel)) = 0;
+  sieve.floor_of(pixel) = infinity<float>;
+}
+
+// A patch of zeros has the same product with every key, so the first that can win does. A thread
+// looks at a query, and its warp takes those that seem to be blank.
+__global__ void settle_blanks(const __grid_constant__ Sieve sieve,
+                              const __grid_constant__ Nearest job) {
+  using Team = Scorers<gpu::warp_size>;
+  const auto mine = static_cast<int32_t>(gpu::thread_number());
+  const Halves& query = sieve.query;
+  bool seems = mine < job.query.map.pixels() && query.is_open(job.query.map.point(mine)) != 0;
+  if (seems) {
+    const Halves::Pixel* const pixels = query.pixels + query.position(job.query.map.point(mine));
+    for_each_tap(sieve,
+                 [&](Point tap) { seems &= pixels[tap.y * query.pitch + tap.x].energy == 0; });
+  }
+  const auto first_key = [&](int32_t from, auto wanted) {
+    for (; from < job.key.map.pixels(); from += gpu::warp_size) {
+      const int32_t key = from + Team::rank();
+      const uint32_t found =
+          __ballot_sync(~0U, key < job.key.map.pixels() && wanted(job.key.map.point(key)));
+      if (found != 0) return from + __ffs(static_cast<int>(found)) - 1;
+    }
+    return job.key.map.pixels();
+  };
+  uint32_t left = __ballot_sync(~0U, seems);
+  const int32_t unmasked =
+      left != 0 ? first_key(0, [&](Point k) { return job.pairs.key_mask(k); }) : 0;
+  for (; left != 0; left &= left - 1) {
+    const int32_t pixel = __shfl_sync(~0U, mine, __ffs(static_cast<int>(left)) - 1);
+    const Point q = job.query.map.point(pixel);
+    const int32_t first = first_key(unmasked, [&](Point k) { return job.pairs.is_open(q, k); });
+    if (first == job.key.map.pixels() || !is_blank(sieve, q)) continue;
+    // If that key is not finite, the sieve can find the next.
+    if (job.pairs.merit<Team>(q, job.key.map.point(first)) == 0 && Team::rank() == 0)
+      record_match(sieve, job, pixel, first, 0);
+  }
+}
+
 // Block 0 takes the query, and block 1 the key.
 __global__ void make_tapes(const __grid_constant__ Sieve sieve) {
   const Halves& map = blockIdx.x == 0 ? sieve.query : sieve.key;
@@ -255,7 +313,7 @@ __global__ void __launch_bounds__(128)
   if (pixel >= job.query.map.pixels()) return;
   const Point q = job.query.map.point(pixel);
   if (sieve.query.is_open(q) == 0) return;
-  float& floor = sieve.floor_of(pixel);
+  const float floor = sieve.floor_of(pixel);
   const uint32_t length = sieve.list_lengths[pixel];
   if (length > sieve.list_room) {
     Team::sync();
@@ -279,11 +337,7 @@ __global__ void __launch_bounds__(128)
     }
   }
   Team::sync();
-  if (Team::rank() != 0) return;
-  const auto merit = static_cast<float>(best * magnitude(job.merit_scale()));
-  job.best[pixel] = Nearest::candidate(merit, job.key.position(job.key.map.point(winner)));
-  sieve.query.is_open(q) = 0;
-  floor = infinity<float>;
+  if (Team::rank() == 0) record_match(sieve, job, static_cast<int32_t>(pixel), winner, best);
 }
 
 int64_t positions_of(const Map& map, int radius) {
@@ -371,6 +425,8 @@ void Sieve::run(const Cuda& gpu, Nearest& job) const {
   gpu::launch(gpu, round_to_halves, gpu::grid_for(positions * gpu::warp_size), *this);
   gpu::launch(gpu, describe_patches, gpu::grid_for(positions, 128), *this);
   gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), 64), *this);
+  if (metric != Metric::l2)
+    gpu::launch(gpu, settle_blanks, gpu::grid_for(job.query.map.pixels(), 64), *this, job);
 
   auto* sifter = sift;
   if constexpr (config::hopper) sifter = gpu.hopper ? sift_on_hopper : sift;

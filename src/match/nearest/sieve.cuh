@@ -7,7 +7,8 @@
 // A list also collects keys from while the floor was still low, and how many depends on timing. So
 // a query whose list overflows is sifted again, from its final floor. What overflows then is the
 // same on every run, and is left to the walks. Copies of an earlier key patch are closed
-// beforehand, or flat and tiled maps would fill every list with ties.
+// beforehand, and queries of zeros settled, or flat, tiled and padded maps would fill lists with
+// ties.
 #pragma once
 
 #include <optional>
