@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import io
 import os
 import secrets
 import shutil
@@ -12,6 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 MOST_BYTES = 1 << 30
+# Parsed text takes many times its own size, and short lines the most.
+MOST_TEXT_BYTES = 1 << 28
+MOST_LINES = 1 << 24
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -19,8 +23,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# What word processors and web pages put in place of a space or a minus sign.
-_LOOKALIKES = str.maketrans({"\u00a0": " ", "\u2212": "-", "\x1a": None})
+# A word processor's minus sign, and the mark with which DOS ends a file.
+_LOOKALIKES = str.maketrans({"\u2212": "-", "\x1a": None})
 
 
 @contextlib.contextmanager
@@ -41,23 +45,30 @@ def read_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         try:
             packed = file.peek(2)[:2] == b"\x1f\x8b"
-            content = (gzip.GzipFile(fileobj=file) if packed else file).read(MOST_BYTES + 1)
+            stream, content = gzip.GzipFile(fileobj=file) if packed else file, io.BytesIO()
+            # In pieces, since one read would reserve all that it asks for.
+            while content.tell() <= MOST_BYTES and (piece := stream.read(1 << 20)):
+                content.write(piece)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"its gzip data is truncated or damaged ({error})") from None
-    if len(content) > MOST_BYTES:
+    if content.tell() > MOST_BYTES:
         raise ValueError(f"it unpacks to more than the limit of {MOST_BYTES >> 30} GiB")
-    if not content.strip():
+    if not content.getvalue().strip():
         raise ValueError("it is empty")
-    return content
+    return content.getvalue()
 
 
 def decode(content: bytes) -> str:
     """Text with plain line feeds. Only comments can hold what is not ASCII, so that may be lost."""
+    if len(content) > MOST_TEXT_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_TEXT_BYTES >> 20} MiB for text")
     encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
     text = content.decode(encoding, errors="replace")
     if "\0" in text:
         raise ValueError("it is not text, or is UTF-16 with no byte-order mark")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > MOST_LINES:
+        raise ValueError(f"it has more than the limit of {MOST_LINES} lines")
     return text if text.isascii() and "\x1a" not in text else text.translate(_LOOKALIKES)
 
 

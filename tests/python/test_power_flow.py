@@ -1,5 +1,8 @@
 """The N-1 study, against PYPOWER's own power flow."""
 
+import gzip
+import re
+
 import numpy as np
 import pytest
 from pypower import api as pypower
@@ -67,11 +70,45 @@ def test_the_command_reads_a_name_or_a_file(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
+    "resave",
+    [
+        str.upper,
+        str.lower,
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\n" * 200_000 + text.replace("\n", "\n \n"),
+        lambda text: text.replace("\t", ","),
+        lambda text: text.replace("\t", ", "),
+        lambda text: text.replace("\t", "\xa0"),
+        lambda text: text.replace("\t", " ... more\n").replace(";", ""),
+        lambda text: "%{\nmpc.bus = [];\n%}\n" + text,
+        lambda text: re.sub(r"\d\.\d+", r"\g<0>D-00", text),
+        lambda text: text.encode("utf-16"),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_one_case_saved_many_ways(case, tmp_path, resave):
+    path, content = tmp_path / "grid.m", resave(as_matpower(case))
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    np.testing.assert_equal(grid_case.load(str(path)), case)
+
+
+@pytest.mark.parametrize(
     ("spoil", "cause"),
     [
         (lambda text: text[:-200], "mpc.branch is missing, truncated"),
         (lambda text: text + "mpc.bus(:, 3) = mpc.bus(:, 3) / 1e3;\n", "with MATLAB code"),
-        (lambda text: text.replace("21.7", "21,7"), "row 2 of mpc.bus has 14 columns"),
+        (lambda text: text.replace("21.7", "21,7"), "row 2 of mpc.bus may use a decimal comma"),
+        (lambda text: text.replace("135.0", "135,0"), "row 1 of mpc.bus may use a decimal comma"),
+        (lambda text: text.replace("\t", ",").replace("135.0", "135,0"), "decimal comma"),
+        (lambda text: text.replace("= 100.0", "= 100,5"), "with a point for decimals, not '100,5'"),
+        (lambda text: text.replace("= 100.0", "= Inf"), "must be a positive number"),
+        (lambda text: text.replace("\t135.0", ",,135.0"), "row 1 of mpc.bus has an empty cell"),
+        (lambda text: text.replace("\t", ";"), "a semicolon ends a row"),
+        (lambda text: text.replace("21.7", "21 7"), "row 2 of mpc.bus has 14 columns"),
+        (lambda text: text.replace("21.7", "Inf"), "row 2 of mpc.bus has NaN or infinity"),
+        (lambda text: text.replace("% bus\n1.0", "% bus\n1e8"), "up to 10000000"),
+        (lambda text: text.replace("% gen", ("1 " * 10 + ";") * 25_001), "limit of 25000 rows"),
+        (lambda text: text + "MPC.BUS(:, 3) = 0;\n", "with MATLAB code"),
         (lambda text: text.replace("21.7", "21.7/2"), "row 2 of mpc.bus"),
         (lambda text: text.replace("% gen\n1.0", "% gen\n99"), "names bus 99"),
         (lambda text: text + "mpc = scale_load(2, mpc);\n", "with MATLAB code"),

@@ -2,13 +2,16 @@
 
 import gzip
 import io
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
 
-from hotloop.cli import main
+from hotloop import _files
+from hotloop.cli import main, matrix_files
 
 A = np.array([[4.0, 0.0, -1.5], [1.0, 250.0, 0.0], [0.0, 2.0, 0.5]])
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
@@ -18,6 +21,30 @@ MARKET = BANNER + "% a comment\n3 3 6\n1 1 4\n1 3 -1.5\n2 1 1\n2 2 2.5e+2\n3 2 2
 def saved(save, value):
     file = io.BytesIO()
     save(file, value)
+    return file.getvalue()
+
+
+def header(shape):
+    """A .npy file that stops where its numbers should start."""
+    fields = {"descr": "<f8", "fortran_order": False, "shape": shape}
+    return saved(np.lib.format.write_array_header_1_0, fields)
+
+
+def archive(**changed):
+    """The .npz of an identity matrix, with some members replaced by arrays or by bytes."""
+    members = {
+        "format": "csr",
+        "shape": [2, 2],
+        "data": [1.0, 1.0],
+        "indices": [0, 1],
+        "indptr": [0, 1, 2],
+    }
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, value in (members | changed).items():
+            zipped.writestr(
+                f"{name}.npy", value if isinstance(value, bytes) else saved(np.save, value)
+            )
     return file.getvalue()
 
 
@@ -54,6 +81,8 @@ def test_it_solves_for_ones_and_reports(solve, device, capsys):
         MARKET.replace("1 1 4", "1 1 3\n1 1 1").replace("3 3 6", "3 3 7"),
         MARKET.encode("utf-8-sig"),
         MARKET.encode("utf-16"),
+        ("\ufeff" + MARKET).encode("utf-16-be"),
+        MARKET.replace(" ", "\xa0"),
         MARKET.replace("comment", "commentaire \xe9").encode("latin-1"),
         gzip.compress(MARKET.encode()),
         saved(scipy.io.mmwrite, A),
@@ -92,6 +121,10 @@ def test_every_kind_of_matrix_market(solve, header, body, expected):
         "1.5\n-2\n30\n",
         "# r\r\n1.5, -2, 3D1\r\n",
         "1.5;-2;30;\n;;\n",
+        "sep=;\r\n1.5; -2; 30\r\n",
+        "#1,2,3\n\n1.5,-2,3E1\n\n",
+        "1.5\xa0\u22122\xa030",
+        "1.5\t-2\t.3d+2\r\n".encode("utf-16"),
         '\ufeff"1.5"\t"-2"\t"30"',
         saved(np.save, np.array([1.5, -2, 30], ">f4")),
         saved(scipy.io.mmwrite, np.array([[1.5], [-2], [30]])),
@@ -102,6 +135,12 @@ def test_every_kind_of_matrix_market(solve, header, body, expected):
 def test_one_right_hand_side_saved_many_ways(solve, rhs):
     assert solve(rhs=rhs) == 0
     np.testing.assert_allclose(A @ np.load("x.npy"), [1.5, -2, 30])
+
+
+@pytest.mark.parametrize("separator", [",", ", ", ";", "\t", " "])
+def test_whole_numbers_are_not_taken_for_one_with_separators(solve, separator):
+    assert solve(rhs=separator.join(["100", "200", "300"])) == 0
+    np.testing.assert_allclose(A @ np.load("x.npy"), [100, 200, 300])
 
 
 def test_x_is_laid_out_as_the_right_hand_sides_were(solve, random):
@@ -135,7 +174,11 @@ def test_a_batch_with_a_bad_system_fails_but_keeps_the_rest(solve, device, capsy
         ("matrix", MARKET[:-15], "truncated: 6 entries are declared, and 4 follow"),
         ("matrix", MARKET[:-4], "line 9 is not a real entry"),
         ("matrix", MARKET + "1 1 1\n", "too many lines"),
-        ("matrix", MARKET.replace("-1.5", "-1,5"), "line 5 is not a real entry"),
+        ("matrix", MARKET.replace("-1.5", "-1,5"), "line 5 has a comma"),
+        ("matrix", BANNER + "1;1;1\n1;1;2\n", "line 2 has a comma or a semicolon"),
+        ("matrix", MARKET.encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("matrix", MARKET.replace("-1.5", "1" * 200_000 + "x"), "line 5 is not a real entry"),
+        ("matrix", archive(format="bsr", data=np.ones((2, 0, 0))), "damaged"),
         ("matrix", MARKET.replace("real", "integer"), "line 5 is not a"),
         ("matrix", MARKET.replace("3 2 2", "4 2 2"), "line 8: Row index out of bounds"),
         ("matrix", MARKET.replace("3 3 6", "3 4 6"), "3 by 4, not square"),
@@ -154,6 +197,19 @@ def test_a_batch_with_a_bad_system_fails_but_keeps_the_rest(solve, device, capsy
         ("rhs", "1\n2\n", r"its shape is [2, 1], but the matrix has 3 rows"),
         ("rhs", "1,5\n2,5\n3\n", "decimal comma"),
         ("rhs", "1,5;2;3\n", "decimal comma"),
+        ("rhs", '"1,5",2\n3,"4,5"\n', "line 1 may use a decimal comma"),
+        ("rhs", "1,5, 2,5, 3,5\n", "decimal comma"),
+        ("rhs", "1,5,\n2,5,\n3,5,\n", "decimal comma"),
+        ("rhs", "1.234,5\n2.345,5\n3,5\n", "decimal comma"),
+        ("values", "1,5\t2,5\t3,5\n", "decimal comma"),
+        ("rhs", "1,234.5\n2,345.5\n3,456.5\n", "thousands separator"),
+        ("rhs", "1,234,567\n2,345,678\n3,456,789\n", "thousands separator"),
+        ("rhs", "1\xa0234\n2\xa0345\n3\xa0456\n", "thousands separator"),
+        ("rhs", "1 234\t5\n", "thousands separator"),
+        ("values", "1 2 3; 4 5 6\n", "both semicolons and spaces"),
+        ("rhs", "My loads\n1.5,2,3\n", "line 1 is not all numbers"),
+        ("rhs", "#n/a,2,3\n4.5,5,6\n", "line 1 is not all numbers"),
+        ("rhs", "1;2;3\n#NV;5;6\n", "line 2 is not all numbers"),
         ("rhs", "#DIV/0!,2,3\n4.5,5,6\n", "line 1 is not all numbers"),
         ("rhs", "1\n2%\n3\n", "line 2 is not all numbers"),
         ("rhs", "1,000.5\n2,000.5\n3,000.5\n", "thousands separator"),
@@ -177,6 +233,51 @@ def test_a_bad_file_gets_one_line_and_the_output_is_kept(
     assert line.startswith(f"hotloop: {name}: ")
     assert cause in line
     assert (tmp_path / "x.npy").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("matrix", BANNER.replace("coordinate", "array") + "1000000 1000000\n1\n", "truncated"),
+        ("matrix", archive(data=header((10**12,))), "truncated: shape [1000000000000]"),
+        ("matrix", archive(shape=[10**12] * 2), "index pointer size"),
+        ("matrix", archive(format="coo", shape=[10**12] * 2, row=[0, 1], col=[0, 1]), "singular"),
+        ("rhs", header((10**12,)), "truncated: shape [1000000000000]"),
+        ("rhs", gzip.compress(header((10**12,))), "truncated: shape [1000000000000]"),
+        ("rhs", BANNER + "3 40000000 1\n1 1 1\n", "limit of 16777216 zeros"),
+        ("values", BANNER + "6 1000000000000 1\n1 1 1\n", "limit of 16777216 zeros"),
+    ],
+    ids=lambda _: "",
+)
+def test_a_small_file_that_claims_much_takes_little_memory(solve, capsys, name, content, cause):
+    tracemalloc.start()
+    try:
+        assert solve(**{name: content}) == 1
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 64 << 20
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"hotloop: {name}: ")
+    assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "name", "content", "cause"),
+    [
+        (_files, "MOST_BYTES", "rhs", "1 " * 2000, "larger than the limit"),
+        (_files, "MOST_BYTES", "rhs", gzip.compress(b"1 " * 2000), "unpacks to more than"),
+        (_files, "MOST_TEXT_BYTES", "rhs", gzip.compress(b"1 " * 2000), "MiB for text"),
+        (_files, "MOST_LINES", "rhs", "1\r" * 2001, "limit of 2000 lines"),
+        (matrix_files, "MOST_BYTES", "matrix", archive(data=np.ones(2000)), "more than the limit"),
+        (matrix_files, "MOST_BYTES", "rhs", saved(np.save, np.ones(300, "i1")), "2400 bytes"),
+    ],
+    ids=lambda _: "",
+)
+def test_each_limit_is_enforced(solve, monkeypatch, capsys, module, limit, name, content, cause):
+    monkeypatch.setattr(module, limit, 2000)
+    assert solve(**{name: content}) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_a_singular_matrix_says_so_and_the_output_is_kept(solve, tmp_path, capsys):

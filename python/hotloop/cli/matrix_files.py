@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import scipy.io
@@ -17,8 +17,12 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from hotloop._files import MOST_BYTES, decode, read_bytes
+from hotloop.cli.text_tables import numbered_lines, read_rows, shown
 
-_REAL = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
+# A table's zeros cost its file nothing, but each system that they make up is stored and solved.
+MOST_UNLISTED = 1 << 24
+
+_REAL = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|inf(?:inity)?|nan)"
 _INTEGER = r"[-+]?\d+"
 _FIELDS = {
     "real": [_REAL],
@@ -29,9 +33,6 @@ _FIELDS = {
     "pattern": [],
 }
 _SYMMETRIES = ("general", "symmetric", "hermitian", "skew-symmetric")
-_FORTRAN_EXPONENT = re.compile(r"d(?<=[\d.]d)(?=[-+]?\d)")
-# A whole line, or the rest of one after a gap; but not "5%", or a spreadsheet's #DIV/0! or #N/A.
-_TEXT_COMMENT = r"(?m)(^[ \t]*[#%](?!N/A|[A-Z/0]+[!?])|[ \t]# ).*"
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
@@ -67,10 +68,14 @@ def read_table(path: Path) -> Table:
         return Table(_read_npy(content), by_columns=False)
     text = decode(content)
     if not re.match(r"\s*%+\s*matrixmarket", text, re.IGNORECASE):
-        return Table(_read_text(text), by_columns=False)
+        return Table(read_rows(text), by_columns=False)
     table = _read_market(text)
     if scipy.sparse.issparse(table):
-        _check_size(math.prod(table.shape) * 8)
+        if math.prod(table.shape) - table.nnz > MOST_UNLISTED:
+            raise ValueError(
+                f"it is {table.shape[0]} by {table.shape[1]} with {table.nnz} entries, which "
+                f"leaves out more than the limit of {MOST_UNLISTED} zeros"
+            )
         table = table.toarray()
     return Table(table, by_columns=True)
 
@@ -82,34 +87,46 @@ def _check_size(size: int) -> None:
         )
 
 
-def _read_npy(content: bytes) -> NDArray[Any]:
-    file = io.BytesIO(content)
+def _read_header(file: IO[bytes], length: int) -> tuple[np.dtype[Any], int]:
+    """A .npy's type and its bytes once read, provided that `length` can hold what it declares."""
     old = np.lib.format.read_magic(file) == (1, 0)
     header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
     try:
         shape, _, dtype = header(file)
     except (tokenize.TokenError, SyntaxError, TypeError):
         raise ValueError("its header is damaged") from None
+    count = math.prod(shape)
+    if not dtype.hasobject and (size := count * dtype.itemsize) > length - file.tell():
+        raise ValueError(f"it is truncated: shape {list(shape)} needs {size} bytes")
+    # Narrow types are widened, to as much as float64.
+    return dtype, count * (dtype.itemsize if dtype.itemsize >= 4 else 8)
+
+
+def _read_npy(content: bytes) -> NDArray[Any]:
+    dtype, size = _read_header(io.BytesIO(content), len(content))
     if dtype.kind not in "biufc":
         raise ValueError(f"it holds {dtype}, not numbers")
-    if (size := math.prod(shape) * dtype.itemsize) > len(content) - file.tell():
-        raise ValueError(f"it is truncated: shape {list(shape)} needs {size} bytes")
+    _check_size(size)
     array: NDArray[Any] = np.load(io.BytesIO(content), allow_pickle=False)
     return array
 
 
 def _read_npz(content: bytes) -> Any:
     try:
-        _check_size(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
-        if "format" not in np.load(io.BytesIO(content), allow_pickle=False):
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        if "format.npy" not in archive.namelist():
             raise ValueError("it is not a sparse matrix saved by scipy.sparse.save_npz")
+        parts = archive.infolist()
+        _check_size(sum(part.file_size for part in parts))
+        _check_size(sum(_read_header(archive.open(part), part.file_size)[1] for part in parts))
         matrix = scipy.sparse.load_npz(io.BytesIO(content))
     except (
         zipfile.BadZipFile,
         zlib.error,
         EOFError,
         KeyError,
-        NotImplementedError,
+        RuntimeError,
+        ZeroDivisionError,
         AttributeError,
         TypeError,
         tokenize.TokenError,
@@ -118,18 +135,6 @@ def _read_npz(content: bytes) -> Any:
     if hasattr(matrix, "check_format"):
         matrix.check_format(full_check=True)
     return matrix
-
-
-def _numbered_lines(text: str, comment: str) -> list[tuple[int, str]]:
-    """The lines that hold something, in lower case, with Fortran's D exponents made E."""
-    text = _FORTRAN_EXPONENT.sub("e", re.sub(comment, "", text).lower())
-    return [
-        (number, line) for number, raw in enumerate(text.split("\n"), 1) if (line := raw.strip())
-    ]
-
-
-def _shown(line: str) -> str:
-    return repr(line if len(line) <= 40 else line[:40] + "...")
 
 
 def _read_market(text: str) -> Any:
@@ -145,12 +150,18 @@ def _read_market(text: str) -> Any:
         and words[3] in _SYMMETRIES
     ):
         raise ValueError(
-            f"its header is not 'matrix FORMAT FIELD SYMMETRY', got {_shown(banner[1].strip())}"
+            f"its header is not 'matrix FORMAT FIELD SYMMETRY', got {shown(banner[1].strip())}"
         )
     _, layout, field, symmetry = words
     listed = layout == "coordinate"
 
-    lines = _numbered_lines(text, "%.*")
+    lines = list(numbered_lines(text.replace("\xa0", " "), "%.*"))
+    for number, line in lines:
+        if "," in line or ";" in line:
+            raise ValueError(
+                f"line {number} has a comma or a semicolon: {shown(line)}; "
+                "Matrix Market separates with spaces, and writes decimals with a point"
+            )
     sizes = lines[0][1].split() if lines else []
     if len(sizes) != (3 if listed else 2) or not all(s.isascii() and s.isdigit() for s in sizes):
         raise ValueError("the line of sizes after its header is missing, truncated or malformed")
@@ -173,7 +184,7 @@ def _read_market(text: str) -> Any:
     for number, line in lines[1:]:
         if not entry.fullmatch(line):
             raise ValueError(
-                f"line {number} is not a {field} entry of {len(parts)} numbers: {_shown(line)}"
+                f"line {number} is not a {field} entry of {len(parts)} numbers: {shown(line)}"
             )
     body = "\n".join(line for _, line in lines).replace("+", "")
     tidy = io.BytesIO(f"%%MatrixMarket {' '.join(words)}\n{body}\n".encode())
@@ -201,39 +212,3 @@ def _refuse_both_triangles(matrix: Any, stored: int, symmetry: str) -> None:
                 raise ValueError(
                     f"it is {symmetry} but lists both ({i + 1}, {j + 1}) and its mirror image"
                 )
-
-
-def _read_text(text: str) -> NDArray[Any]:
-    """Rows of numbers, separated by spaces, tabs, commas or semicolons."""
-    lines = [
-        (number, line.replace('"', "")) for number, line in _numbered_lines(text, _TEXT_COMMENT)
-    ]
-    lines = [(number, line) for number, line in lines if line.strip(",; \t")]
-    if not lines:
-        raise ValueError("it holds no numbers")
-    for number, line in lines:
-        if re.search(r"\d,0\d\d", line):
-            raise ValueError(f"line {number} may use a thousands separator: {_shown(line)}")
-    if re.search(r"(?m)^\t+\S", text) and re.search(r"(?m)^[-+.\d].*\t$", text):
-        raise ValueError("it has empty cells at the ends of its rows")
-    commas = [(number, line) for number, line in lines if re.search(r"\d,\d", line)]
-    mixed = any(";" in line or re.search(r"[^,\s]\s+[^,\s]", line) for _, line in lines)
-    if commas and (
-        mixed or all(re.fullmatch(r"[-+]?\d+,\d+(e[-+]?\d+)?", line) for _, line in commas)
-    ):
-        raise ValueError(
-            f"line {commas[0][0]} may use a decimal comma: {_shown(commas[0][1])}; "
-            "write decimals with a point, and separate whole numbers with spaces"
-        )
-    rows = [re.split(r"\s*[,;]\s*| *\t *| +", line.rstrip(",; \t")) for _, line in lines]
-    values = []
-    for (number, line), row in zip(lines, rows, strict=True):
-        if len(row) != len(rows[0]):
-            raise ValueError(
-                f"line {number} has {len(row)} values, but line {lines[0][0]} has {len(rows[0])}"
-            )
-        try:
-            values.append(np.array(row, complex if "j" in line else float))
-        except ValueError:
-            raise ValueError(f"line {number} is not all numbers: {_shown(line)}") from None
-    return np.stack(values)

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     start = time.perf_counter()
     try:
         found = power_flow.study(case, device)
-    except ValueError as error:
+    except (ValueError, MemoryError) as error:
         raise ValueError(f"{options.case}: {error}") from None
     elapsed, grid = common.duration(time.perf_counter() - start), found.grid
 

@@ -1,5 +1,6 @@
 """Loads a power grid: a case that ships with PYPOWER, or a MATPOWER .m file."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pypower import api as pypower
-from pypower.idx_brch import BR_R, BR_STATUS, BR_X
-from pypower.idx_bus import BUS_I, BUS_TYPE, NONE, PQ, PV, REF, VM
-from pypower.idx_gen import GEN_BUS, GEN_STATUS
+from pypower.idx_brch import BR_B, BR_R, BR_STATUS, BR_X, SHIFT, TAP
+from pypower.idx_bus import BS, BUS_I, BUS_TYPE, GS, NONE, PD, PQ, PV, QD, REF, VA, VM
+from pypower.idx_gen import GEN_BUS, GEN_STATUS, PG, QG, VG
 
 from hotloop._files import decode, naming, read_bytes
 
 # The columns that a power flow reads, and all that PYPOWER expects.
 _TABLES = {"bus": (13, 13), "gen": (10, 21), "branch": (11, 13)}
+# Every width that MATPOWER saves, with and without results.
+_USUAL_WIDTHS = {"bus": (13, 17), "gen": (10, 21, 25), "branch": (11, 13, 17, 21)}
+
+MOST_ROWS = 25_000  # A study keeps every line's loading and every bus's voltage for each outage.
+MOST_BUS_NUMBER = 10**7  # PYPOWER indexes an array by bus number.
 
 
 def load(name: str) -> dict[str, Any]:
@@ -32,42 +38,67 @@ def load(name: str) -> dict[str, Any]:
 
 def _parse(text: str) -> dict[str, Any]:
     """The file is a MATLAB program. Plain tables are understood, and anything else is refused."""
-    text = re.sub(r"(?ms)^\s*%\{\s*$.*?^\s*%\}\s*$", "", text)
-    text = re.sub(r"\.\.\..*\n", " ", re.sub(r"[%#].*", "", text))
-    text = re.sub(r"(?m)^\s*function\b.*", "", text)
-    assigned = re.findall(r"\bmpc(\.(?:bus|gen|branch|baseMVA)\b)?\s*(\([^=\n]*\))?\s*=(?!=)", text)
+    text = text.lower().replace("\xa0", " ")
+    text = re.sub(r"(?ms)^[ \t]*%\{[ \t]*$.*?(?:^[ \t]*%\}[ \t]*$|\Z)", "", text)
+    text = re.sub(r"\.\.\..*\n?", " ", re.sub(r"[%#].*", "", text))
+    text = re.sub(r"(?m)^[ \t]*function\b.*", "", text)
+    assigned = re.findall(
+        r"\bmpc(\.(?:bus|gen|branch|basemva)\b)?\s*+(\([^=\n]*\))?\s*=(?!=)", text
+    )
     fields = [field for field, _ in assigned]
     for field, indexed in assigned:
         if indexed or not field or fields.count(field) > 1:
+            field = field.replace("mva", "MVA")
             raise ValueError(f"it changes mpc{field} with MATLAB code; save it again with savecase")
     if re.search(r"mpc\.dcline\s*=\s*\[\s*[^\s\]]", text):
         raise ValueError("it has DC lines, which this study does not model")
-    base = re.findall(r"mpc\.baseMVA\s*=\s*([\d.eE+]+)\s*[;\n]", text)
-    if len(base) != 1 or float(base[0]) <= 0:
-        raise ValueError(
-            "it is not a MATPOWER case: mpc.baseMVA must be set once, to a positive number"
-        )
-
+    base = _base_power(text)
     case = {name: _table(text, name) for name in _TABLES}
     buses = case["bus"][:, 0]
     if (
         len(np.unique(buses)) != len(buses)
         or buses.min() < 0
-        or buses.max() > 1e8
+        or buses.max() > MOST_BUS_NUMBER
         or (buses % 1).any()
     ):
-        raise ValueError("the bus numbers in mpc.bus must be distinct whole numbers, up to 10^8")
+        raise ValueError(
+            f"the bus numbers in mpc.bus must be distinct whole numbers, up to {MOST_BUS_NUMBER}"
+        )
     for name, named in (("gen", case["gen"][:, 0]), ("branch", case["branch"][:, :2])):
         if len(unknown := np.setdiff1d(named, buses)):
             raise ValueError(f"mpc.{name} names bus {unknown[0]:g}, which is not in mpc.bus")
     _check_solvable(case["bus"], case["gen"], case["branch"])
-    return {"version": "2", "baseMVA": float(base[0])} | case
+    return {"version": "2", "baseMVA": base} | case
+
+
+def _number(word: str) -> float:
+    return float(word.replace("d", "e"))
+
+
+def _base_power(text: str) -> float:
+    found = re.search(r"mpc\.basemva\s*=([^;\n]*)", text)
+    if found is None:
+        raise ValueError("it is not a MATPOWER case: mpc.baseMVA is not set")
+    with contextlib.suppress(ValueError):
+        if 0 < (base := _number(found[1])) < np.inf:
+            return base
+    raise ValueError(
+        f"mpc.baseMVA must be a positive number, with a point for decimals, "
+        f"not {found[1].strip()[:40]!r}"
+    )
 
 
 def _check_solvable(
     buses: NDArray[np.float64], generators: NDArray[np.float64], lines: NDArray[np.float64]
 ) -> None:
     in_service = lines[:, BR_STATUS] != 0
+    for table, rows, used, columns in (
+        ("bus", buses, buses[:, BUS_TYPE] != NONE, [PD, QD, GS, BS, VM, VA]),
+        ("gen", generators, generators[:, GEN_STATUS] > 0, [PG, QG, VG]),
+        ("branch", lines, in_service, [BR_R, BR_X, BR_B, TAP, SHIFT]),
+    ):
+        if (faulty := used & ~np.isfinite(rows[:, columns]).all(axis=1)).any():
+            raise ValueError(f"row {faulty.argmax() + 1} of mpc.{table} has NaN or infinity")
     for table, cause, faulty in (
         ("bus", "a type other than 1 to 4", ~np.isin(buses[:, BUS_TYPE], (PQ, PV, REF, NONE))),
         (
@@ -91,18 +122,36 @@ def _table(text: str, name: str) -> NDArray[np.float64]:
     found = re.findall(rf"mpc\.{name}\s*=\s*\[([^\[\]=]*)\]\s*(?:;|\n|$)", text)
     if len(found) != 1:
         raise ValueError(f"mpc.{name} is missing, truncated, or not one plain table")
-    rows = [row for line in re.split(r"[;\n]", found[0]) if (row := line.replace(",", " ").split())]
+    rows: list[list[float]] = []
+    for number, line in enumerate(re.finditer(r"[^;\s][^;\n]*", found[0]), 1):
+        if number > MOST_ROWS:
+            raise ValueError(f"mpc.{name} has more than the limit of {MOST_ROWS} rows")
+        where = f"row {number} of mpc.{name}"
+        words = _words(line[0], where, _USUAL_WIDTHS[name])
+        if number == 1:
+            expected = max(needed, len(words))
+        if len(words) != expected:
+            hint = "; a semicolon ends a row" if len(words) == 1 else ""
+            raise ValueError(f"{where} has {len(words)} columns, not {expected}{hint}")
+        try:
+            rows.append([_number(word) for word in words[:width]])
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
     if not rows:
         raise ValueError(f"mpc.{name} is empty")
-    expected = max(needed, len(rows[0]))
-    table = np.zeros((len(rows), width))
-    for number, row in enumerate(rows, 1):
-        if len(row) != expected:
-            raise ValueError(f"row {number} of mpc.{name} has {len(row)} columns, not {expected}")
-        try:
-            table[number - 1, : len(row)] = [
-                float(word.lower().replace("d", "e")) for word in row[:width]
-            ]
-        except ValueError as error:
-            raise ValueError(f"row {number} of mpc.{name}: {error}") from None
-    return table
+    return np.pad(rows, ((0, 0), (0, width - len(rows[0]))))
+
+
+def _words(row: str, where: str, usual_widths: tuple[int, ...]) -> list[str]:
+    """A decimal comma or an empty cell would shift the columns after it, maybe in every row."""
+    if re.search(r"(?:^|,)\s*,", row):
+        raise ValueError(f"{where} has an empty cell")
+    words = row.replace(",", " ").split()
+    if re.search(r"\d,\d", row) and (
+        len(words) not in usual_widths or re.search(r"[^,\s]\s+[^,\s]", row)
+    ):
+        raise ValueError(
+            f"{where} may use a decimal comma; write decimals with a point, "
+            "and separate columns with spaces"
+        )
+    return words
