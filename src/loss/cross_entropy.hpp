@@ -123,8 +123,8 @@ struct Sums {
   /// even before any other class has been seen.
   Real max = -largest<Real>;
   Real sum = 0;
-  /// For smoothing, sum(w (z[target] - z)). For the entropy, sum(exp(z - max) (max - z)). Both are
-  /// sums of differences, which an offset common to the row cannot swamp.
+  /// For smoothing, sum(w (max - z)). For the entropy, sum(exp(z - max) (max - z)). Both are sums
+  /// of terms of one sign, which neither an offset common to the row nor an outlier can swamp.
   Real spread = 0;
 };
 
@@ -172,7 +172,7 @@ struct Row {
     if (job.smoothing != 0) {
       even = static_cast<Real>(job.smoothing) / static_cast<Real>(job.classes);
       const auto all = static_cast<Real>(job.weights != nullptr ? totals.classes : job.classes);
-      if (surprise < infinity<Real>) loss += even * (sums.spread + all * surprise);
+      loss += even * (sums.spread + all * log_sum);
       mass += even * all;
     }
     if (job.z_loss != 0) {

@@ -19,13 +19,12 @@ struct Cluster : gpu::Block {
 
   // Each warp posts its sums to every block, so that none is read after it may have ended.
   template <bool Spread>
-  __device__ static Sums<float> join(const Sums<float>& sums) {
+  __device__ static Sums<float> join(const Partial& sums) {
     __shared__ float4 posts[most_parts * most_holding_threads / gpu::warp_size];
     const int parts = gpu::cluster_size();
     gpu::cluster_wait();
     if (const int to = gpu::Warp::rank(); to < parts)
-      gpu::store_to_block(&posts[part() * warps() + warp()], to,
-                          {sums.max, sums.sum, sums.spread, 0});
+      gpu::store_to_block(&posts[part() * warps() + warp()], to, sums.post());
     gpu::cluster_arrive();
     gpu::cluster_wait();
     return across_posts<Spread>(posts, parts * warps());

@@ -44,9 +44,9 @@ class RowWorker {
     }
 
     const Real target_logit = logit(logits, target);
-    const Row<Real> result =
-        job_.sums() ? Row<Real>(job_, totals, row, target, target_logit, sum(logits, target_logit))
-                    : Row<Real>(job_);
+    const Row<Real> result = job_.sums()
+                                 ? Row<Real>(job_, totals, row, target, target_logit, sum(logits))
+                                 : Row<Real>(job_);
     if (job_.task == Task::log_softmax) {
       simd::for_each_vector<Real>(job_.classes, [&](auto at) {
         at.store(out, (at.load(logits) - result.max) - result.log_sum);
@@ -61,7 +61,7 @@ class RowWorker {
   void describe(int64_t row) const {
     const int64_t target = job_.targets[row];
     const T* const logits = job_.logits.at<T>(row);
-    const Sums<Real> sums = sum(logits, 0);
+    const Sums<Real> sums = sum(logits);
     // The maxima say which block to look in, unless there is a NaN.
     int64_t argmax = 0;
     if (is_finite(sums.sum)) {
@@ -77,24 +77,17 @@ class RowWorker {
                     argmax);
   }
 
-  /// These two are capped.
+  /// After the cap.
   Real logit(const T* logits, int64_t column) const {
     return cap(simd::broadcast(widen(logits[column])))[0];
   }
 
-  Real max(const T* logits) const {
-    Vec maxima = simd::broadcast(-largest<Real>);
-    simd::for_each_vector<Real>(job_.classes, [&](auto at) {
-      maxima = greater(maxima, at.or_else(cap(at.load(logits)), -infinity<Real>));
-    });
-    return simd::max(maxima);
-  }
-
-  /// The first pass. Smoothing's spread is measured from `origin`.
-  Sums<Real> sum(const T* logits, Real origin) const {
+  /// The first pass.
+  Sums<Real> sum(const T* logits) const {
     Real max = -largest<Real>;
     double sum = 0;
     double spread = 0;
+    double weight = 0;  // For smoothing: of the logits so far.
     for (int64_t start = 0; start < job_.classes; start += block_length) {
       const T* const block = logits + start;
       const int64_t length = lesser(block_length, job_.classes - start);
@@ -109,6 +102,7 @@ class RowWorker {
         const double shrink = exp(double{max} - raised);
         if (job_.task == Task::stats && sum != 0)
           spread = (spread + sum * (double{raised} - max)) * shrink;
+        spread += weighted(weight, double{raised} - max);
         sum *= shrink;
         max = raised;
       }
@@ -116,9 +110,12 @@ class RowWorker {
 
       Vec spreads{};
       if (job_.smoothing != 0) {
+        Vec added{};
         simd::for_each_vector<Real>(length, [&](auto at) {
-          spreads += weighted(weights(at, start), origin - at.load(kept));
+          spreads += weighted(weights(at, start), max - at.load(kept));
+          added += weights(at, start);
         });
+        weight += simd::sum(added);
       }
       Vec sums{};
       const bool for_entropy = job_.task == Task::stats;

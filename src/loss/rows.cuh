@@ -47,24 +47,40 @@ inline int64_t holding_teams(const Cuda& gpu, const CrossEntropy& job, int parts
                                     : job.rows();
 }
 
+/// The sums of some of a row's logits. For smoothing it has their weight too, since a higher
+/// maximum leaves them all further below.
+struct Partial : Sums<float> {
+  float weight = 0;
+
+  __device__ float spread_below(float higher) const {
+    return spread + weighted(weight, higher - max);
+  }
+  __device__ float4 post() const { return {max, sum, spread, weight}; }
+};
+
 /// The sums of a warp's lanes together, given to all of them.
 template <bool Spread>
-__device__ Sums<float> across_warp(const Sums<float>& mine) {
+__device__ Partial across_warp(const Partial& mine) {
   const float max = gpu::Warp::reduce(mine.max, [](float a, float b) { return fmaxf(a, b); });
-  return {max, gpu::Warp::reduce(mine.sum * gpu::fast_exp(mine.max - max), gpu::Sum{}),
-          Spread ? gpu::Warp::reduce(mine.spread, gpu::Sum{}) : 0};
+  return {{max, gpu::Warp::reduce(mine.sum * gpu::fast_exp(mine.max - max), gpu::Sum{}),
+           Spread ? gpu::Warp::reduce(mine.spread_below(max), gpu::Sum{}) : 0},
+          Spread ? gpu::Warp::reduce(mine.weight, gpu::Sum{}) : 0};
 }
 
 /// The same for the sums that several warps have posted.
 template <bool Spread>
 __device__ Sums<float> across_posts(const float4* posts, int count) {
-  Sums<float> mine;
+  Partial mine;
 #pragma unroll 1
   for (int i = gpu::Warp::rank(); i < count; i += gpu::warp_size) {
     const float4 post = posts[i];
-    const float max = fmaxf(mine.max, post.x);
-    mine = {max, mine.sum * gpu::fast_exp(mine.max - max) + post.y * gpu::fast_exp(post.x - max),
-            mine.spread + post.z};
+    const Partial theirs{{post.x, post.y, post.z}, post.w};
+    const float max = fmaxf(mine.max, theirs.max);
+    mine = {
+        {max,
+         mine.sum * gpu::fast_exp(mine.max - max) + theirs.sum * gpu::fast_exp(theirs.max - max),
+         mine.spread_below(max) + theirs.spread_below(max)},
+        mine.weight + theirs.weight};
   }
   return across_warp<Spread>(mine);
 }
@@ -76,7 +92,7 @@ struct RowWarp : gpu::Warp {
   __device__ static void begin() {}
 
   template <bool Spread>
-  __device__ static Sums<float> join(const Sums<float>& sums) {
+  __device__ static Sums<float> join(const Partial& sums) {
     sync();
     return sums;
   }
@@ -87,9 +103,9 @@ struct RowBlock : gpu::Block {
   __device__ static void begin() { sync(); }  // The previous row's posts have been read.
 
   template <bool Spread>
-  __device__ static Sums<float> join(const Sums<float>& sums) {
+  __device__ static Sums<float> join(const Partial& sums) {
     __shared__ float4 posts[most_threads / gpu::warp_size];
-    if (gpu::Warp::rank() == 0) posts[warp()] = {sums.max, sums.sum, sums.spread, 0};
+    if (gpu::Warp::rank() == 0) posts[warp()] = sums.post();
     sync();
     return across_posts<Spread>(posts, warps());
   }
@@ -124,6 +140,28 @@ struct SoftCap {
     return General && cap != 0 ? gradient * cap_slope(z, cap) : gradient;
   }
 };
+
+/// The first pass over a thread's part of a row, whose first column is `first_class`.
+template <bool General, class AnySlice>
+__device__ Partial sum_slice(const CrossEntropy& job, const AnySlice& slice, int64_t first_class) {
+  const SoftCap<General> cap(job);
+  Partial mine;
+  slice.read([&]<int Count>(Logits<Count> some, int64_t column) {
+    const Partial before = mine;
+#pragma unroll
+    for (float& z : some.values) z = cap(z);
+    absorb(mine, some);
+    if (!General || job.smoothing == 0) return;
+    mine.spread = before.spread_below(mine.max);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const float weight = job.weight<float>(first_class + column + i);
+      mine.spread += weighted(weight, mine.max - some.values[i]);
+      mine.weight += weight;
+    }
+  });
+  return mine;
+}
 
 /// All but the target's entry, of a row whose first column is `first_class`.
 template <bool General, class AnySlice, class T>
@@ -161,18 +199,7 @@ __device__ void process_row(const RowsLaunch& launch, int64_t row) {
   const float target_logit = cap(widen(logits[target]));
   const Totals totals = launch.totals != nullptr ? *launch.totals : Totals{};
 
-  Sums<float> mine;
-  if (job.sums()) {
-    slice.read([&]<int Count>(Logits<Count> some, int64_t column) {
-#pragma unroll
-      for (int i = 0; General && i < Count; ++i) {
-        some.values[i] = cap(some.values[i]);
-        if (job.smoothing != 0)
-          mine.spread += weighted(job.weight<float>(column + i), target_logit - some.values[i]);
-      }
-      absorb(mine, some);
-    });
-  }
+  const Partial mine = job.sums() ? sum_slice<General>(job, slice, 0) : Partial{};
   // In place, this also puts every read of the target's logit before any write.
   const Sums<float> sums = Team::template join<General>(across_warp<General>(mine));
   const Row<float> result =

@@ -38,7 +38,7 @@ void summarize(int threads, const Summarize& job, Arena& arena) {
     const T* const logits = whole.logits.at<T>(row);
     RowSummary<Real>& summary = job.row<Real>(row) = {};
     if (whole.is_ignored(target)) return;
-    summary.sums = worker.sum(logits, whole.smoothing != 0 ? worker.max(logits) : 0);
+    summary.sums = worker.sum(logits);
     if (job.columns.holds(target))
       summary.target_logit = worker.logit(logits, target - job.columns.first);
   });
@@ -86,7 +86,7 @@ void differentiate(int threads, const ShardGradient& job, Arena& arena) {
     if (whole.is_ignored(target)) return worker.clear(out);
     const auto [sums, target_logit] = job.row<Real>(row);
     const Row<Real> result(whole, totals, row, target, target_logit, sums);
-    worker.sum(logits, 0);  // For the exponentials that it keeps.
+    worker.sum(logits);  // For the exponentials that it keeps.
     worker.write_gradient(logits, result, out);
     if (job.columns.holds(target))
       out[target - job.columns.first] =

@@ -40,27 +40,9 @@ __global__ void __launch_bounds__(most_row_threads)
   const auto [first, count] = job.columns;
   const T* const logits = whole.logits.at<T>(row);
   const SoftCap<General> cap(whole);
-  Sums<float> mine;
-  float weight = 0;  // Of the logits so far, all of which a higher maximum leaves further below.
-  Slice<Team, T, false>(logits, count, vectors_per_part<T>(count, 1))
-      .read([&]<int Count>(Logits<Count> some, int64_t column) {
-        const float before = mine.max;
-#pragma unroll
-        for (float& z : some.values) z = cap(z);
-        absorb(mine, some);
-        if (!General || whole.smoothing == 0) return;
-        mine.spread += weighted(weight, mine.max - before);
-#pragma unroll
-        for (int i = 0; i < Count; ++i) {
-          const float own = whole.weight<float>(job.columns.first + column + i);
-          mine.spread += weighted(own, mine.max - some.values[i]);
-          weight += own;
-        }
-      });
-  const float max = Team::reduce(mine.max, gpu::Max{});
-  const Sums<float> sums{
-      max, Team::reduce(mine.sum * gpu::fast_exp(mine.max - max), gpu::Sum{}),
-      General ? Team::reduce(mine.spread + weighted(weight, max - mine.max), gpu::Sum{}) : 0};
+  const Slice<Team, T, false> slice(logits, count, vectors_per_part<T>(count, 1));
+  const Sums<float> sums =
+      Team::template join<General>(across_warp<General>(sum_slice<General>(whole, slice, first)));
   if (Team::rank() == 0)
     job.row<float>(row) = {sums,
                            job.columns.holds(target) ? cap(widen(logits[target - first])) : 0};

@@ -25,7 +25,6 @@ struct Header {
 
 template <class Real>
 struct RowSummary {
-  /// A shard's spread is sum(w (max - z)), since it may not have the target's logit.
   Sums<Real> sums;
   Real target_logit = 0;  ///< 0 in the shards that do not have it.
 };
@@ -105,7 +104,7 @@ struct Merge {
     for (int64_t shard = 0; shard < shards; ++shard) {
       const Sums<Real> sums = part(shard).sums;
       sum += sums.sum * std::exp(sums.max - max);
-      spread += sums.spread + weighted(header(shard).weight, double{target_logit} - sums.max);
+      spread += sums.spread + weighted(header(shard).weight, double{max} - sums.max);
     }
     result = {{max, static_cast<Real>(sum), static_cast<Real>(spread)}, target_logit};
     return Row<Real>(whole, totals, row, target, target_logit, result.sums).loss;

@@ -222,6 +222,28 @@ TEST_P(CrossEntropy, KeepsThePromisesWithEveryOption) {
   }
 }
 
+// The target has no weight and lies far below the rest, so all of the loss is the smoothing's.
+TEST_P(CrossEntropy, SmoothsRightBesideAnOutlier) {
+  for (const int64_t classes : {50, 5001, 70'001}) {
+    Array logits = normal(DType::float32, {1, classes}, 1);
+    logits.set(7, -1e9);
+    double sum = 0;
+    double total = 0;
+    for (int64_t i = 0; i < classes; ++i) {
+      sum += std::exp(logits[i]);
+      total += i == 7 ? 0 : logits[i];
+    }
+    const auto count = static_cast<double>(classes);
+    const Array weight = generate(DType::float32, {classes}, [](int64_t i) { return i != 7; });
+    const Outputs out = run_once({device()}, [&](Trial& trial) {
+      const Options options{
+          .reduction = Reduction::sum, .label_smoothing = 0.5, .weight = trial.input(weight)};
+      training(logits, targets_of({7}), options)(trial);
+    });
+    EXPECT_NEAR(out[1][0], ((count - 1) * std::log(sum) - total) / count / 2, 2e-5);
+  }
+}
+
 TEST_P(CrossEntropy, DescribesEachToken) {
   for (const int64_t classes : {5, 3001}) {
     Array logits = normal(DType::bfloat16, {4, classes}, 1, 3);
