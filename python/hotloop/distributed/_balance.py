@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,9 +32,9 @@ def load_balance_loss(
     forward pass all-reduces three numbers an expert, and on a GPU does not wait.
     """
     ranks = Ranks("distributed.load_balance_loss", group)
-    require_tensors(ranks.operation, probs=probs)
     try:
-        require_tensors(ranks.operation, experts=experts)
+        require_tensors(ranks.operation, probs=probs, experts=experts)
+        ranks.require_reachable("probs", probs.device)
         refuse_tangents(ranks.operation, probs)
         call = Call(ranks.operation, "probs", probs)
         read_balance_options(call, alpha, convention, None, None)
@@ -42,7 +43,8 @@ def load_balance_loss(
         tallies = loss.tally_experts(with_contiguous_rows(probs), experts, mask=mask)
     except Exception:
         # The others are waiting for tallies. NaN tells them that this rank has failed.
-        ranks.add_up(probs.new_full((3, *probs.shape[-1:]), math.nan, dtype=torch.float64))
+        shape, device = (3, *np.shape(probs)[-1:]), ranks.device_near(probs, experts)
+        ranks.add_up(torch.full(shape, math.nan, dtype=torch.float64, device=device))
         raise
     ranks.add_up(tallies)
     balance = loss.balance_of_tallies(

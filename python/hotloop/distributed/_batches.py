@@ -7,6 +7,7 @@ from typing import TypeVar, Unpack
 import numpy as np
 import torch
 
+import hotloop
 from hotloop import lbfgs, sparse
 from hotloop._frameworks import Array
 from hotloop.distributed._ranks import Group, Ranks
@@ -70,7 +71,11 @@ def _gathered(ranks: Ranks, like: Array, work: Callable[[], _Result]) -> _Result
             )
         names = [each.name for each in dataclasses.fields(own)]
         parts = [_as_tensor(getattr(own, name)) for name in names]
-        meeting.terms = f"results of {list(parts[0].shape[1:])} {parts[0].dtype}"
+        x = parts[0]
+        ranks.require_reachable("the batch", x.device)
+        if x.is_cuda:
+            hotloop.synchronize()  # Raises if the GPU met bad data.
+        meeting.terms = f"results of {list(x.shape[1:])} {x.dtype} on {x.device.type}"
         meeting.outgoing = [len(own.status)] * ranks.size
     wholes = (ranks.concatenate(part, meeting.incoming) for part in parts)
     on_numpy = isinstance(own.status, np.ndarray)

@@ -1,7 +1,9 @@
 """Cross entropy with the classes spread over ranks."""
 
+import math
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,9 +40,9 @@ def cross_entropy(
     pass all-gathers four numbers a token, and on a GPU does not wait.
     """
     ranks = Ranks("distributed.cross_entropy", group)
-    require_tensors(ranks.operation, targets=targets)
     try:
-        require_tensors(ranks.operation, local_logits=local_logits)
+        require_tensors(ranks.operation, local_logits=local_logits, targets=targets)
+        ranks.require_reachable("local_logits", local_logits.device)
         refuse_tangents(ranks.operation, local_logits)
         logits = with_contiguous_rows(local_logits)
         tensors = as_operands(ranks.operation, logits, weight, token_weight, denominator)
@@ -51,9 +53,10 @@ def cross_entropy(
         )
     except Exception:
         # The others are waiting for a summary. Zeros tell them that this rank has failed.
-        like = local_logits if isinstance(local_logits, Tensor) else targets
-        length = _core.summary_length(targets.numel(), like.dtype == torch.float64)
-        ranks.stack(like.new_zeros(length, dtype=torch.int64))
+        wide = str(getattr(local_logits, "dtype", "")).endswith("float64")
+        length = _core.summary_length(math.prod(np.shape(targets)), wide)
+        device = ranks.device_near(local_logits, targets)
+        ranks.stack(torch.zeros(length, dtype=torch.int64, device=device))
         raise
     plan = (first_class, classes), numbers, overwrite and can_overwrite(local_logits)
     return _Merge.apply(logits, ranks.stack(summary), plan, targets, *tensors)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hotloop import rows
 from hotloop._call import Options
-from hotloop.distributed._ranks import Group, my_part
-from hotloop.distributed._table import Layout, Traffic
+from hotloop.distributed._ranks import Group, Ranks, my_part
+from hotloop.distributed._table import Layout, Traffic, describe
 from hotloop.torch._common import eager, refuse_tangents, with_contiguous_rows
 from hotloop.torch._lookup import Table
 
@@ -36,17 +36,22 @@ class ShardedEmbedding(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         _shard: Tensor | None = None,
     ) -> None:
         super().__init__()
-        shard = _shard
-        if shard is None:
-            part = my_part(num_embeddings, group)
-            shard = torch.empty(part.stop - part.start, embedding_dim, device=device, dtype=dtype)
-        self._layout = Layout(_NAME, group, shard)
+        ranks, checks = Ranks(_NAME, group), Options(_NAME)
+        with ranks.meeting(_shard) as meeting:
+            shard = _shard
+            if shard is None:
+                count = len(range(num_embeddings)[my_part(num_embeddings, group)])
+                shape = count, checks.integer("embedding_dim", embedding_dim, 64)
+                shard = torch.empty(shape, device=device, dtype=dtype)
+            if padding_idx is not None:
+                padding_idx = checks.integer("padding_idx", padding_idx, 64)
+            made = "given" if _shard is not None else num_embeddings
+            meeting.terms = f"{made} {describe(_NAME, shard)}, padding_idx {padding_idx}"
+            meeting.outgoing = [len(shard)] * ranks.size
+        self._layout = Layout(ranks, meeting.incoming)
         self.num_embeddings, self.embedding_dim = self._layout.length, shard.shape[1]
         self.own_rows = self._layout.own
-        if _shard is None and self.num_embeddings != num_embeddings:
-            raise ValueError(f"{_NAME}: num_embeddings must be the same on every rank")
         if padding_idx is not None:
-            padding_idx = Options(_NAME).integer("padding_idx", padding_idx, 64)
             if not -self.num_embeddings <= padding_idx < self.num_embeddings:
                 raise ValueError(
                     f"{_NAME}: padding_idx is {padding_idx}, with {self.num_embeddings} rows"
@@ -85,12 +90,27 @@ class ShardedEmbedding(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     def forward(self, input: Tensor) -> Tensor:
         with self._layout.routing(_NAME, self.weight, input, strict=True) as traffic:
             refuse_tangents(_NAME, self.weight)
+            if self.weight.requires_grad and torch.is_grad_enabled():
+                traffic.meeting.terms += ", with a gradient"
         table = Table(len(self.weight), self.weight.dtype, self._own_padding(), self.sparse)
         return _Lookup.apply(self.weight, traffic, table)
 
     def extra_repr(self) -> str:
         own = f"own_rows={self.own_rows.start}:{self.own_rows.stop}"
         return f"{self.num_embeddings}, {self.embedding_dim}, {own}"
+
+    def _key(self, prefix: str) -> str:
+        """Under one name on every rank, a checkpoint would keep one shard and drop the rest."""
+        return f"{prefix}weight_{self.own_rows.start}_to_{self.own_rows.stop}"
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *rest)
+        state[self._key(prefix)] = state.pop(f"{prefix}weight")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if self._key(prefix) in state:
+            state[f"{prefix}weight"] = state.pop(self._key(prefix))
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _own_padding(self) -> int:
         row = -1 if self.padding_idx is None else self.padding_idx - self.own_rows.start
@@ -108,6 +128,8 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         if torch.is_grad_enabled():
             raise NotImplementedError(f"{_NAME}: it has no second derivative")
         traffic = ctx.traffic
-        sums = traffic.zero_sums(upstream.shape[-1], ctx.table.dtype)
-        rows.scatter_add(sums, traffic.slots, with_contiguous_rows(upstream))
+        with traffic.ranks.meeting(upstream) as meeting:
+            meeting.terms = f"the backward pass of {traffic.meeting.terms}"
+            sums = traffic.zero_sums(upstream.shape[-1], ctx.table.dtype)
+            rows.scatter_add(sums, traffic.slots, with_contiguous_rows(upstream))
         return ctx.table.gradient(traffic.to_owners(sums), traffic.asked), None, None

@@ -59,12 +59,13 @@ class Ranks:
         `like` is an argument that says which GPU is this rank's, if it is a tensor on one.
         """
         meeting = Meeting([0] * self.size)
+        device = self.device_near(torch.empty(0, device="cpu"), like)
         try:
             yield meeting
         except Exception as error:
-            self._meet(meeting, self._device_for(like), error)
+            self._meet(meeting, device, error)
             raise
-        self._meet(meeting, self._device_for(like), None)
+        self._meet(meeting, device, None)
 
     def exchange(self, items: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
         """An all-to-all along the first axis, of a dense tensor."""
@@ -92,10 +93,18 @@ class Ranks:
     def add_up(self, own: Tensor) -> None:
         dist.all_reduce(own, group=self.group)
 
-    def _device_for(self, like: object) -> torch.device:
-        if "cpu:" in dist.get_backend_config(self.group):
-            return torch.device("cpu")
-        return like.device if isinstance(like, Tensor) and like.is_cuda else torch.device("cuda")
+    def require_reachable(self, name: str, device: torch.device) -> None:
+        if f"{device.type}:" not in (backends := dist.get_backend_config(self.group)):
+            raise ValueError(
+                f"{self.operation}: {name} is on {device}, but the group has {backends}"
+            )
+
+    def device_near(self, *arguments: object) -> torch.device:
+        """That of the first tensor that the group can send, or else one that it can."""
+        backends = dist.get_backend_config(self.group)
+        devices = [each.device for each in arguments if isinstance(each, Tensor)]
+        devices += [torch.device("cpu"), torch.device("cuda")]
+        return next(device for device in devices if f"{device.type}:" in backends)
 
     def _meet(self, meeting: Meeting, device: torch.device, error: Exception | None) -> None:
         news = b"" if error is None else _encode(error)

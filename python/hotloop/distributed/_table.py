@@ -1,18 +1,24 @@
 """A table with its rows spread over ranks. hotloop/rows/route.hpp shows the steps."""
 
+import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import hotloop
 from hotloop import _core, rows
 from hotloop._call import Options
 from hotloop.distributed._ranks import Group, Meeting, Ranks
-from hotloop.torch._common import eager, real_of, require_tensors, with_contiguous_rows
+from hotloop.torch._common import eager, require_tensors, with_contiguous_rows
+
+# How many tables each group has made, which names the next one alike on all its ranks.
+_tables_made: Counter[str] = Counter()
 
 
 class Traffic:
@@ -21,39 +27,39 @@ class Traffic:
     asked: Tensor  # The rows of this rank's shard that were named, by rank 0 and then the next.
 
     def __init__(self, ranks: Ranks, routes: rows.Routes, meeting: Meeting) -> None:
-        self._ranks, self._counts = ranks, meeting
+        self.ranks, self.meeting = ranks, meeting
         self.distinct = sum(meeting.outgoing)
         self.slots, self.last = routes.slots, routes.last[: self.distinct]
 
     def to_owners(self, listed: Tensor) -> Tensor:
-        return self._ranks.exchange(listed, self._counts.outgoing, self._counts.incoming)
+        return self.ranks.exchange(listed, self.meeting.outgoing, self.meeting.incoming)
 
     def from_owners(self, shard: Tensor) -> Tensor:
         wanted = rows.gather(shard, self.asked)
-        return self._ranks.exchange(wanted, self._counts.incoming, self._counts.outgoing)
+        return self.ranks.exchange(wanted, self.meeting.incoming, self.meeting.outgoing)
 
-    def zero_sums(self, dim: int, table: torch.dtype) -> Tensor:
-        """Sums travel unrounded, so that a row of the table is still rounded only once."""
-        return self.slots.new_zeros((self.distinct, dim), dtype=real_of(table))
+    def zero_sums(self, dim: int, *dtypes: torch.dtype) -> Tensor:
+        """Sums travel in the type that they are made in, so that a row is still rounded once."""
+        wide = torch.float64 in dtypes
+        return self.slots.new_zeros(
+            (self.distinct, dim), dtype=torch.float64 if wide else torch.float32
+        )
 
 
 class Layout:
-    """Which rank has which rows."""
+    """Which rank has which rows of one table."""
 
-    def __init__(self, operation: str, group: Group, shard: Tensor) -> None:
-        ranks = Ranks(operation, group)
-        with ranks.meeting(shard) as meeting:
-            require_tensors(operation, shard=shard)
-            if shard.dim() != 2 or (shard.stride(1) != 1 and shard.shape[1] > 1 and len(shard)):
-                raise ValueError(
-                    f"{operation}: shard must be [rows, dim] and contiguous along dim, got shape "
-                    f"{list(shard.shape)} and strides {list(shard.stride())}"
-                )
-            meeting.terms = _describe(shard)
-            meeting.outgoing = [len(shard)] * ranks.size
-        *self.starts, self.length = itertools.accumulate(meeting.incoming, initial=0)
-        self.own = slice(self.starts[ranks.me], self.starts[ranks.me] + len(shard))
-        self.group = group
+    def __init__(self, ranks: Ranks, counts: list[int]) -> None:
+        *self.starts, self.length = itertools.accumulate(counts, initial=0)
+        self.own = slice(self.starts[ranks.me], self.starts[ranks.me] + counts[ranks.me])
+        self._group, self._rank, self._calls = ranks.group, ranks.me, 0
+        name = getattr(ranks.group or dist.group.WORLD, "group_name", "")
+        _tables_made[name] += 1
+        self._number = _tables_made[name]
+
+    def __deepcopy__(self, _: object) -> "Layout":
+        """A process group cannot be copied."""
+        return copy.copy(self)
 
     @contextmanager
     def routing(
@@ -63,27 +69,49 @@ class Layout:
 
         So all that can fail goes in the body, and what writes to the shard comes after it.
         """
-        ranks = Ranks(operation, self.group)
+        ranks = Ranks(operation, self._group)
         with ranks.meeting(shard) as meeting:
             require_tensors(operation, ids=ids)
-            if len(shard) != self.own.stop - self.own.start:
-                raise ValueError(f"{operation}: the shard no longer has the rows that it had")
-            if ids.device != shard.device and not (ids.is_cuda and shard.is_pinned()):
+            kind = describe(operation, shard)
+            if (ranks.me, ranks.size, len(shard)) != (
+                self._rank,
+                len(self.starts),
+                self.own.stop - self.own.start,
+            ):
+                raise ValueError(
+                    f"{operation}: it was made for rows {self.own.start} to {self.own.stop}, on "
+                    f"rank {self._rank} of {len(self.starts)}, but has {len(shard)} rows on rank "
+                    f"{ranks.me} of {ranks.size}"
+                )
+            # An empty tensor is never pinned.
+            on_host = ids.is_cuda and shard.is_cpu and (shard.numel() == 0 or shard.is_pinned())
+            if ids.device != shard.device and not on_host:
                 raise ValueError(
                     f"{operation}: ids is on {ids.device} but the shard is on {shard.device}"
                 )
+            ranks.require_reachable("ids", ids.device)
             routes = rows.route(ids, self.starts, self.length, strict=strict)
             *meeting.outgoing, bad = routes.counts.tolist()
             if bad:
                 hotloop.synchronize()  # Raises what the GPU recorded.
                 raise IndexError(f"{operation}: {bad} ids are out of range for {self.length} rows")
-            meeting.terms = f"{_describe(shard)}, split at {self.starts} of {self.length}"
+            meeting.terms = (
+                f"call {self._calls} on table {self._number}, {kind}, ids on {ids.device.type}"
+            )
             traffic = Traffic(ranks, routes, meeting)
             yield traffic
+        self._calls += 1
         traffic.asked = traffic.to_owners(routes.rows[: traffic.distinct])
 
 
-def _describe(shard: Tensor) -> str:
+def describe(operation: str, shard: Tensor) -> str:
+    """What all of a table's shards have in common. This refuses what cannot be one."""
+    require_tensors(operation, shard=shard)
+    if shard.dim() != 2 or (shard.stride(1) != 1 and shard.shape[1] > 1 and len(shard)):
+        raise ValueError(
+            f"{operation}: shard must be [rows, dim] and contiguous along dim, got shape "
+            f"{list(shard.shape)} and strides {list(shard.stride())}"
+        )
     return f"rows of {shard.shape[1]} {shard.dtype}"
 
 
@@ -96,8 +124,11 @@ class ShardedTable:
     """
 
     def __init__(self, shard: Tensor, group: Group = None) -> None:
-        self._layout = Layout("distributed.ShardedTable", group, shard)
-        self._shard = shard
+        ranks = Ranks("distributed.ShardedTable", group)
+        with ranks.meeting(shard) as meeting:
+            meeting.terms = describe(ranks.operation, shard)
+            meeting.outgoing = [len(shard)] * ranks.size
+        self._layout, self._shard = Layout(ranks, meeting.incoming), shard
 
     @property
     def shard(self) -> Tensor:
@@ -145,7 +176,8 @@ class ShardedTable:
                     f"got {list(source.shape)}"
                 )
             listed = with_contiguous_rows(source.reshape(ids.numel(), shard.shape[1]))
-            rows.scatter(shard, traffic.last[:0], listed[:0])  # Only checks the arguments.
+            # This only checks the arguments, and by way of .data leaves the version alone.
+            rows.scatter(shard.data, traffic.last[:0], listed[:0])
             winners = rows.gather(listed, traffic.last, dtype=shard.dtype)
         rows.scatter(shard, traffic.asked, traffic.to_owners(winners))
 
@@ -162,8 +194,10 @@ class ShardedTable:
         """Each rank sums its own terms for a row, and the row's owner adds those in rank order."""
         shard = self._shard
         with self._layout.routing("ShardedTable.scatter_add", shard, ids) as traffic:
-            sums = traffic.zero_sums(shard.shape[1], shard.dtype)
-            rows.scatter_add(shard, traffic.last[:0], sums[:0])  # Only checks the arguments.
+            require_tensors("ShardedTable.scatter_add", source=source)
+            sums = traffic.zero_sums(shard.shape[1], shard.dtype, source.dtype)
+            traffic.meeting.terms += f", sums in {sums.dtype}"
+            rows.scatter_add(shard.data, traffic.last[:0], sums[:0])  # Only checks the arguments.
             rows.scatter_add(
                 sums, traffic.slots, source, alpha=alpha, weights=weights, source_ids=source_ids
             )

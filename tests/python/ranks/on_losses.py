@@ -155,6 +155,8 @@ def test_a_bad_argument_on_one_rank_is_reported_on_all(world):
             attempt(world, targets, torch.zeros(3, 2, dtype=torch.int32))
         with pytest.raises(ValueError, match="experts must have"):
             distributed.load_balance_loss(probs, targets)
+        with pytest.raises(TypeError, match="targets must be a tensor"):
+            attempt(world, [1, 2, 3])
     else:
         expect_error(world, ValueError, "that rank failed", lambda: attempt(world, targets))
         expect_error(
@@ -163,6 +165,7 @@ def test_a_bad_argument_on_one_rank_is_reported_on_all(world):
             "a rank failed",
             lambda: distributed.load_balance_loss(probs, targets[:, None]),
         )
+        expect_error(world, ValueError, "that rank failed", lambda: attempt(world, targets))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -91,7 +93,7 @@ def test_a_pinned_shard_serves_ids_on_a_gpu(world):
     if not world.on_gpu:
         pytest.skip("needs a GPU")
     whole, ids = torch.randn(ROWS, DIM), torch.randint(ROWS, (50,))
-    table = distributed.ShardedTable(whole[distributed.my_part(ROWS)].cpu().pin_memory())
+    table = distributed.ShardedTable(whole[world.part(ROWS)].cpu().pin_memory())
     assert torch.equal(table.gather(ids), whole[ids])
 
 
@@ -136,7 +138,50 @@ def test_ranks_that_call_different_things_are_told(world):
         (table.scatter if world.last else table.scatter_add)(ids, whole + 1)
     with pytest.raises(ValueError, match="called something else"):
         distributed.ShardedTable(torch.zeros(2, 3 if world.last else 4))
+    other = distributed.ShardedTable(table.shard + 1)
+    with pytest.raises(ValueError, match="called something else"):
+        (other if world.last else table).gather(ids)
+    for options in ({"num_embeddings": 10 + world.rank}, {"padding_idx": world.rank}):
+        with pytest.raises(ValueError, match="called something else"):
+            distributed.ShardedEmbedding(**{"num_embeddings": 10, "embedding_dim": 2} | options)
     assert torch.equal(table.gather(ids), whole)
+
+
+def test_backward_passes_out_of_order_are_told(world):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    module = distributed.ShardedEmbedding(6, 2)
+    losses = [module(torch.arange(6)).sum() for _ in range(2)]
+    with pytest.raises(ValueError, match="called something else"):
+        losses[world.last].backward()
+    with (
+        pytest.raises(ValueError, match="called something else"),
+        torch.set_grad_enabled(world.last),
+    ):
+        module(torch.arange(6))
+
+
+def test_a_float64_source_is_summed_in_float64(world):
+    table = distributed.ShardedTable(torch.zeros(1, 1))
+    terms = torch.tensor([[1e10 + 1], [-1e10]], dtype=torch.float64)[distributed.my_part(2)]
+    table.scatter_add(torch.zeros(len(terms), dtype=torch.int64), terms)
+    assert table.gather(torch.tensor([0])).item() == 1
+
+
+def test_checkpoints_and_copies_keep_every_shard(world, tmp_path):
+    import torch.distributed.checkpoint as checkpoint
+
+    group, ids, folder = dist.new_group(), torch.arange(12), [tmp_path]
+    saved, loaded = (distributed.ShardedEmbedding(12, 3, group=group) for _ in range(2))
+    dist.broadcast_object_list(folder)
+    state = loaded.state_dict()
+    with torch.device("cpu"):
+        checkpoint.save(saved.state_dict(), checkpoint_id=folder[0])
+        checkpoint.load(state, checkpoint_id=folder[0])
+    loaded.load_state_dict(state)
+    assert torch.equal(loaded(ids), copy.deepcopy(saved)(ids))
+    with pytest.raises(RuntimeError, match="weight_20_to_24"):
+        loaded.load_state_dict({"weight_20_to_24": loaded.weight})
 
 
 def test_a_subgroup_has_its_own_ranks(world):
