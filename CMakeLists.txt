@@ -21,7 +21,8 @@ include(cmake/library.cmake)
 
 hotloop_sources(
   HOST core/buffer.cpp core/call.cpp core/copy.cpp core/dtype.cpp core/fault.cpp core/info.cpp
-       core/isa.cpp core/overlap.cpp core/parallel.cpp core/sort.cpp core/strided.cpp core/view.cpp
+       core/interrupt.cpp core/isa.cpp core/overlap.cpp core/parallel.cpp core/sort.cpp
+       core/strided.cpp core/view.cpp
   CUDA core/cuda/copy.cu core/cuda/device.cpp core/cuda/fault.cpp core/cuda/memory.cpp
        core/cuda/sort.cu core/cuda/sort_lists.cu
   NO_CUDA core/no_gpu.cpp)

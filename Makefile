@@ -1,6 +1,7 @@
 # make run         the demo; ARGS="info" runs another subcommand
 # make test        the C++ and Python tests; needs no GPU and no PyTorch
 # make test-torch  those, and the PyTorch tests
+# make sanitize    the C++ tests under AddressSanitizer and UBSan
 # make lint        clang-format, clang-tidy, ruff and mypy
 # make bench       the benchmark; ARGS go to `python -m bench`
 #
@@ -14,7 +15,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 CPP_TESTS := $(shell find tests/cpp -type f)
 DEV := $(CURDIR)/build/venv/bin
 
-.PHONY: run test test-torch lint bench clean
+.PHONY: run test test-torch sanitize lint bench clean
 .DELETE_ON_ERROR:
 
 # The kernels take longer to compile than all the rest, so they are left out if no GPU can run them.
@@ -39,6 +40,17 @@ test: build/dev/installed
 
 test-torch: build/dev/installed build/venv/has-torch
 	@tools/run_tests.sh build/dev $(DEV)/python
+
+# Errors of either kind end the run. malloc must be able to fail, since a test asks for too much.
+sanitize: build/venv/has-test
+	PATH='$(DEV)':"$$PATH" cmake -S . -B build/sanitize -G Ninja -DHOTLOOP_TESTS=ON \
+		-DHOTLOOP_CUDA=OFF -DHOTLOOP_NATIVE=ON \
+		-DCMAKE_PREFIX_PATH="$$(tools/find_googletest.sh build/googletest);$$($(DEV)/python -c 'import site; print(site.getsitepackages()[0])')" \
+		-DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -g1' \
+		-DCMAKE_CXX_FLAGS_RELEASE=-O1
+	$(DEV)/cmake --build build/sanitize --target hotloop_tests --parallel $(JOBS)
+	ASAN_OPTIONS=allocator_may_return_null=1 build/sanitize/tests/cpp/hotloop_tests \
+		--gtest_filter='-*/cuda' --gtest_brief=1
 
 bench: build/dev/installed build/venv/has-torch
 	$(DEV)/python -m bench $(ARGS)

@@ -12,6 +12,7 @@ cd "$(dirname "$0")/.."
 python=$(command -v "${PYTHON:-python3}")
 mkdir -p "$results"
 export PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export XLA_PYTHON_CLIENT_PREALLOCATE=false
 
 "$python" -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
   --target build/gpu/site . -C build-dir=build/gpu/cmake -C build.targets=all \
@@ -38,7 +39,9 @@ for ((shard = 0; shard < shards; ++shard)); do
     build/gpu/cmake/tests/cpp/hotloop_tests --gtest_filter='*/cuda' --gtest_brief=1
 done
 start ctest ctest --test-dir build/gpu/cmake --parallel 4 --output-on-failure --no-tests=error
+alone=tests/python/test_stress.py  # It measures the GPU's free memory.
 for file in tests/python/test_*.py; do
+  [ "$file" != $alone ] || continue
   start "$(basename "$file" .py)" "$python" -m pytest --quiet -p no:cacheprovider "$file"
 done
 
@@ -51,6 +54,7 @@ for name in "${!running[@]}"; do
     failed=1
   fi
 done
+timeout 600 "$python" -m pytest --quiet -p no:cacheprovider $alone | tee "$results/test_stress.log"
 [ $failed = 0 ]
 
 timeout 1200 "$python" -m bench --device cuda --json "$results/bench.json" "$@" 2>&1 |

@@ -5,7 +5,6 @@
 #include <memory>
 
 #include "bindings.hpp"
-#include "core/gpu.hpp"
 
 namespace hotloop::python {
 namespace {
@@ -68,7 +67,7 @@ Array import_array(nb::handle source, std::string_view true_dtype) {
   return {{const_cast<void*>(array.data()), dtype, shape, strides, device_of(array)}, array};
 }
 
-// Dense memory on a GPU, in the order of the legacy default stream.
+// Dense memory on the CPU if `device` is negative, or else in the legacy default stream's order.
 Array allocate(int device, const std::vector<std::size_t>& extents, std::string_view dtype_name) {
   const DType dtype = dtype_named(dtype_name);
   Dims shape;
@@ -76,12 +75,15 @@ Array allocate(int device, const std::vector<std::size_t>& extents, std::string_
   // Never empty, so that a device that cannot be used is always noticed.
   const std::int64_t bytes =
       Dims{std::max<std::int64_t>(shape.product(), 1), size_of(dtype)}.product();
-  auto buffer = std::make_unique<Buffer>(Device::cuda(device), bytes, Stream{});
+  auto buffer =
+      std::make_unique<Buffer>(device < 0 ? Device::cpu() : Device::cuda(device), bytes, Stream{});
   const MutableView view = buffer->view(dtype, shape);
   const nb::capsule owner(buffer.release(),
                           [](void* held) noexcept { delete static_cast<Buffer*>(held); });
   return {view, nb::ndarray<nb::ro>(view.data, extents.size(), extents.data(), owner, nullptr,
-                                    to_dlpack(dtype), nb::device::cuda::value, device)};
+                                    to_dlpack(dtype),
+                                    device < 0 ? nb::device::cpu::value : nb::device::cuda::value,
+                                    std::max(device, 0))};
 }
 
 nb::tuple shape_of(const Array& array) {
@@ -131,11 +133,8 @@ void bind_array(nb::module_& module) {
   module.def("copy", [](const Array& from, const Array& to, nb::handle call) {
     run(call, [&](const Context& context) { copy(from.view, to.view, context.stream); });
   });
-  module.def("wait_for_default_stream", [](int device) {
-    const nb::gil_scoped_release release;
-    const gpu::Scope scope(device);
-    gpu::wait(scope.backend(nullptr));
-  });
+  module.def("wait_for_default_stream", wait_for_default_stream,
+             nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace hotloop::python

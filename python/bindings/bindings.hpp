@@ -28,12 +28,23 @@ inline std::optional<View> view_of(const std::optional<Array>& array) {
 /// does not.
 Context context_of(nb::handle call);
 
-/// Runs `work(context)` without the GIL.
+/// Does nothing for a negative device.
+void wait_for_default_stream(int device);
+
+/// Runs `work(context)` without the GIL, and waits for the GPU that the call names, if any.
 template <class Work>
 auto run(nb::handle call, Work work) {
   const Context context = context_of(call);
+  const int awaited = nb::cast<int>(call.attr("awaited"));
   const nb::gil_scoped_release release;
-  return work(context);
+  if constexpr (std::is_void_v<decltype(work(context))>) {
+    work(context);
+    wait_for_default_stream(awaited);
+  } else {
+    auto result = work(context);
+    wait_for_default_stream(awaited);
+    return result;
+  }
 }
 
 void bind_array(nb::module_& module);

@@ -28,6 +28,12 @@ void warn(const char* message) {
   if (PyErr_WarnEx(PyExc_RuntimeWarning, message, 2) != 0) throw nb::python_error();
 }
 
+// Runs the handlers of any signals, so that Ctrl-C raises KeyboardInterrupt.
+void check_signals() {
+  const nb::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 nb::dict describe() {
   const Info found = info();
   nb::list gpus;
@@ -56,6 +62,12 @@ Context context_of(nb::handle call) {
           }};
 }
 
+void wait_for_default_stream(int device) {
+  if (device < 0) return;
+  const gpu::Scope scope(device);
+  gpu::wait(scope.backend(nullptr));
+}
+
 }  // namespace hotloop::python
 
 NB_MODULE(_core, module) {
@@ -64,6 +76,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   hotloop::set_warning_handler(warn);
+  hotloop::set_interrupt_check(check_signals);
 
   module.def("info", describe);
   module.def("synchronize", hotloop::synchronize, nb::call_guard<nb::gil_scoped_release>());

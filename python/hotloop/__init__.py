@@ -1,7 +1,7 @@
 """Fast, checked inner loops for GPUs and CPUs.
 
-Operations take NumPy, PyTorch or CuPy arrays, or those of `to_device`. They run where the arrays
-are, on the framework's current stream, and return the kind of array that went in.
+Operations take NumPy, PyTorch, CuPy or JAX arrays, or those of `to_device`. They run where the
+arrays are, on the framework's current stream, and return the kind of array that went in.
 """
 
 from hotloop import lbfgs, loss, match, rows, sparse

@@ -78,7 +78,7 @@ class Options:
 class Call(Options):
     """The first array decides the framework, device and stream of the outputs and the workspace."""
 
-    __slots__ = ("_scratch", "first", "framework", "gpu", "stream")
+    __slots__ = ("_scratch", "awaited", "first", "framework", "gpu", "stream")
 
     def __init__(self, operation: str, name: str, array: Array, *, written: bool = False) -> None:
         self.operation = operation
@@ -89,6 +89,7 @@ class Call(Options):
             raise self._about(name, array, error) from None
         self.gpu = self.first.gpu
         self.stream = framework.stream(self.gpu) if self.gpu >= 0 else 0
+        self.awaited = self.gpu if framework.immutable else -1
 
     def read(self, name: str, array: Array, *, written: bool = False) -> _core.Array:
         try:

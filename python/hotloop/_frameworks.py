@@ -1,4 +1,4 @@
-"""What differs between NumPy, PyTorch, CuPy and DeviceArray.
+"""What differs between NumPy, PyTorch, CuPy and DeviceArray. JAX is in _jax.py.
 
 No framework is imported here: one is looked up only once its array has been passed in.
 """
@@ -13,7 +13,7 @@ from hotloop import _core
 from hotloop._device_array import DeviceArray
 
 Array: TypeAlias = Any
-"""A NumPy, PyTorch or CuPy array, or a DeviceArray."""
+"""A NumPy, PyTorch, CuPy or JAX array, or a DeviceArray."""
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -22,6 +22,7 @@ class Framework(ABC):
     """The methods raise TypeError or ValueError with a reason; the caller names the argument."""
 
     name: str
+    immutable = False  # Its arrays must be finished before it sees them, and never change after.
 
     @abstractmethod
     def read(self, array: Array) -> _core.Array: ...
@@ -163,4 +164,10 @@ def _recognise(array: Array) -> Framework:
         return Torch()
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
         return CuPy()
-    raise TypeError(f"expected a NumPy, PyTorch, CuPy or hotloop array, got {type(array).__name__}")
+    if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):
+        from hotloop._jax import Jax
+
+        return Jax()
+    raise TypeError(
+        f"expected a NumPy, PyTorch, CuPy, JAX or hotloop array, got {type(array).__name__}"
+    )

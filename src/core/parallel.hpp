@@ -23,6 +23,11 @@ HOTLOOP_INLINE int64_t grain_for(int64_t bytes) {
   return ceil_div(piece_bytes, greater<int64_t>(bytes, 16));
 }
 
+template <class Body>
+void run_erased(const void* body, Piece piece) {
+  (*static_cast<const Body*>(body))(piece);
+}
+
 void run_pieces(int threads, int64_t count, int64_t grain, void (*run)(const void*, Piece),
                 const void* body);
 
@@ -30,10 +35,7 @@ void run_pieces(int threads, int64_t count, int64_t grain, void (*run)(const voi
 /// depend on the thread count, so neither does a result. The body must not throw.
 template <class Body>
 void parallel_for(int threads, int64_t count, int64_t grain, const Body& body) {
-  const auto run = [](const void* erased, Piece piece) {
-    (*static_cast<const Body*>(erased))(piece);
-  };
-  run_pieces(threads, count, grain, run, &body);
+  run_pieces(threads, count, grain, run_erased<Body>, &body);
 }
 
 }  // namespace hotloop

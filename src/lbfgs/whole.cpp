@@ -1,8 +1,6 @@
 #include "lbfgs/whole.hpp"
 
-#include <atomic>
-#include <exception>
-
+#include "core/interrupt.hpp"
 #include "lbfgs/request.hpp"
 
 namespace hotloop::lbfgs {
@@ -20,18 +18,10 @@ void run(Cpu<isa> cpu, const WholeSolves& job, Arena& arena) {
       arena.take<char>(workers_for(cpu.threads, whole.inputs.count, grain) * bytes);
   if (arena.sizing()) return;
 
-  std::atomic_flag failed;
-  std::exception_ptr error;
-  parallel_for(cpu.threads, whole.inputs.count, grain, [&](Piece piece) {
-    if (failed.test()) return;
-    try {
-      job.objective.cpu(whole, job.objective.functor, piece.begin, piece.end,
-                        memory + piece.worker * bytes);
-    } catch (...) {
-      if (!failed.test_and_set()) error = std::current_exception();
-    }
+  interruptible_for(cpu.threads, whole.inputs.count, grain, [&](Piece piece) {
+    job.objective.cpu(whole, job.objective.functor, piece.begin, piece.end,
+                      memory + piece.worker * bytes);
   });
-  if (error) std::rethrow_exception(error);
 }
 
 namespace {

@@ -1,7 +1,7 @@
 // Each thread takes runs of pixels. Bound by the latency of the scattered reads.
 #include "match/fields.hpp"
 
-#include "core/parallel.hpp"
+#include "core/interrupt.hpp"
 #include "core/simd/row.hpp"
 
 namespace hotloop::match {
@@ -12,7 +12,7 @@ template <class Body>
 void for_each_run(int threads, int64_t layers, int32_t pixels, Body body) {
   constexpr int32_t length = 1024;
   const int64_t runs = ceil_div(pixels, length);
-  parallel_for(threads, layers * runs, 1, [&](Piece piece) {
+  interruptible_for(threads, layers * runs, 1, [&](Piece piece) {
     const auto first = static_cast<int32_t>(piece.begin % runs * length);
     body(piece.begin / runs, first, lesser(first + length, pixels));
   });

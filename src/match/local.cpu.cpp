@@ -1,7 +1,7 @@
 // A thread takes whole items, and a run of taps by vectors.
 #include "match/local.hpp"
 
-#include "core/parallel.hpp"
+#include "core/interrupt.hpp"
 #include "core/simd/row.hpp"
 
 namespace hotloop::match {
@@ -26,7 +26,7 @@ struct OneThread {
 
 template <>
 void take(Cpu<simd::isa> cpu, const Pass& pass) {
-  parallel_for(cpu.threads, pass.items(), 64, [&](Piece piece) {
+  interruptible_for(cpu.threads, pass.items(), 64, [&](Piece piece) {
     for (int64_t item = piece.begin; item < piece.end; ++item) pass(OneThread{}, item);
   });
 }

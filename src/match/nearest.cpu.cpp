@@ -5,7 +5,7 @@
 #include "match/nearest.hpp"
 
 #include "core/atomic.hpp"
-#include "core/parallel.hpp"
+#include "core/interrupt.hpp"
 #include "core/simd/cache.hpp"
 
 namespace hotloop::match {
@@ -259,7 +259,7 @@ void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
     with_map_type(map->map.dtype, [&]<class T>(T) { find_peak<T>(cpu.threads, *map); });
   for (const Packed* map : {&job.query, &job.key})
     with_map_type(map->map.dtype, [&]<class T>(T) { pack<T>(cpu.threads, *map); });
-  parallel_for(cpu.threads, job.walks(), 1, [&](Piece piece) {
+  interruptible_for(cpu.threads, job.walks(), 1, [&](Piece piece) {
     Walker(job, job.walk(piece.begin), scratch + piece.worker * each).go();
   });
   parallel_for(cpu.threads, job.query.map.pixels(), grain_for(simd::cache_line), [&](Piece piece) {

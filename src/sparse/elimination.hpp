@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/interrupt.hpp"
 #include "sparse/analysis.hpp"
 
 namespace hotloop::sparse {
@@ -37,6 +38,7 @@ class Elimination {
     std::vector<int32_t> seen_in(size(), none);
     bool going = true;
     for (int32_t row = 0; going && row < size(); ++row) {
+      if (row % 256 == 0) poll_interrupt();
       seen_in[row] = row;
       for_each_earlier_neighbour(row, [&](int32_t node) {
         for (; going && seen_in[node] != row; node = parent_[node]) {

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <functional>
 
+#include "core/interrupt.hpp"
 #include "core/strided.hpp"
 #include "sparse/analysis.hpp"
 
@@ -178,7 +179,9 @@ std::vector<int32_t> match_pivots(const Call& call, const Pattern& pattern, cons
       samples.dtype, [&]<class T>(T) { costs = entry_costs<T>(pattern, samples); });
   Assignment assignment(pattern, std::move(costs));
   for (int32_t row = 0; row < pattern.n; ++row) {
-    if (!assignment.is_matched(row) && !assignment.augment(row)) {
+    if (assignment.is_matched(row)) continue;
+    poll_interrupt();
+    if (!assignment.augment(row)) {
       call.fail("the pattern is structurally singular: no column is left to pivot row ", row,
                 " on");
     }

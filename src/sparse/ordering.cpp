@@ -61,6 +61,7 @@ class Rounds {
   /// Gives up once it has done more than `budget` work.
   std::optional<std::vector<int32_t>> order(Reach reach, int64_t budget) && {
     while (!remaining_.empty()) {
+      poll_interrupt();
       pick(reach);
       std::erase_if(remaining_, [&](int32_t vertex) { return state_[vertex] == eliminated; });
       for (const int32_t vertex : remaining_) {

@@ -5,6 +5,7 @@
 
 #include <Eigen/SparseLU>
 #include <algorithm>
+#include "core/interrupt.hpp"
 
 namespace hotloop::sparse {
 namespace {
@@ -111,6 +112,7 @@ void recover_all(const HostStructure& structure, const Solve& job, const View& v
   const std::vector<Status> statuses = download<Status>(result.status, stream);
   for (int64_t system = 0; system < job.systems; ++system) {
     if (statuses[system] != Status::inaccurate && statuses[system] != Status::singular) continue;
+    poll_interrupt();
     const PivotedLu<Wide> lu(structure, job, download<T>(system_of(values, system), stream));
     const std::vector<T> sides = download<T>(system_of(rhs, system), stream);
     std::vector<T> x(sides.size());

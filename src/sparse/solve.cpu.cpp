@@ -3,12 +3,15 @@
 // and, in postorder, works on recently used cells. Bound by the cache that a team's cells fit in.
 #include <utility>
 
-#include "core/parallel.hpp"
+#include "core/interrupt.hpp"
 #include "core/simd/vec.hpp"
 #include "sparse/checked_solve.hpp"
 
 namespace hotloop::sparse {
 namespace {
+
+// A row with this many pairs takes far longer to factor than to poll.
+constexpr int long_row = 128;
 
 template <class T>
 using Lanes =
@@ -101,6 +104,7 @@ class VectorTeam {
     for (int32_t i = 0; i < structure_.n; ++i) {
       const Link* const begin = structure_.links + structure_.row_start[i];
       const Link* const end = structure_.links + structure_.row_start[i + 1];
+      if (end - begin > long_row) poll_interrupt();
       for (const Link* link = begin; link < end; ++link) places_[link->column] = link->pair;
       Cell<Value> node = nodes[i];
       for (const Link* link = begin; link < end; ++link) {
@@ -191,7 +195,7 @@ void solve_batch(int threads, const Solve& job, Arena& arena) {
   auto* const scratch = arena.take<Cells>(workers_for(threads, teams, grain) * own);
   if (arena.sizing()) return;
 
-  parallel_for(threads, teams, grain, [&](Piece piece) {
+  interruptible_for(threads, teams, grain, [&](Piece piece) {
     for (int64_t number = piece.begin; number < piece.end; ++number) {
       Cells* const mine = scratch + piece.worker * own;
       Cells* const cells =

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/interrupt.hpp"
 #include "core/overlap.hpp"
 #include "core/parallel.hpp"
 #include "core/strided.hpp"
@@ -85,6 +86,22 @@ int64_t parallel_sum(int64_t count) {
 TEST(ParallelFor, VisitsEachItemOnce) {
   for (const int64_t count : {0, 1, 7, 8, 1000})
     EXPECT_EQ(parallel_sum(count), count * (count + 1) / 2);
+}
+
+TEST(InterruptibleFor, StopsEveryThreadAndThrowsTheFirstError) {
+  std::atomic<int64_t> begun = 0;
+  const auto spin = [&] {
+    interruptible_for(3, 1000, 1, [&](Piece) {
+      ++begun;
+      while (true) poll_interrupt();
+    });
+  };
+  set_interrupt_check([] { throw ValueError("stop"); });
+  EXPECT_THAT(spin, throws<ValueError>("stop"));
+  set_interrupt_check(nullptr);
+  EXPECT_LE(begun, 3);
+  interruptible_for(3, 1000, 1, [&](Piece) { ++begun; });
+  EXPECT_GE(begun, 1000);
 }
 
 TEST(ParallelFor, WorksInAForkedChild) {

@@ -15,6 +15,12 @@ void synchronize();
 /// default prints to standard error; null restores it.
 void set_warning_handler(void (*handler)(const char* message));
 
+/// Called about ten times a second, on the calling thread, during the CPU work that can be long:
+/// sparse analysis, factoring and solves, whole minimisations, and the work on patches and fields.
+/// It stops the call by throwing. The outputs are then unspecified, and Factors that were being
+/// refactored must be so again. Null, the default, turns it off.
+void set_interrupt_check(void (*check)());
+
 /// Threads that a CPU call uses: OpenMP's count unless set here, and 1 in a forked child.
 int threads();
 

@@ -33,9 +33,14 @@ class Solver:
     def done(self) -> Array:
         """A boolean scalar on the device, true when every problem has finished.
 
-        It is always the same array, which `tell` and `reset` rewrite.
+        It is always the same array, which `tell` and `reset` rewrite; except with JAX, a copy.
         """
-        return self._done
+        if not framework_of(self._done).immutable:
+            return self._done
+        call = self._call("done")
+        done, view = call.empty((), "bool")
+        _core.copy(call.first, view, call)
+        return done
 
     def ask(self, *, out: Array | None = None) -> Array:
         """A copy of the points to evaluate: [B, n], or [K, B, n] with the parallel search.
