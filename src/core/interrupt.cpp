@@ -25,7 +25,7 @@ struct Stopped : std::exception {};
 
 std::atomic<void (*)()> interrupt_check{nullptr};
 thread_local Duty duty;
-thread_local Clock::time_point next_check;
+thread_local Clock::rep next_check = 0;  // In the clock's ticks.
 
 }  // namespace
 
@@ -35,8 +35,8 @@ void poll_interrupt() {
   if (duty.stopped != nullptr && duty.stopped->test()) throw Stopped();
   const auto check = interrupt_check.load();
   if (check == nullptr || !duty.is_caller) return;
-  if (const Clock::time_point now = Clock::now(); now >= next_check) {
-    next_check = now + between_checks;
+  if (const auto now = Clock::now().time_since_epoch(); now.count() >= next_check) {
+    next_check = (now + between_checks).count();
     check();
   }
 }

@@ -297,7 +297,7 @@ __global__ void make_tapes(const __grid_constant__ Sieve sieve) {
     for (int above = 0; column < map.columns && above <= sieve.lead; ++above)
       wanted |= is_busy(column, row - above);
     // The zeros above a column are already there if the last one ended with those below it.
-    if (sieve.lead > 0 && row == 0 && is_busy(column - 1, height - 1)) wanted = false;
+    if (wanted && sieve.lead > 0 && row == 0 && is_busy(column - 1, height - 1)) wanted = false;
     const auto places = gpu::Block::running_sum<int32_t>(wanted ? 1 : 0);
     if (wanted) map.tape[length + places.before] = map.position({column * strip_width, row});
     length += places.all;
@@ -396,7 +396,8 @@ std::optional<Sieve> Sieve::plan(const Nearest& job, Arena& arena) {
               .slabs = static_cast<int32_t>(ceil_div(channels, slab_channels))};
   // A tensor core adds 16 products to a sum at once. It truncates each, two bits below the sum's
   // last place, and then the result: under 2^-20 in all. 16 more such steps cover all other sums.
-  sieve.rounding = static_cast<float>(depth / 16 + 16) * 0x1p-20F;
+  const int64_t steps = depth / 16 + 16;
+  sieve.rounding = static_cast<float>(steps) * 0x1p-20F;
   take_memory(sieve.query, sieve, arena);
   take_memory(sieve.key, sieve, arena);
   const int64_t queries = job.query.map.pixels();
