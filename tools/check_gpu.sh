@@ -31,13 +31,7 @@ start() {
   running[$name]=$!
 }
 
-# Some tests ask for what cannot be had, so CUDA's own error codes are not findings.
-shards=6
-for ((shard = 0; shard < shards; ++shard)); do
-  GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard start "memcheck-$shard" \
-    compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
-    build/gpu/cmake/tests/cpp/hotloop_tests --gtest_filter='*/cuda' --gtest_brief=1
-done
+start memcheck tools/sanitize_gpu.sh build/gpu/cmake/tests/cpp/hotloop_tests "$results" memcheck
 start ctest ctest --test-dir build/gpu/cmake --parallel 4 --output-on-failure --no-tests=error
 alone=tests/python/test_stress.py  # It measures the GPU's free memory.
 for file in tests/python/test_*.py; do

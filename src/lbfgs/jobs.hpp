@@ -42,8 +42,8 @@ struct Step {
   template <class Team, class Pairs, class T = typename Team::Scalar>
   HOTLOOP_INLINE void operator()(const Team& team, Pairs& pairs, int64_t problem) const {
     detail::RingState<T> state = problems.state<T>(problem);
-    const auto point = team.open(&x.at<T>(problem));
-    const auto gradient = team.open(&g.at<T>(problem));
+    const auto point = team.open(x.row<T>(problem));
+    const auto gradient = team.open(g.row<T>(problem));
     auto old_x = team.open(problems.vector<T>(problem, previous_x));
     auto old_g = team.open(problems.vector<T>(problem, previous_g));
     detail::Ring ring(team, pairs, state);
@@ -64,11 +64,11 @@ struct Step {
     team.close(old_g, problems.vector<T>(problem, previous_g));
     if (team.leads()) problems.state<T>(problem) = state;
 
-    auto direction = team.blank(&d.at<T>(problem));
+    auto direction = team.blank(d.row<T>(problem));
     const auto uphill = [&](auto at) { return at.load(gradient.values); };
     if (!ring.direction(direction.values, uphill, [](auto, auto value) { return value; }))
       team.each([&](auto at) { at.store(direction.values, -uphill(at)); });
-    team.close(direction, &d.at<T>(problem));
+    team.close(direction, d.row<T>(problem));
   }
 };
 
@@ -140,8 +140,8 @@ struct Tell : Search {
 
     const auto with_evaluation = [&](int k, auto use) {
       const auto point = team.open(trial<T>(k, problem));
-      const auto gradient = team.open(&gradients.at<T>(problem) + k * gradient_step);
-      use(point.values, (&values.at<T>(problem))[k * value_step], gradient.values);
+      const auto gradient = team.open(gradients.row<T>(problem) + k * gradient_step);
+      use(point.values, values.row<T>(problem)[k * value_step], gradient.values);
     };
     detail::Choice<T> choice;
     HOTLOOP_ROLLED

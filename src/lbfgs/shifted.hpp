@@ -16,7 +16,7 @@ struct Buffers {
 
   template <class T>
   HOTLOOP_INLINE detail::Spaced<T> of(int64_t problem) const {
-    return {&table.at<T>(problem), slot_stride};
+    return {table.row<T>(problem), slot_stride};
   }
 };
 
@@ -56,7 +56,7 @@ struct Shift {
   template <class Team, class T = typename Team::Scalar>
   HOTLOOP_INLINE void push_rho(const Team& team, int64_t problem) const {
     const T dot = team.sum_over(
-        [&](auto at) { return at.load(&x.at<T>(problem)) * at.load(&g.at<T>(problem)); });
+        [&](auto at) { return at.load(x.row<T>(problem)) * at.load(g.row<T>(problem)); });
     if (team.leads()) push(rho.of<T>(problem), history, d.at<T>(problem) = 1 / dot);
   }
 
@@ -64,11 +64,11 @@ struct Shift {
   template <class Team, class Pairs, class T = typename Team::Scalar>
   HOTLOOP_INLINE void operator()(const Team& team, Pairs& pairs, int64_t problem) const {
     // With no shift, the newest pair takes the place of the differences.
-    const auto gradient = team.open(&g.at<T>(problem));
-    const auto first = team.open(shifts() ? &x.at<T>(problem) : s.of<T>(problem)[history - 1]);
+    const auto gradient = team.open(g.row<T>(problem));
+    const auto first = team.open(shifts() ? x.row<T>(problem) : s.of<T>(problem)[history - 1]);
     const auto second =
-        team.open(shifts() ? &g_prev.at<T>(problem) : y.of<T>(problem)[history - 1]);
-    const auto old_x = team.open(shifts() ? &x_prev.at<T>(problem) : nullptr);
+        team.open(shifts() ? g_prev.row<T>(problem) : y.of<T>(problem)[history - 1]);
+    const auto old_x = team.open(shifts() ? x_prev.row<T>(problem) : nullptr);
     const auto newest = [&](auto at) -> detail::Difference<typename Team::Pack> {
       if (!shifts()) return {at.load(first.values), at.load(second.values)};
       return {at.load(first.values) - at.load(old_x.values),
@@ -85,18 +85,18 @@ struct Shift {
 
     if (shifts()) {
       pairs.append(newest, stable && sy.total == 0 ? 0 : 1 / sy.total);
-      copy(team, first, &x_prev.at<T>(problem));
-      copy(team, gradient, &g_prev.at<T>(problem));
+      copy(team, first, x_prev.row<T>(problem));
+      copy(team, gradient, g_prev.row<T>(problem));
     }
     if (task == Task::update) return;
     T gamma = greater<T>(0, sy.total / yy.total);
     if (!shifts()) gamma += static_cast<T>(epsilon);
     if (stable && yy.total == 0) gamma = static_cast<T>(epsilon);
-    auto direction = team.blank(&d.at<T>(problem));
+    auto direction = team.blank(d.row<T>(problem));
     pairs.multiply(
         {history, 0, gamma}, direction.values, [&](auto at) { return at.load(gradient.values); },
         [&](auto at, auto uphill) { at.store(direction.values, -uphill); });
-    team.close(direction, &d.at<T>(problem));
+    team.close(direction, d.row<T>(problem));
   }
 
  private:

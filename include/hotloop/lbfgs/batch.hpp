@@ -14,6 +14,12 @@ struct Table {
 
   HOTLOOP_INLINE bool given() const { return data != nullptr; }
 
+  /// A problem with no variables has no first one to take the address of.
+  template <class T>
+  HOTLOOP_INLINE T* row(long long problem) const {
+    return static_cast<T*>(data) + problem * problem_stride;
+  }
+
   template <class T>
   HOTLOOP_INLINE T& at(long long problem, long long i = 0) const {
     return static_cast<T*>(data)[problem * problem_stride + i * stride];

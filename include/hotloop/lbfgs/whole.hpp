@@ -151,7 +151,7 @@ class WholeSolve {
   }
 
   HOTLOOP_INLINE T call(const T* x, T* g) const {
-    const T* const row = job_.data_size > 0 ? &job_.data.at<T>(problem_) : nullptr;
+    const T* const row = job_.data_size > 0 ? job_.data.row<T>(problem_) : nullptr;
     const Problem<T> problem{row, job_.data_size, team_.n, problem_};
     const Lanes lanes(team_.lanes, team_.lane);
     if constexpr (requires { functor_(x, g, problem, lanes); }) {
