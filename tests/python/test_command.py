@@ -1,5 +1,7 @@
-"""The `hotloop` command, and the README's example."""
+"""The `hotloop` command, and what the manual says."""
 
+import importlib
+import pkgutil
 import re
 import sys
 from pathlib import Path
@@ -69,3 +71,15 @@ def test_the_samples_print_what_they_say(page, capsys):
     exec("\n".join(samples), {})
     promised = re.findall(r"^print\(.*\)  # (.*)$", "\n".join(samples), re.MULTILINE)
     assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.torch
+def test_the_public_names_are_those_listed():
+    page = (ROOT / "docs/api.md").read_text()
+    listed = dict(re.findall(r"^\| `(hotloop[.\w]*)` \| (.*) \|$", page, re.MULTILINE))
+    found = {module.name for module in pkgutil.walk_packages(hotloop.__path__, "hotloop.")}
+    assert {"hotloop"} | {n for n in found if not re.search(r"\.(_|cli|examples)", n)} == set(
+        listed
+    )
+    for name, names in listed.items():
+        assert set(importlib.import_module(name).__all__) == set(re.findall(r"`(\w+)`", names))
