@@ -4,6 +4,7 @@
 # make sanitize    the C++ tests under AddressSanitizer and UBSan
 # make lint        clang-format, clang-tidy, ruff and mypy
 # make bench       the benchmark; ARGS go to `python -m bench`
+# make chart       draws the benchmark's JSON; ARGS go to `python -m bench.chart`
 #
 # `run` has an environment of its own, .venv. The others share build/venv and build/dev.
 
@@ -15,7 +16,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 CPP_TESTS := $(shell find tests/cpp -type f)
 DEV := $(CURDIR)/build/venv/bin
 
-.PHONY: run test test-torch sanitize lint bench clean
+.PHONY: run test test-torch sanitize lint bench chart clean
 .DELETE_ON_ERROR:
 
 # The kernels take longer to compile than all the rest, so they are left out if no GPU can run them.
@@ -55,6 +56,9 @@ sanitize: build/venv/has-test
 bench: build/dev/installed build/venv/has-torch
 	$(DEV)/python -m bench $(ARGS)
 
+chart: build/venv/has-chart
+	$(DEV)/python -m bench.chart $(ARGS)
+
 lint: build/dev/installed build/venv/has-lint
 	$(DEV)/ruff format --check --quiet
 	$(DEV)/ruff check --quiet
@@ -71,7 +75,7 @@ build/dev/installed: $(SOURCES) $(CPP_TESTS) build/venv/has-test
 		-C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@touch $@
 
-build/venv/has-test build/venv/has-lint: build/venv/has-%: pyproject.toml | build/venv/bin/pip
+build/venv/has-test build/venv/has-lint build/venv/has-chart: build/venv/has-%: pyproject.toml | build/venv/bin/pip
 	$(DEV)/pip install --quiet --group $*
 	@touch $@
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import hotloop
-from bench import lbfgs, loss, match, rows, sparse
+from bench import calls, lbfgs, loss, match, rows, sparse
 from bench.harness import Bench, Timings
 
 
@@ -59,7 +59,7 @@ def main() -> int:
         arguments.device or ("cuda" if hotloop.info().gpus else "cpu"), arguments.matrices
     )
     torch.set_num_threads(hotloop.threads())
-    families = (rows, loss, sparse, lbfgs, match)
+    families = (rows, loss, sparse, lbfgs, match, calls)
     cases = [
         c for family in families for c in family.cases(bench) if re.search(arguments.only, c.name)
     ]

@@ -15,6 +15,8 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 30
 # Below this, a launch costs as much as the work, so calls are timed in a graph.
 _SHORTEST_DIRECT_SECONDS = 50e-6
 _CALLS_IN_A_GRAPH = 32
+# Few enough that a GPU's queue never fills and makes the host wait.
+_CALLS_IN_A_BURST = 100
 _FLUSH_BYTES = 256 << 20
 # About a millisecond, which covers a forward and a backward pass through autograd.
 _HEAD_START_CYCLES = 2_000_000
@@ -74,6 +76,22 @@ class Bench:
                 work()
         graph.replay()
         return self._median(lambda: self._event_time(graph.replay, False)) / _CALLS_IN_A_GRAPH
+
+    def time_host(self, work: Work) -> float:
+        """The median time that a call keeps the host, which on a GPU only enqueues it."""
+
+        def burst() -> float:
+            if self.on_gpu:
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(_CALLS_IN_A_BURST):
+                work()
+            return (time.perf_counter() - start) / _CALLS_IN_A_BURST
+
+        # `with device` sends each of PyTorch's functions through Python, which would be counted.
+        with torch._C.DisableTorchFunction():
+            burst()
+            return self._median(burst)
 
     def time_copy(self, like: torch.Tensor) -> float:
         """A plain copy of a tensor: the floor for work that reads and writes it once."""
