@@ -23,7 +23,8 @@ namespace hotloop::match {
 /// patches, the first in row-major order wins. A score that is not finite never wins, and a query
 /// with no other gets (-1, -1) and NaN.
 ///
-/// A map may have up to 2^30 positions.
+/// A map may have up to 2^30 positions with its padding: (H + r + 1)(W + r + 4), for a patch of
+/// radius r.
 void nearest(const View& query, const View& key, const Matches& out,
              const Comparison& comparison = {}, const Context& context = {});
 

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "hotloop/core.hpp"
 
@@ -20,7 +21,10 @@ struct Array {
   nb::ndarray<nb::ro> owner;
 };
 
-inline std::optional<View> view_of(const std::optional<Array>& array) {
+using Arrays = std::vector<Array>;
+using Maybe = std::optional<Array>;
+
+inline std::optional<View> view_of(const Maybe& array) {
   return array ? std::optional<View>(array->view) : std::nullopt;
 }
 

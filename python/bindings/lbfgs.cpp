@@ -13,16 +13,14 @@
 namespace hotloop::python {
 namespace {
 
-using Arrays = std::vector<Array>;
-using Given = std::optional<Array>;
 using Number = std::optional<double>;
 
 struct SolverOptions {
-  std::tuple<Given, Given, Given, Given> arrays;  // Keeps them alive.
+  std::tuple<Maybe, Maybe, Maybe, Maybe> arrays;  // Keeps them alive.
   lbfgs::Options options;
 
   SolverOptions(const std::tuple<int, double, Number, double, int>& numbers,
-                const std::tuple<Given, Given, Given, Given>& given,
+                const std::tuple<Maybe, Maybe, Maybe, Maybe>& given,
                 const std::tuple<lbfgs::LineSearch, std::vector<double>, Number, Number>& search)
       : arrays(given) {
     auto& o = options;
@@ -72,7 +70,7 @@ void bind_history(nb::module_& module) {
               nb::handle call) {
              run(call, [&](const Context& context) { self.step(x.view, g.view, d.view, context); });
            })
-      .def("reset", [](lbfgs::History& self, const Array& x, const Array& g, const Given& mask,
+      .def("reset", [](lbfgs::History& self, const Array& x, const Array& g, const Maybe& mask,
                        nb::handle call) {
         run(call,
             [&](const Context& context) { self.reset(x.view, g.view, view_of(mask), context); });
@@ -87,7 +85,7 @@ void bind_solver(nb::module_& module) {
       .value("none", lbfgs::LineSearch::none);
   nb::class_<SolverOptions>(module, "SolverOptions")
       .def(nb::init<std::tuple<int, double, Number, double, int>,
-                    std::tuple<Given, Given, Given, Given>,
+                    std::tuple<Maybe, Maybe, Maybe, Maybe>,
                     std::tuple<lbfgs::LineSearch, std::vector<double>, Number, Number>>());
   nb::class_<Solver>(module, "Solver")
       .def("__init__",
@@ -103,7 +101,7 @@ void bind_solver(nb::module_& module) {
              run(call, [&](const Context& context) { self.tell(f.view, g.view, context); });
            })
       .def("reset",
-           [](Solver& self, const Array& x0, const Given& mask, nb::handle call) {
+           [](Solver& self, const Array& x0, const Maybe& mask, nb::handle call) {
              run(call,
                  [&](const Context& context) { self.reset(x0.view, view_of(mask), context); });
            })
@@ -136,7 +134,7 @@ void bind_objective(nb::module_& module) {
     return reinterpret_cast<std::uintptr_t>(gpu::load_kernel(image.data(), name));
   });
   module.def(
-      "minimize_whole", [](std::uintptr_t entry, const Array& x0, const Given& data,
+      "minimize_whole", [](std::uintptr_t entry, const Array& x0, const Maybe& data,
                            const Arrays& outputs, const SolverOptions& given, nb::handle call) {
         const char functor = 0;  // The compiled one has no members.
         detail::Compiled compiled{x0.view.dtype, static_cast<int>(x0.view.shape[1]), &functor};

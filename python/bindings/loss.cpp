@@ -9,12 +9,10 @@
 namespace hotloop::python {
 namespace {
 
-using Arrays = std::vector<Array>;
-using Given = std::optional<Array>;
 using Number = std::variant<double, Array>;
-using LossOptions = std::tuple<loss::Reduction, std::int64_t, double, Given, std::optional<double>,
-                               double, Given, std::optional<Number>>;
-using BalanceOptions = std::tuple<double, loss::Convention, Given, Given>;
+using LossOptions = std::tuple<loss::Reduction, std::int64_t, double, Maybe, std::optional<double>,
+                               double, Maybe, std::optional<Number>>;
+using BalanceOptions = std::tuple<double, loss::Convention, Maybe, Maybe>;
 using RouterOptions = std::tuple<BalanceOptions, loss::Scores, bool, double>;
 
 loss::Number number_of(const Number& number) {
@@ -71,7 +69,7 @@ void bind_cross_entropy(nb::module_& module) {
                });
              });
   module.def("mean_divisor", [](const Array& targets, std::int64_t classes, const Array& out,
-                                std::int64_t ignore_index, const Given& weight, nb::handle call) {
+                                std::int64_t ignore_index, const Maybe& weight, nb::handle call) {
     run(call, [&](const Context& context) {
       loss::mean_divisor(targets.view, classes, out.view,
                          {.ignore_index = ignore_index, .weight = view_of(weight)}, context);
@@ -130,7 +128,7 @@ void bind_router(nb::module_& module) {
   });
   module.def(
       "router_loss_backward",
-      [](const Array& logits, const Arrays& kept, const Number& for_loss, const Given& for_gates,
+      [](const Array& logits, const Arrays& kept, const Number& for_loss, const Maybe& for_gates,
          const Array& out, const RouterOptions& given, nb::handle call) {
         const loss::RouterUpstream upstream{kept.at(0).view, kept.at(1).view, kept.at(2).view,
                                             number_of(for_loss), view_of(for_gates)};

@@ -10,7 +10,6 @@
 namespace hotloop::python {
 namespace {
 
-using Maybe = std::optional<Array>;
 using Bound = std::variant<float, Array>;
 
 match::Bound bound_of(const Bound& bound) {

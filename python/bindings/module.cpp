@@ -24,7 +24,7 @@ void translate(const std::exception_ptr& thrown, void*) {
 
 void warn(const char* message) {
   const nb::gil_scoped_acquire acquire;
-  // Two levels up is the caller of the package's function.
+  // Two levels up is usually the caller of the package's function.
   if (PyErr_WarnEx(PyExc_RuntimeWarning, message, 2) != 0) throw nb::python_error();
 }
 

@@ -8,7 +8,6 @@
 namespace hotloop::python {
 namespace {
 
-using Maybe = std::optional<Array>;
 using Rules = std::pair<bool, std::int64_t>;
 
 rows::IdRules rules_of(const Rules& rules) { return {rules.first, rules.second}; }

@@ -28,6 +28,7 @@ struct Argument {
   bool written = false;
 
   const Argument& dtype(std::initializer_list<DType> allowed) const;
+  const Argument& indices() const { return dtype({DType::int32, DType::int64}); }
   const Argument& rank(int least, int most, const char* axes) const;
   const Argument& rank(int exactly, const char* axes) const { return rank(exactly, exactly, axes); }
   const Argument& shape(const Dims& expected) const;

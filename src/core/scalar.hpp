@@ -74,6 +74,7 @@ HOTLOOP_INLINE Bits round_to_float16(Floats value) {
   return (size > 0x7F800000U ? Bits{} + 0x7E00U : finite) | (bits >> 16 & 0x8000U);
 }
 
+// Not in cuda/ptx.cuh, which includes this file.
 HOTLOOP_INLINE float widen(Float16 value) {
 #ifdef __CUDA_ARCH__
   float result = 0;
@@ -120,10 +121,16 @@ HOTLOOP_INLINE uint32_t index_of(Wide ranking) {
   return ~static_cast<uint32_t>(ranking);
 }
 
+/// A ranking without the index. No float has the key 0.
+HOTLOOP_INLINE uint32_t key_of(float value) { return ranking(value, 0) >> 32; }
+
+HOTLOOP_INLINE float value_of_key(uint32_t key) {
+  return bits_as<float>(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
+}
+
 /// The float that was ranked.
 HOTLOOP_INLINE float value_of(uint64_t ranking) {
-  const auto order = static_cast<uint32_t>(ranking >> 32);
-  return bits_as<float>(order >> 31 != 0 ? order & 0x7FFFFFFF : ~order);
+  return value_of_key(static_cast<uint32_t>(ranking >> 32));
 }
 
 /// A one-to-one hash, by the constants of SplitMix64.

@@ -17,9 +17,7 @@ class Layout {
 
   HOTLOOP_INLINE int64_t offset(int64_t item) const {
     int64_t bytes = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    HOTLOOP_ROLLED
     for (int axis = 0; axis < inner_axes_; ++axis) {
       const int64_t outer = item / inner_[axis].extent;
       bytes += (item - outer * inner_[axis].extent) * inner_[axis].stride;
@@ -63,8 +61,6 @@ struct Spaced {
     using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
     return reinterpret_cast<Element*>(static_cast<Byte*>(data) + item * stride);
   }
-
-  uint64_t address_bits() const { return reinterpret_cast<uintptr_t>(data) | stride; }
 };
 
 using SpacedSource = Spaced<const void>;

@@ -11,7 +11,6 @@
 #pragma once
 
 #include "core/atomic.hpp"
-#include "core/strided.hpp"
 #include "hotloop/lbfgs/machine.hpp"
 #include "lbfgs/problems.hpp"
 

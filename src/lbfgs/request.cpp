@@ -88,7 +88,7 @@ Request::Request(Call& call, const View& x0, const Options& options)
   inputs.uppers = check_broadcast(call, "upper", options.upper, x0);
   inputs.scales = check_broadcast(call, "scale", options.scale, x0);
   if (options.sizes) {
-    call.reads("sizes", *options.sizes).dtype({DType::int32, DType::int64}).shape({inputs.count});
+    call.reads("sizes", *options.sizes).indices().shape({inputs.count});
     inputs.sizes = table_of(*options.sizes);
     inputs.wide_sizes = options.sizes->dtype == DType::int64;
   }

@@ -31,7 +31,7 @@ struct Shift {
   Buffers s = {};
   Buffers y = {};
   Buffers rho = {};
-  detail::Table x = {};  ///< In push_rho these two are a and b,
+  detail::Table x = {};  ///< In push_rho these two are b and a,
   detail::Table g = {};
   detail::Table d = {};  ///< and this is `out`.
   detail::Table x_prev = {};

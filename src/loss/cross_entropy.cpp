@@ -55,7 +55,7 @@ CrossEntropy check(Call& call, Task task, const View& logits, const View& target
 
 CrossEntropy check_rows(Call& call, Task task, const View& logits, const View& targets) {
   check_logits(call, input_name(task), logits);
-  call.reads("targets", targets).dtype({DType::int32, DType::int64}).shape(leading(logits));
+  call.reads("targets", targets).indices().shape(leading(logits));
   return {task,         site_of(task),  Indices(targets), logits.shape.back(),
           logits.dtype, rows_of(logits)};
 }
@@ -125,7 +125,7 @@ void cross_entropy_with_grad(const View& logits, const View& targets, const Muta
 void mean_divisor(const View& targets, int64_t classes, const MutableView& out,
                   const CrossEntropyOptions& options, const Context& context) {
   Call call = call_for(Task::divisor);
-  call.reads("targets", targets).dtype({DType::int32, DType::int64});
+  call.reads("targets", targets).indices();
   if (classes < 0) call.fail("classes must be 0 or more, got ", classes);
   const bool wide =
       options.weight && options.weight->dtype == DType::float64 && !targets.device.is_cuda();

@@ -19,6 +19,10 @@ namespace {
 constexpr FaultSite tallies_site{"loss.balance_of_tallies", nullptr, nullptr, throw_missing_tally};
 constexpr FaultSite balance_site{"loss.load_balance", nullptr, nullptr, throw_bad_offset};
 constexpr FaultSite router_site{"loss.router_loss", nullptr, nullptr, throw_bad_offset};
+constexpr FaultSite balance_backward_site{"loss.load_balance_backward", nullptr, nullptr,
+                                          throw_bad_offset};
+constexpr FaultSite router_backward_site{"loss.router_loss_backward", nullptr, nullptr,
+                                         throw_bad_offset};
 
 Indices no_indices(const Dims& shape) {
   return Indices(View(static_cast<const int64_t*>(nullptr), shape));
@@ -36,9 +40,7 @@ Tokens check_tokens(Call& call, const Argument& rows, const BalanceOptions& opti
     tokens.mask = SpacedSource(*options.mask);
   }
   if (options.sequences) {
-    call.reads("sequences", *options.sequences)
-        .dtype({DType::int32, DType::int64})
-        .rank(1, "[sequences + 1]");
+    call.reads("sequences", *options.sequences).indices().rank(1, "[sequences + 1]");
     if (options.sequences->size() < 2)
       call.fail("sequences must hold at least two offsets, got ", options.sequences->size());
     tokens.offsets = Indices(*options.sequences);
@@ -48,8 +50,7 @@ Tokens check_tokens(Call& call, const Argument& rows, const BalanceOptions& opti
 }
 
 Indices check_choices(Call& call, const Tokens& tokens, const View& experts) {
-  const Argument& listed =
-      call.reads("experts", experts).dtype({DType::int32, DType::int64}).rank(2, "[tokens, k]");
+  const Argument& listed = call.reads("experts", experts).indices().rank(2, "[tokens, k]");
   listed.shape({tokens.count, experts.shape[1]});
   return Indices(experts);
 }
@@ -162,8 +163,8 @@ void balance_of_tallies(const View& tallies, int64_t k, const Balance& result,
 
 void load_balance_backward(const View& slope, const MutableView& out, const Number& scale,
                            const BalanceOptions& options, const Context& context) {
-  Call call("loss.load_balance_backward");
-  const Tokens tokens = check_tokens(call, call.writes("out", out), options, balance_site);
+  Call call(balance_backward_site.operation);
+  const Tokens tokens = check_tokens(call, call.writes("out", out), options, balance_backward_site);
   call.reads("slope", slope).dtype({real_of(out.dtype)}).shape(expert_shape(tokens)).dense();
   call.run(context, BalanceBackward{tokens, out.dtype, slope.data, SpacedSink(out),
                                     check_number(call, "scale", scale)});
@@ -202,9 +203,9 @@ std::size_t router_loss_workspace(const View& logits, const RouterOptions& optio
 void router_loss_backward(const View& logits, const RouterUpstream& upstream,
                           const MutableView& out, const RouterOptions& options,
                           const Context& context) {
-  Call call("loss.router_loss_backward");
+  Call call(router_backward_site.operation);
   const Tokens tokens =
-      check_tokens(call, call.reads("logits", logits), options.balance, router_site);
+      check_tokens(call, call.reads("logits", logits), options.balance, router_backward_site);
   const Router router =
       check_router(call, logits, tokens, call.reads("experts", upstream.experts), options);
   call.reads("slope", upstream.slope)

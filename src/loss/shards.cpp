@@ -88,9 +88,7 @@ void merge_summaries(const View& summaries, const View& targets, int64_t classes
   Call call(merge_site.operation);
   const Argument& all = call.reads("summaries", summaries);
   all.dtype({DType::int64}).rank(2, "[ranks, summary_length]").contiguous_rows();
-  call.reads("targets", targets)
-      .dtype({DType::int32, DType::int64})
-      .rank(0, max_rank - 1, "of 7 axes or fewer");
+  call.reads("targets", targets).indices().rank(0, max_rank - 1, "of 7 axes or fewer");
   if (summaries.shape[0] == 0) call.fail("summaries must hold at least one rank's");
   if (classes < 0) call.fail("classes must be 0 or more, got ", classes);
   const bool wide = merged.dtype == DType::float64 && !call.device().is_cuda();

@@ -1,5 +1,5 @@
 // The uses of a field, as their back ends see them. All but vote are a step of independent items,
-// written once for both: `job(T{}, item)` does one, where T is the type of the job's map.
+// written once for both: `job(T{}, layer, pixel)` does one, where T is the type of the job's map.
 #pragma once
 
 #include <variant>

@@ -1,21 +1,12 @@
 // histogram, as its back ends see it, and the ranges that it shares with remap.
 #pragma once
 
-#include <cmath>
-
 #include "core/arena.hpp"
 #include "core/backend.hpp"
 #include "hotloop/match/histograms.hpp"
 #include "match/maps.hpp"
 
 namespace hotloop::match {
-
-/// Integers that order as floats do, with NaN above all. 0 stands for no float.
-HOTLOOP_INLINE uint32_t key_of(float value) { return ranking(value, 0) >> 32; }
-
-HOTLOOP_INLINE float value_of(uint32_t key) {
-  return bits_as<float>(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
-}
 
 /// One end of every channel's range.
 struct End {
@@ -92,8 +83,8 @@ struct Histogram {
   HOTLOOP_INLINE bool needs_extremes() const { return !ends.lo.given || !ends.hi.given; }
 
   HOTLOOP_INLINE Binning binning(int64_t channel, const Extremes* all) const {
-    float lo = ends.lo.given ? ends.lo[channel] : value_of(~all[channel].inverted_least);
-    const float hi = ends.hi.given ? ends.hi[channel] : value_of(all[channel].greatest);
+    float lo = ends.lo.given ? ends.lo[channel] : value_of_key(~all[channel].inverted_least);
+    const float hi = ends.hi.given ? ends.hi[channel] : value_of_key(all[channel].greatest);
     if (ends.are_bad(channel)) lo = not_a_number<float>;
     return lo == hi ? Binning::between(lo - 1, hi + 1) : Binning::between(lo, hi);
   }

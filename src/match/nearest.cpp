@@ -10,9 +10,8 @@ constexpr const char* operation = "match.nearest";
 
 // Positions are 32-bit, and the padded count must leave room for a run past the end.
 void check_size(const Call& call, const char* name, const View& map, int radius) {
-  constexpr int widest_alignment = 4;
   const int64_t height = map.shape[1] + radius + 1;
-  const int64_t pitch = map.shape[2] + radius + widest_alignment;
+  const int64_t pitch = map.shape[2] + radius + run_alignment;
   if (height > most_positions / pitch) {
     call.fail(name, " may have 2^30 positions, padding included, got shape ", map.shape);
   }
@@ -36,7 +35,7 @@ Packed::Packed(const Map& map, const Mask& mask, const Pairs& pairs)
       // A distance that overflows only loses, as it should. Shrinking the map to spare it could
       // make every other distance vanish beside one no-data value of 3e38.
       least_scaling(pairs.metric == Metric::l2 ? -32 : -126),
-      // Cosine's 1e-9 is scaled along with the maps, and must stay a float. It outweighs whatever
+      // Cosine's floor is scaled along with the maps, and must stay a float. It outweighs whatever
       // would need more.
       most_scaling(pairs.metric == Metric::cosine ? 64 : 127) {}
 

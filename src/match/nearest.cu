@@ -1,4 +1,5 @@
-// Packs the maps, chooses the kernels, and writes the results.
+// Packs the maps, chooses the kernels, and writes the results. The passes here are linear in the
+// maps; the search itself is in nearest/.
 #include "match/nearest/sieve.cuh"
 #include "match/nearest/walks.cuh"
 

@@ -20,6 +20,9 @@
 
 namespace hotloop::match {
 
+/// A GPU reads runs 16 bytes at a time.
+inline constexpr int run_alignment = 4;
+
 /// Products are summed in blocks of this many, which is what keeps the error within the promise.
 inline constexpr int block_depth = 64;
 
@@ -88,7 +91,7 @@ struct Nearest {
   /// Turns a pair's sum into what is maximised. That is not finite for a pair that cannot win.
   struct Merit {
     bool cosine;
-    float floor;   ///< Cosine's 1e-9, at the packed maps' scale.
+    float floor;   ///< Cosine's floor, at the packed maps' scale.
     float weight;  ///< For the others.
 
     /// For patches that are not cut.
@@ -106,7 +109,7 @@ struct Nearest {
   };
 
   HOTLOOP_INLINE Merit merit() const {
-    const double floor = 1e-9 * query.scale() * key.scale();
+    const double floor = cosine_floor * query.scale() * key.scale();
     const float mean = pairs.metric == Metric::mean_dot ? 1.0F / (taps() * taps()) : 1;
     return {pairs.metric == Metric::cosine, static_cast<float>(greater(floor, 0x1p-120)),
             pairs.metric == Metric::l2 ? -1 : mean};

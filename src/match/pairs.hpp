@@ -10,6 +10,9 @@
 
 namespace hotloop::match {
 
+/// Added to cosine's denominator.
+inline constexpr double cosine_floor = 1e-9;
+
 struct Pairs {
   Slabs query;  ///< Pixel by pixel, so that a row of taps is one run.
   Slabs key;
@@ -41,7 +44,8 @@ struct Pairs {
                              ? is_finite(sums.both) && sound(sums.query) && sound(sums.key)
                              : sound(sums.both);
     if (!trusted) sums = add<InDoubles<Team>, double>(q, k);
-    if (metric == Metric::cosine) return sums.both / (square_root(sums.query * sums.key) + 1e-9);
+    if (metric == Metric::cosine)
+      return sums.both / (square_root(sums.query * sums.key) + cosine_floor);
     return metric == Metric::mean_dot ? sums.both / sums.taps : sums.both;
   }
 

@@ -2,6 +2,8 @@
 // each channel's masked values, and then give each value that is not NaN a new one by its rank.
 #pragma once
 
+#include <cmath>
+
 #include "match/histogram.hpp"
 
 namespace hotloop::match {
@@ -134,9 +136,9 @@ struct MatchHistograms {
     const int64_t found = ceil_div(place, mine.count) - 1;
     const int64_t first = found + 1 - theirs.run_from(found, -1);
     const int64_t end = found + theirs.run_from(found, 1);
-    const double above = value_of(theirs.key(found));
+    const double above = value_of_key(theirs.key(found));
     if (first == 0 || place == end * mine.count || !is_finite(above)) return above;
-    const double below = value_of(theirs.key(first - 1));
+    const double below = value_of_key(theirs.key(first - 1));
     const double share = static_cast<double>(place - first * mine.count) /
                          static_cast<double>((end - first) * mine.count);
     return is_finite(below) ? below + share * (above - below) : below;

@@ -10,7 +10,7 @@ Bag check(Call& call, const View& table, const View& ids, const View& offsets,
   const Table<const void> from = check_table(call, table, ids, options.ids);
   require_real({call.operation(), "table", table});
   Argument{call.operation(), "ids", ids}.rank(1, "[ids]");
-  call.reads("offsets", offsets).dtype({DType::int32, DType::int64}).rank(1, "[bags + 1]");
+  call.reads("offsets", offsets).indices().rank(1, "[bags + 1]");
   if (offsets.size() == 0)
     call.fail("offsets must have one entry more than there are bags, got none");
   if (options.weights && options.mode != Mode::sum) call.fail("weights go only with mode sum");

@@ -9,8 +9,8 @@ namespace hotloop::rows {
 [[noreturn]] void throw_bad_offset(const FaultSite& site, int64_t position, int64_t value);
 
 inline constexpr FaultSite bag_site{"rows.bag", "ids", "rows"};
-inline constexpr FaultSite offsets_site{"rows.bag", "offsets", "ids", throw_bad_offset};
-inline constexpr FaultSite strict_offsets_site{"rows.bag", "offsets", "ids", throw_bad_offset};
+inline constexpr FaultSite offsets_site{"rows.bag", nullptr, nullptr, throw_bad_offset};
+inline constexpr FaultSite strict_offsets_site{"rows.bag", nullptr, nullptr, throw_bad_offset};
 
 /// A sum is set aside after this many rows and begun again, so that it does not swallow later ones.
 inline constexpr int rows_per_sum = 1024;

@@ -1,3 +1,4 @@
+// Converts a row from one element type to another.
 #include "rows/convert.hpp"
 
 #include "core/simd/row.hpp"

@@ -89,7 +89,7 @@ struct Caster {
 
 // Each address is where the tile's first word would be if all its rows ran on from there, so that a
 // word's number in the tile finds it.
-struct Routes {
+struct TileRoutes {
   const char* from[most_tile_rows];
   char* to[most_tile_rows];
   std::uint8_t fill[most_tile_rows];
@@ -98,7 +98,7 @@ struct Routes {
 
 // In a `Plain` tile every row is copied, and no address is null.
 template <class Carrier, bool Plain>
-__device__ void move_words(const Tiles& tiles, const Routes& routes) {
+__device__ void move_words(const Tiles& tiles, const TileRoutes& routes) {
   const uint32_t count = routes.words;
   const Move& job = tiles.job;
   const auto each_word = [&](auto body) {
@@ -130,7 +130,7 @@ __device__ void move_words(const Tiles& tiles, const Routes& routes) {
 template <class Carrier>
 __global__ void __launch_bounds__(block_threads, Carrier::resident_blocks)
     move_tiles(const __grid_constant__ Tiles tiles) {
-  __shared__ Routes routes;
+  __shared__ TileRoutes routes;
   const Tile tile(tiles);
   if (threadIdx.x == 0) routes.words = tile.rows * tile.width;
   bool plain = true;

@@ -14,7 +14,7 @@ namespace {
 }
 
 Routing check_ids(Call& call, const View& ids, int64_t table_rows, const IdRules& rules) {
-  call.reads("ids", ids).dtype({DType::int32, DType::int64});
+  call.reads("ids", ids).indices();
   if (table_rows < 0 || table_rows == largest<int64_t>)
     call.fail("table_rows must be from 0 to 2^63 - 2, got ", table_rows);
   return {{Indices(ids), table_rows, rules}, check_packing(call, table_rows, 2, ids.size())};
@@ -28,7 +28,7 @@ void route(const View& ids, const View& starts, int64_t table_rows, const Routes
            const IdRules& rules, const Context& context) {
   Call call(route_site.operation);
   Routing job = check_ids(call, ids, table_rows, rules);
-  call.reads("starts", starts).dtype({DType::int32, DType::int64}).rank(1, "[shards]");
+  call.reads("starts", starts).indices().rank(1, "[shards]");
   if (starts.size() == 0) call.fail("starts must hold at least one shard's");
   const auto output = [&](const char* name, const MutableView& array, const Dims& shape) {
     call.writes(name, array).dtype({DType::int64}).shape(shape);

@@ -40,8 +40,9 @@ struct Routing {
   SpacedSink counts = {};
 
   HOTLOOP_INLINE int64_t count() const { return lookup.count(); }
+  /// Whole rounds of a GPU's block, which has most_stretches threads.
   HOTLOOP_INLINE int64_t stretch_length() const {
-    return round_up(ceil_div(count() + 1, most_stretches), 1024);
+    return round_up(ceil_div(count() + 1, most_stretches), most_stretches);
   }
   HOTLOOP_INLINE int64_t stretches() const { return ceil_div(count(), stretch_length()); }
 

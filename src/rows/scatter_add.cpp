@@ -13,9 +13,7 @@ ScatterAdd check(Call& call, const MutableView& table, const View& ids, const Vi
   Indices picks;
   if (options.source_ids) {
     rows.rank(2, "[rows, dim]").shape({source.shape[0], to.dim});
-    call.reads("source_ids", *options.source_ids)
-        .dtype({DType::int32, DType::int64})
-        .shape(ids.shape);
+    call.reads("source_ids", *options.source_ids).indices().shape(ids.shape);
     picks = Indices(*options.source_ids);
   } else {
     rows.shape(to.shape_for_ids);
@@ -36,8 +34,6 @@ ScatterAdd check(Call& call, const MutableView& table, const View& ids, const Vi
           .packing = check_packing(call, table.shape[0], 1, ids.size())};
 }
 
-DType sums_type(const ScatterAdd& job) { return working_type(job.table.dtype, job.source.dtype); }
-
 }  // namespace
 
 Partials::Partials(Arena& arena, const ScatterAdd& job) {
@@ -45,12 +41,12 @@ Partials::Partials(Arena& arena, const ScatterAdd& job) {
   for (Slots& slots : slots_) {
     count = 2 * ceil_div(count, chunk_length);
     slots = {arena.take<uint64_t>(count),
-             arena.take<char>(count * job.dim * size_of(sums_type(job)))};
+             arena.take<char>(count * job.dim * size_of(job.sums_type()))};
   }
 }
 
 List Partials::list_in(const ScatterAdd& job, const Slots& slots, int64_t count) {
-  const Format format(sums_type(job));
+  const Format format(job.sums_type());
   return {slots.entries, count, {slots.sums, job.dim * format.bytes}, format, nullptr};
 }
 

@@ -111,8 +111,7 @@ void add(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
 
 template <>
 void run(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
-  with_dtype<float, double>(working_type(job.table.dtype, job.source.dtype),
-                            [&]<class Real>(Real) { add<Real>(cpu, job, arena); });
+  with_dtype<float, double>(job.sums_type(), [&]<class Real>(Real) { add<Real>(cpu, job, arena); });
 }
 
 }  // namespace hotloop::rows

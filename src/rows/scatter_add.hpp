@@ -33,6 +33,8 @@ struct ScatterAdd {
   bool may_use_atomics;
   Packing packing;
 
+  DType sums_type() const { return working_type(table.dtype, source.dtype); }
+
   /// The key of what is not to be added: padding, bad ids and unused slots. It sorts last.
   HOTLOOP_INLINE int64_t skipped() const { return lookup.table_rows; }
 

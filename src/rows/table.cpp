@@ -40,9 +40,7 @@ Table<Void> check_table(Call& call, const BasicView<Void>& table, const View& id
                         const IdRules& rules) {
   const BasicView<Void> seen = seen_from(call, ids.device, table);
   add(call, seen).rank(2, "[rows, dim]").contiguous_rows();
-  call.reads("ids", ids)
-      .dtype({DType::int32, DType::int64})
-      .rank(0, max_rank - 1, "of 7 axes or fewer");
+  call.reads("ids", ids).indices().rank(0, max_rank - 1, "of 7 axes or fewer");
   Dims shape = ids.shape;
   shape.push_back(table.shape[1]);
   return {Typed<Void>(seen), {Indices(ids), table.shape[0], rules}, table.shape[1], shape};

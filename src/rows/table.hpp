@@ -54,9 +54,7 @@ struct Typed : Strided<Void>, Format {
   Typed(const Strided<Void>& items, DType dtype) : Strided<Void>(items), Format(dtype) {}
   explicit Typed(const BasicView<Void>& view) : Typed(rows_of(view), view.dtype) {}
 
-  HOTLOOP_INLINE auto* row(int64_t item, int64_t column = 0) const {
-    return this->template at<char>(item) + column * bytes;
-  }
+  HOTLOOP_INLINE auto* row(int64_t item) const { return this->template at<char>(item); }
 
   /// The same where the items are evenly spaced, as a table's rows are.
   HOTLOOP_INLINE auto* even_row(int64_t item, int64_t column = 0) const {

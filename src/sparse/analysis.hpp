@@ -1,4 +1,4 @@
-// The stages of analysis, in order. Each has a file of its name.
+// The stages of analysis, in order.
 #pragma once
 
 #include <span>

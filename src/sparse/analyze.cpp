@@ -6,7 +6,7 @@ namespace hotloop::sparse {
 namespace {
 
 std::vector<int32_t> read_permutation(Call& call, const View& permutation, int32_t n) {
-  call.reads("permutation", permutation).dtype({DType::int32, DType::int64}).shape({n});
+  call.reads("permutation", permutation).indices().shape({n});
   const Indices columns(permutation);
   std::vector<int32_t> order;
   std::vector<bool> seen(n);
@@ -27,8 +27,8 @@ std::vector<int32_t> read_permutation(Call& call, const View& permutation, int32
 Plan analyze(const View& indptr, const View& indices, const View& values,
              const AnalyzeOptions& options) {
   Call call("sparse.analyze");
-  call.reads("indptr", indptr).dtype({DType::int32, DType::int64}).rank(1, "[n + 1]");
-  call.reads("indices", indices).dtype({DType::int32, DType::int64}).rank(1, "[nnz]");
+  call.reads("indptr", indptr).indices().rank(1, "[n + 1]");
+  call.reads("indices", indices).indices().rank(1, "[nnz]");
   const int64_t nnz = indices.size();
   call.reads("values", values)
       .dtype({DType::float64, DType::float32, DType::complex128, DType::complex64})

@@ -15,8 +15,8 @@ inline constexpr int32_t none = -1;
 
 /// A system's storage is n node cells and then the pairs, column by column.
 ///
-///   the node of pivot j   lower: D(j), and in the end 1 / D(j)   upper: the vector being solved
-///   for the pair at (i, j)    lower: L(i, j)                         upper: U(j, i)
+///   the node of pivot j   lower: D(j), and in the end 1 / D(j)   upper: the vector solved for
+///   the pair at (i, j)    lower: L(i, j)                         upper: U(j, i)
 template <class Value>
 struct alignas(greater(alignof(Value), lesser(2 * sizeof(Value), 16))) Cell {
   Value lower;

@@ -98,6 +98,17 @@ TEST_P(Router, ReportsBadOffsets) {
   EXPECT_TRUE(std::isnan(trial.outputs()[0][0]));
 }
 
+TEST(RouterOnTheCpu, TheBackwardCallNamesItselfForBadOffsets) {
+  const std::int64_t offsets[] = {0, 2};
+  const float slope[] = {0};
+  float gradient[] = {0};
+  const auto call = [&] {
+    loss::load_balance_backward(View(slope, {1, 1}), MutableView(gradient, {1, 1}), 1,
+                                {.sequences = View(offsets, {2})});
+  };
+  EXPECT_THAT(call, throws<ValueError>("loss.load_balance_backward: sequences[1] is 2"));
+}
+
 TEST_P(Router, RoutesWithTiesToTheLowerIndex) {
   // Every token has the logits 0, 0, 1, 0, 0, 1 and so on.
   const Batch batch{generate(DType::float16, {50, 36}, [](int64_t i) { return i % 3 == 2; }),

@@ -10,8 +10,7 @@ enum class Status : int {
   max_iter,  ///< The iterations ran out.
   stalled,   ///< No lower point was found, even along the gradient. The gradient may be wrong.
   /// The start, or the value or gradient there, is NaN or infinite. With LineSearch::none, also
-  /// when
-  /// every shorter step gave one that is.
+  /// when every shorter step gave one that is.
   not_finite,
   running,  ///< It has not ended. Only a Solver that is not done reports this.
 };

@@ -25,11 +25,10 @@ struct Whole {
 /// How a GPU shares out n variables. A lane to a problem needs no shuffles, but past 16 variables
 /// it runs out of registers.
 struct Sharing {
-  int n;
   int lanes = 1;
   int count;  ///< For each lane.
 
-  HOTLOOP_INLINE constexpr explicit Sharing(int n) : n(n), count(n) {
+  HOTLOOP_INLINE constexpr explicit Sharing(int n) : count(n) {
     while (n > 16 && lanes < warp_lanes && 4 * lanes < n) lanes *= 2;
     count = (n + lanes - 1) / lanes;
   }

@@ -70,7 +70,7 @@ void search_random(const View& query, const View& key, const Matches& out,
 void scores(const View& query, const View& key, const MutableView& out, float fill = -1,
             const Comparison& comparison = {}, const Context& context = {});
 
-/// For any of the three: a float32 copy of each map, and 32 bytes for each query.
+/// For any of the three: a float32 copy of each map, and 48 bytes for each query.
 std::size_t search_workspace(const View& query, const View& key);
 
 }  // namespace hotloop::match

@@ -24,8 +24,8 @@ struct Routes {
 };
 
 /// `starts` is int32 or int64 [shards]: the first row of each, rising from 0 to at most
-/// `table_rows`. Anything else is an error like a bad id. The table's length and the number of ids
-/// must fit in 64 bits together.
+/// `table_rows`. Anything else is a ValueError, reported as a bad id is. The table's length and the
+/// number of ids must fit in 64 bits together.
 void route(const View& ids, const View& starts, std::int64_t table_rows, const Routes& routes,
            const IdRules& rules = {}, const Context& context = {});
 

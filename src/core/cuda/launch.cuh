@@ -37,6 +37,7 @@ __device__ T* dynamic_shared() {
 /// never lowered, so that threads launching it with different sizes cannot undercut each other.
 template <class Kernel>
 void allow_shared(const Cuda& gpu, Kernel* kernel, std::size_t bytes) {
+  // The kernel's static shared memory counts toward the 48 KiB too.
   constexpr std::size_t surely_allowed = std::size_t{32} * 1024;
   if (bytes <= surely_allowed) return;
   cudaFuncAttributes attributes{};

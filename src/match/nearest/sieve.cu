@@ -16,7 +16,6 @@ constexpr int64_t most_depth = int64_t{1} << 18;
 // Rescoring this many keys costs about what a walk spends on a query.
 constexpr int64_t most_listed = 256;
 
-constexpr int pixel_bits = 28;
 constexpr uint64_t pixel_mask = (uint64_t{1} << pixel_bits) - 1;
 
 // With d what rounding took off, a pair's error is at most |dq| |k| + |q| |dk| + |dq| |dk|. For any

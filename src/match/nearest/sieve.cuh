@@ -27,6 +27,8 @@ inline constexpr int strip_width = 8;
 inline constexpr int sides = 9;
 inline constexpr int uncut = sides - 1;
 
+inline constexpr int pixel_bits = 28;
+
 /// All that the sieve needs of a patch. With s a pair's sum, a merit is s / (a b + tiny) of their
 /// terms, or for l2 s - a - b. A closed patch has NaN terms.
 struct alignas(16) Record {
@@ -34,7 +36,7 @@ struct alignas(16) Record {
   float doubt;         ///< The product of a pair's doubts bounds the error of s.
   float floor;         ///< Of a query; infinite once it is settled.
   uint32_t side : 4;
-  uint32_t pixel : 28;
+  uint32_t pixel : pixel_bits;
 };
 
 struct Listed {
@@ -105,10 +107,10 @@ struct Sieve {
 
   HOTLOOP_INLINE bool cuts() const { return border != Border::zero && radius > 0; }
 
-  /// Cosine's 1e-9 at the copies' scale. Where the limits bite, it is outweighed by the doubts or
+  /// Cosine's floor at the copies' scale. Where the limits bite, it is outweighed by the doubts or
   /// outweighs all norms.
   HOTLOOP_INLINE float tiny() const {
-    const double exact = metric == Metric::cosine ? 1e-9 * query.scale() * key.scale() : 0;
+    const double exact = metric == Metric::cosine ? cosine_floor * query.scale() * key.scale() : 0;
     return static_cast<float>(lesser(greater(exact, 0x1p-100), 0x1p100));
   }
 };

@@ -7,9 +7,8 @@
 
 namespace hotloop::match {
 
-/// Neither reads a longer run, and both read 16 bytes at a time.
+/// Neither reads a longer run.
 inline constexpr int longest_run = 128;
-inline constexpr int run_alignment = 4;
 
 /// For any search.
 void walk_tiles(const Cuda& gpu, Nearest job);
