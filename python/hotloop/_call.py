@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -15,13 +15,20 @@ _Choice = TypeVar("_Choice", bound=Enum)
 _DTYPES = frozenset(_core.dtype_names())
 
 
-class Options:
+class Checks:
     """Checks the arguments that are not arrays, naming the operation in its errors."""
 
     __slots__ = ("operation",)
 
     def __init__(self, operation: str) -> None:
         self.operation = operation
+
+    def keywords(self, given: Mapping[str, object], options: type) -> None:
+        """Refuses a name that the TypedDict `options` lacks."""
+        for name in given:
+            if name not in options.__annotations__:
+                known = ", ".join(options.__annotations__)
+                raise TypeError(f"{self.operation}: there is no option {name!r}; there are {known}")
 
     def choice(self, name: str, value: str, choices: type[_Choice]) -> _Choice:
         try:
@@ -75,7 +82,7 @@ class Options:
         )
 
 
-class Call(Options):
+class Call(Checks):
     """The first array decides the framework, device and stream of the outputs and the workspace."""
 
     __slots__ = ("_scratch", "awaited", "first", "framework", "gpu", "stream")

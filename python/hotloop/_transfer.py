@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _core
-from hotloop._call import Call, Options
+from hotloop._call import Call, Checks
 from hotloop._frameworks import NUMPY, OWN, Array, Framework
 
 
 def to_device(array: Array, device: str = "cuda") -> Array:
     """Copies an array to "cuda" or "cuda:N", as a DeviceArray; or to "cpu", as a NumPy array."""
-    gpu = Options("to_device").gpu_index(device)
+    gpu = Checks("to_device").gpu_index(device)
     if gpu < 0:
         return to_host(array)
     # By way of the host, so that the source's stream and ours need no ordering.
@@ -42,10 +42,10 @@ def upload(call: Call, array: NDArray[Any]) -> _core.Array:
     return view
 
 
-def read_optional(
+def read_converting(
     call: Call, name: str, values: Array | None, dtype: str | None = None
 ) -> _core.Array | None:
-    """A list goes to the call's device. With `dtype`, so does a NumPy array, if that is the CPU."""
+    """A list goes to the call's device, as `dtype` if given. On the CPU, a NumPy array is cast."""
     if values is None:
         return None
     view = call.read(name, values)

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
-from hotloop._transfer import read_optional
+from hotloop._transfer import read_converting
 
 __all__ = ["Routes", "bag", "gather", "route", "scatter", "scatter_add"]
 
@@ -155,7 +155,7 @@ def route(ids: Array, starts: Array, table_rows: int, *, strict: bool = False) -
     `starts` lists each shard's first row, rising from 0. With `strict`, a negative id is an error.
     """
     call = Call("rows.route", "ids", ids)
-    firsts = read_optional(call, "starts", starts) or call.read("starts", starts)
+    firsts = read_converting(call, "starts", starts) or call.read("starts", starts)
     listed, counted = (math.prod(call.first.shape),), (math.prod(firsts.shape) + 1,)
     shapes = listed, listed, call.first.shape, counted
     arrays, views = zip(*(call.empty(shape, "int64") for shape in shapes), strict=True)

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _core
-from hotloop._call import Call, Options
+from hotloop._call import Call, Checks
 from hotloop._frameworks import NUMPY, Array, Shape
 from hotloop._transfer import is_zero, to_host, upload
 
@@ -112,7 +112,7 @@ class Plan:
 
     def to(self, device: str) -> Self:
         """Uploads the plan now. Needed only if its first use on that GPU is being captured."""
-        gpu = Options("sparse.Plan.to").gpu_index(device)
+        gpu = Checks("sparse.Plan.to").gpu_index(device)
         if gpu >= 0:
             self._plan.upload(gpu)
         return self
@@ -223,8 +223,7 @@ def _solve(
     alone: bool = False,
 ) -> Result:
     """Makes the outputs and runs `work`. With `alone`, they have no batch axis."""
-    if unknown := options.keys() - SolveOptions.__optional_keys__:
-        raise TypeError(f"{call.operation}: unexpected keyword argument {unknown.pop()!r}")
+    call.keywords(options, SolveOptions)
     transpose = options.get("transpose", False)
     if transpose not in _TRANSPOSES:
         raise ValueError(
@@ -235,7 +234,7 @@ def _solve(
         _TRANSPOSES.index(transpose),
         None if tolerance is None else call.number("tolerance", tolerance),
         call.integer("max_refinements", options.get("max_refinements", 5)),
-        None if active is None else call.read("active", active),
+        call.read_optional("active", active),
         out is not None,
         call.flag("recover", options.get("recover", False)),
     )

@@ -77,6 +77,7 @@ def test_scale_and_sizes_may_be_lists(kind):
         ({"line_search": "parallel", "step_lengths": []}, ValueError, "must not be empty"),
         ({"line_search": "parallel", "step_lengths": 1}, TypeError, "must be a sequence"),
         ({"scale": [1, 0]}, ValueError, "scale of problem 0"),
+        ({"bounds": (0, [1, 2, 3])}, ValueError, "upper must broadcast"),
         ({"sizes": [1.0, 2.0]}, TypeError, "sizes must be int32 or int64"),
         ({"data": [1]}, TypeError, "data is for an Objective"),
     ],

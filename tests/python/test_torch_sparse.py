@@ -99,6 +99,12 @@ def test_forward_and_backward_are_captured(torch, solve):
     torch.testing.assert_close(captured, gradients())
 
 
+def test_an_array_that_is_not_a_tensor_is_named(torch, solve):
+    values, rhs = inputs(torch, "cpu")
+    with pytest.raises(TypeError, match="rhs must be a tensor, got ndarray"):
+        solve(values, rhs.detach().numpy())
+
+
 def test_forward_mode_is_refused_rather_than_zero(torch, solve):
     arguments = inputs(torch, "cpu")
     with pytest.raises(NotImplementedError, match="forward-mode"):

@@ -11,8 +11,13 @@ from hotloop import loss
 from hotloop._call import Call
 from hotloop.distributed._ranks import Group, Ranks
 from hotloop.loss._balance import Convention, read_balance_options
-from hotloop.torch._common import eager, refuse_tangents, require_tensors, with_contiguous_rows
-from hotloop.torch._loss_options import Maybe
+from hotloop.torch._common import (
+    Maybe,
+    eager,
+    refuse_tangents,
+    require_tensors,
+    with_contiguous_rows,
+)
 from hotloop.torch._router import balance_gradient_operator
 
 

@@ -10,9 +10,15 @@ from torch import Tensor
 from hotloop import _core, loss
 from hotloop.distributed._ranks import Group, Ranks
 from hotloop.loss._shards import gradient_of_shard
-from hotloop.torch._common import eager, refuse_tangents, require_tensors, with_contiguous_rows
+from hotloop.torch._common import (
+    Maybe,
+    eager,
+    refuse_tangents,
+    require_tensors,
+    with_contiguous_rows,
+)
 from hotloop.torch._cross_entropy import can_overwrite
-from hotloop.torch._loss_options import Maybe, as_operands, as_options, folded
+from hotloop.torch._loss_options import as_operands, as_options, folded
 
 
 @eager

@@ -1,4 +1,4 @@
-"""Short, real jobs to read as how-tos. Each module has `run(device)`; `hotloop demo` runs four."""
+"""Short, real jobs to read as how-tos. Each job has `run(device)`; `hotloop demo` runs four."""
 
 from dataclasses import dataclass
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sized
 from typing import TypeAlias
 
-from hotloop._call import Options
+from hotloop._call import Checks
 
 MODEL = "timm/resnet50.a1_in1k"
 STRENGTH, MOST_STRENGTH = 5, 100
@@ -26,7 +26,7 @@ def check(
     prefix: str = "",
 ) -> None:
     """`prefix` goes before each option's name in an error."""
-    types = Options("harmonize")
+    types = Checks("harmonize")
     if masked and (at is not None or scale is not None):
         raise ValueError(f"{prefix}at and {prefix}scale place a cut-out; leave out {prefix}mask")
     if at is not None and (

@@ -37,5 +37,4 @@ class History:
     def reset(self, x: Array, g: Array, mask: Array | None = None) -> None:
         """Starts again from x and g: every problem, or those where the boolean `mask` is true."""
         call = Call("lbfgs.History.reset", "x", x)
-        chosen = None if mask is None else call.read("mask", mask)
-        self._history.reset(call.first, call.read("g", g), chosen, call)
+        self._history.reset(call.first, call.read("g", g), call.read_optional("mask", mask), call)

@@ -58,9 +58,7 @@ class Request:
 
 
 def read_request(call: Call, given: Options) -> Request:
-    for name in given.keys() - Options.__annotations__.keys():
-        known = ", ".join(Options.__annotations__)
-        raise TypeError(f"{call.operation}: there is no option {name!r}; there are {known}")
+    call.keywords(given, Options)
 
     def optional(name: str, value: float | None) -> float | None:
         return None if value is None else call.number(name, value)
@@ -170,6 +168,8 @@ def _rounded_inward(lower: Array | None, upper: Array | None, dtype: str) -> lis
             fixed = (
                 (lower == upper) | (lower == upper.astype(dtype)) | (lower.astype(dtype) == upper)
             )
+    if not np.any(fixed):
+        fixed = False  # So that each bound keeps its own shape.
 
     def toward(bound: Array, sign: float) -> Array:
         with np.errstate(over="ignore"):

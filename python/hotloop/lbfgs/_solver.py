@@ -72,7 +72,7 @@ class Solver:
         """Starts again from x0: every problem, or those where the boolean `mask` is true."""
         call = self._call("reset")
         start = call.read("x0", x0)
-        chosen = None if mask is None else call.read("mask", mask)
+        chosen = call.read_optional("mask", mask)
         if len(start.shape) == 1:
             start, chosen = (
                 start.batched(),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
-from hotloop._transfer import read_optional
+from hotloop._transfer import read_converting
 from hotloop.loss._operands import real_of
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ def read_balance_options(
     return (
         call.number("alpha", alpha),
         call.choice("convention", convention, _core.Convention),
-        read_optional(call, "mask", mask),
-        read_optional(call, "sequences", sequences),
+        read_converting(call, "mask", mask),
+        read_converting(call, "sequences", sequences),
     )
 
 

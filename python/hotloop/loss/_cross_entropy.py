@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, Unpack
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
-from hotloop._transfer import read_optional
+from hotloop._transfer import read_converting
 from hotloop.loss._operands import read_number, real_of
 
 if TYPE_CHECKING:
@@ -33,18 +33,16 @@ class Options(TypedDict, total=False):
 
 
 def read_options(call: Call, given: Options, real: str) -> "_LossOptions":
-    for name in given.keys() - Options.__annotations__.keys():
-        known = ", ".join(Options.__annotations__)
-        raise TypeError(f"{call.operation}: there is no option {name!r}; there are {known}")
+    call.keywords(given, Options)
     softcap, denominator = given.get("softcap"), given.get("denominator")
     return (
         call.choice("reduction", given.get("reduction", "mean"), _core.Reduction),
         call.integer("ignore_index", given.get("ignore_index", -100), bits=64),
         call.number("label_smoothing", given.get("label_smoothing", 0.0)),
-        read_optional(call, "weight", given.get("weight"), real),
+        read_converting(call, "weight", given.get("weight"), real),
         None if softcap is None else call.number("softcap", softcap),
         call.number("z_loss", given.get("z_loss", 0.0)),
-        read_optional(call, "token_weight", given.get("token_weight"), real),
+        read_converting(call, "token_weight", given.get("token_weight"), real),
         None if denominator is None else read_number(call, "denominator", denominator),
     )
 
@@ -114,7 +112,7 @@ def mean_divisor(
     """
     call = Call("loss.mean_divisor", "targets", targets)
     divisor, view = call.empty((), "float64")
-    weights = read_optional(call, "weight", weight, "float64" if call.gpu < 0 else "float32")
+    weights = read_converting(call, "weight", weight, "float64" if call.gpu < 0 else "float32")
     count, ignored = (
         call.integer("classes", classes, 64),
         call.integer("ignore_index", ignore_index, 64),

@@ -7,9 +7,10 @@ for each query position, or (-1, -1) for none. A mask is [H, W]: boolean, or flo
 
 from hotloop.match._fields import blend, coverage, neighbours, smooth, upsample, vote, warp
 from hotloop.match._histograms import histogram, match_histograms, remap
-from hotloop.match._search import Result, nearest, scores, search_random, search_window
+from hotloop.match._search import Comparison, Result, nearest, scores, search_random, search_window
 
 __all__ = [
+    "Comparison",
     "Result",
     "blend",
     "coverage",

@@ -5,13 +5,13 @@ import numbers
 from hotloop import _core
 from hotloop._call import Call
 from hotloop._frameworks import Array
-from hotloop._transfer import read_optional
+from hotloop._transfer import read_converting
 
 
 def _bound(call: Call, name: str, value: float | Array | None) -> float | _core.Array | None:
     if isinstance(value, float | numbers.Real):
         return float(value)
-    return read_optional(call, name, value, "float32")
+    return read_converting(call, name, value, "float32")
 
 
 def histogram(

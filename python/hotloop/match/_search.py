@@ -33,8 +33,7 @@ class Comparison(TypedDict, total=False):
 
 
 def _read_comparison(call: Call, given: Comparison) -> Any:
-    if unknown := given.keys() - Comparison.__optional_keys__:
-        raise TypeError(f"{call.operation}: there is no option {min(unknown)!r}")
+    call.keywords(given, Comparison)
     return (
         call.integer("patch", given.get("patch", 3)),
         call.choice("metric", given.get("metric", "cosine"), _core.Metric),

@@ -1,10 +1,11 @@
 """What the operators share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
+Maybe: TypeAlias = torch.Tensor | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from hotloop import loss
 from hotloop.loss._cross_entropy import with_grad
 from hotloop.torch._common import (
+    Maybe,
     define,
     real_of,
     refuse_tangents,
     require_tensors,
     with_contiguous_rows,
 )
-from hotloop.torch._loss_options import Maybe, as_operands, as_options, folded
+from hotloop.torch._loss_options import as_operands, as_options, folded
 
 
 def cross_entropy(

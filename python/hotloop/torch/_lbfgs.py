@@ -6,6 +6,7 @@ from typing import Unpack
 import torch
 
 from hotloop import lbfgs
+from hotloop.torch._common import require_tensors
 
 
 def minimize(
@@ -15,8 +16,7 @@ def minimize(
 
     No tensor's `.grad` is touched, and the result carries no gradient. It waits for the device.
     """
-    if not isinstance(x0, torch.Tensor):
-        raise TypeError(f"torch.minimize: x0 must be a tensor, got {type(x0).__name__}")
+    require_tensors("torch.minimize", x0=x0)
     if not callable(fun):
         raise TypeError(f"torch.minimize: fun must be callable, got {type(fun).__name__}")
 

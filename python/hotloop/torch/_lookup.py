@@ -1,15 +1,13 @@
 """Row lookups as PyTorch operators. `padding` is an id that gets no gradient, or -1."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotloop import _core
 from hotloop._call import Call
-from hotloop.torch._common import define, real_of, with_contiguous_rows
-
-_Maybe: TypeAlias = Tensor | None
+from hotloop.torch._common import Maybe, define, real_of, with_contiguous_rows
 
 
 def _gather(table: Tensor, ids: Tensor, strict: bool, padding: int, sparse: bool) -> Tensor:
@@ -28,7 +26,7 @@ def _bag(
     table: Tensor,
     ids: Tensor,
     offsets: Tensor,
-    weights: _Maybe,
+    weights: Maybe,
     mode: str,
     wants_winners: bool,
     padding: int,
@@ -54,7 +52,7 @@ def _bag_shapes(
     table: Tensor,
     _ids: Tensor,
     offsets: Tensor,
-    _weights: _Maybe,
+    _weights: Maybe,
     _mode: str,
     wants_winners: bool,
     *_: Any,
@@ -66,8 +64,8 @@ def _bag_shapes(
 def _sums(
     source: Tensor,
     ids: Tensor,
-    weights: _Maybe,
-    source_ids: _Maybe,
+    weights: Maybe,
+    source_ids: Maybe,
     rows: int,
     padding: int,
     dtype: torch.dtype,
@@ -102,7 +100,7 @@ class Table(NamedTuple):
     sparse: bool
 
     def gradient(
-        self, source: Tensor, ids: Tensor, weights: _Maybe = None, source_ids: _Maybe = None
+        self, source: Tensor, ids: Tensor, weights: Maybe = None, source_ids: Maybe = None
     ) -> Tensor:
         if not self.sparse:
             terms = source, ids, weights, source_ids
@@ -130,7 +128,7 @@ def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
-def _gather_backward(ctx: Any, upstream: Tensor) -> tuple[_Maybe, ...]:
+def _gather_backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
     return ctx.table.gradient(upstream, *ctx.saved_tensors), None, None, None, None
 
 
@@ -150,7 +148,7 @@ def _max_gradient(table: Table, upstream: Tensor, winners: Tensor) -> Tensor:
     return numbers.gradient(upstream[..., None], entries).view(table.rows, dim)
 
 
-def _bag_backward(ctx: Any, upstream: Tensor, _: _Maybe) -> tuple[_Maybe, ...]:
+def _bag_backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
     table, ids, offsets, weights, winners = ctx.saved_tensors
     if ctx.mode == "max":
         return _max_gradient(ctx.table, upstream, winners), *(None,) * 7

@@ -1,13 +1,11 @@
 """Cross entropy's options, on their way through an operator."""
 
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import torch
 
 from hotloop import loss
-from hotloop.torch._common import real_of, refuse_tangents, require_tensors
-
-Maybe: TypeAlias = torch.Tensor | None
+from hotloop.torch._common import Maybe, real_of, refuse_tangents, require_tensors
 
 
 def as_operands(

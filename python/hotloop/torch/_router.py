@@ -7,16 +7,15 @@ from torch import Tensor
 
 from hotloop import _core, loss
 from hotloop._call import Call
-from hotloop._transfer import read_optional
 from hotloop.loss._balance import Convention, empty_balance, read_balance_options
 from hotloop.torch._common import (
+    Maybe,
     define,
     real_of,
     refuse_tangents,
     require_tensors,
     with_contiguous_rows,
 )
-from hotloop.torch._loss_options import Maybe
 
 
 def load_balance_loss(
@@ -201,7 +200,7 @@ def _route_gradient(
         call.first,
         [call.read("what it kept", each) for each in kept],
         0.0 if for_loss is None else call.read("upstream", for_loss),
-        read_optional(call, "upstream", None if for_gates is None else for_gates.contiguous()),
+        call.read_optional("upstream", None if for_gates is None else for_gates.contiguous()),
         view,
         _router_options(call, mask, sequences, alpha, convention, scores, normalize, z_loss),
         call,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hotloop.sparse import Plan
-from hotloop.torch._common import refuse_tangents
+from hotloop.torch._common import refuse_tangents, require_tensors
 
 _library = torch.library.Library("hotloop", "FRAGMENT")
 _library.define(
@@ -34,6 +34,7 @@ def sparse_solve(
         raise TypeError(
             f"torch.sparse_solve: plan must be a sparse.Plan, got {type(plan).__name__}"
         )
+    require_tensors("torch.sparse_solve", values=values, rhs=rhs)
     refuse_tangents("torch.sparse_solve", values, rhs)
     return torch.ops.hotloop.sparse_solve(values, rhs, plan._number, False, recover)
 
