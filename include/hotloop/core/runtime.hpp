@@ -8,8 +8,8 @@
 namespace hotloop {
 
 /// Waits for every GPU that the library has used. Then, if a kernel met a bad value, throws for
-/// the lowest position in the first call that did, and forgets it. An id or target out of range is
-/// an IndexError, and the rest are ValueErrors.
+/// the lowest position in the first call that did, and forgets it. The error is the one that the
+/// CPU would have thrown: IndexError for an index out of range, or else ValueError.
 void synchronize();
 
 /// Receives the warning given, once, by a call that finds such an error still unreported. The
