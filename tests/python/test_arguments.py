@@ -90,7 +90,7 @@ MISTAKES = [
         ValueError,
         "tolerance must be 0 or more",
     ),
-    (lambda t: plan().solve([[1.0]], [[1.0]], pivot=True), TypeError, "keyword argument 'pivot'"),
+    (lambda t: plan().solve([[1.0]], [[1.0]], pivot=True), TypeError, "no option 'pivot'"),
     (lambda t: plan().solve([[1.0]], [[1.0]], transpose="T"), ValueError, "transpose must be"),
     (
         lambda t: plan().solve([[1.0]], [[1.0]], recover="no"),

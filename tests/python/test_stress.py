@@ -174,12 +174,15 @@ def long_minimisation():
 def interrupt(call):
     timer = threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
     faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     timer.start()
     try:
         with pytest.raises(KeyboardInterrupt):
             call()
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, before)
         faulthandler.cancel_dump_traceback_later()
     assert rows.gather([[5.0]], [0]).tolist() == [[5]]
 
