@@ -35,7 +35,8 @@ def draw(ratios: dict[str, float], title: str) -> Figure:
     axes.bar_label(bars, [f"{ratio:.3g}" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
-    axes.set_xlim(min(1, *ratios.values()) / 1.4, max(1, *ratios.values()) * 1.4)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.12, y=0.02)  # Room for the labels.
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("PyTorch's best time over hotloop's")
     axes.invert_yaxis()
