@@ -32,7 +32,8 @@ hotloop_sources(
   CUDA rows/bag.cu rows/move.cu rows/route.cu rows/scatter_add.cu
   HOPPER rows/move_hopper.cu)
 hotloop_sources(
-  HOST loss/c_api.cpp loss/cross_entropy.cpp loss/operands.cpp loss/router.cpp loss/shards.cpp
+  HOST loss/balance.cpp loss/c_api.cpp loss/cross_entropy.cpp loss/operands.cpp loss/router.cpp
+    loss/shards.cpp
   CPU loss/balance.cpu.cpp loss/cross_entropy.cpu.cpp loss/router.cpu.cpp loss/shards.cpu.cpp
   CUDA loss/balance.cu loss/cross_entropy.cu loss/router.cu loss/shards.cu
   HOPPER loss/cross_entropy_hopper.cu)

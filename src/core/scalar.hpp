@@ -140,6 +140,21 @@ HOTLOOP_INLINE uint64_t scramble(uint64_t bits) {
   return bits ^ bits >> 31;
 }
 
+/// The first index in [0, count) for which `reached` holds, where it holds from there on.
+template <class Reached>
+HOTLOOP_INLINE int64_t first_where(int64_t count, Reached reached) {
+  int64_t low = 0;
+  while (low < count) {
+    const int64_t middle = (low + count) / 2;
+    if (reached(middle)) {
+      count = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
 /// Calls `body(T{})` for the listed type that `dtype` names. The front has checked that one does.
 template <class... Types, class Body>
 void with_dtype(DType dtype, Body body) {

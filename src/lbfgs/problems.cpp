@@ -12,15 +12,13 @@ namespace {
 constexpr int64_t most_lane_variables = 32;
 // Meeting other blocks takes microseconds, so each must bring at least this many variables.
 constexpr int64_t fewest_block_variables = 1024;
-
-int threads_for(int64_t wanted) {
-  return static_cast<int>(
-      std::bit_ceil<uint64_t>(lesser<int64_t>(greater<int64_t>(wanted, 64), most_block_threads)));
-}
+// Room for a block's static shared memory, and what the driver keeps for it.
+constexpr int64_t block_overhead = 4096;
 
 Spread spread_over(const Cuda& gpu, int64_t count, int64_t n, int history, int value_bytes) {
   // At least two blocks to a multiprocessor, so that one computes while the other loads.
-  const int64_t values = (static_cast<int64_t>(gpu.shared_bytes) / 2 - 4096) / value_bytes;
+  const int64_t values =
+      (static_cast<int64_t>(gpu.shared_bytes) / 2 - block_overhead) / value_bytes;
   const int run = n <= 4 ? 4 : 8;
   if (n <= most_lane_variables && detail::warp_values(run, history) <= values) {
     return {.method = Method::lanes,
@@ -55,6 +53,11 @@ Spread spread_over(const Cuda& gpu, int64_t count, int64_t n, int history, int v
 
 }  // namespace
 
+int threads_for(int64_t wanted) {
+  return static_cast<int>(
+      std::bit_ceil<uint64_t>(lesser<int64_t>(greater<int64_t>(wanted, 64), most_block_threads)));
+}
+
 Problems::Problems(Arena& arena, const View& x0, int history, int vectors)
     : dtype(x0.dtype), count(x0.shape[0]), n(x0.shape[1]), history(history) {
   const int value_bytes = size_of(dtype);
@@ -64,7 +67,8 @@ Problems::Problems(Arena& arena, const View& x0, int history, int vectors)
   // A warp of small teams reads the same row of neighbouring problems; any other reads one problem.
   const bool by_row = spread.method == Method::lanes;
   const int64_t row_count = 2 * history + vectors;
-  pitch = by_row ? spread.threads * spread.run : round_up(greater<int64_t>(n, 1), 4);
+  // Every row starts on 16 bytes.
+  const int64_t pitch = by_row ? spread.threads * spread.run : round_up(greater<int64_t>(n, 1), 4);
   row_stride = by_row ? count * pitch : pitch;
   problem_stride = by_row ? pitch : row_count * pitch;
   scalar_count = spread.is_compact() ? compact_products(history) : history;

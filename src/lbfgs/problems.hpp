@@ -21,6 +21,9 @@ inline constexpr int most_block_threads = 512;
 /// The most that one block sends to the others of its team at a time.
 inline constexpr int letter_values = 2 * most_compact_pairs;
 
+/// The block size nearest above `wanted`: a power of two, from 64 to the most.
+int threads_for(int64_t wanted);
+
 /// How a problem is spread over a GPU.
 struct Spread {
   Method method = Method::plain;
@@ -53,7 +56,6 @@ struct Problems {
   int64_t n;
   int history;
   Spread spread;
-  int64_t pitch;  ///< n, rounded up so that every row starts on 16 bytes.
   int64_t row_stride;
   int64_t problem_stride;
   int scalar_count;
@@ -80,7 +82,7 @@ struct Problems {
             .history = history};
   }
 
-  /// Null if `which` is negative. On a GPU, what lies between n and the pitch is zero.
+  /// Null if `which` is negative. On a GPU, what lies between n and the next row is zero.
   template <class T>
   HOTLOOP_INLINE detail::InPlace<T> vector(int64_t problem, int which) const {
     return {which < 0 ? nullptr : pairs<T>(problem).s[history] + which * row_stride};

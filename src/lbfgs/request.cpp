@@ -113,7 +113,7 @@ Request::Request(Call& call, const View& x0, const Options& options)
 }
 
 void Request::refuse_flaws(const Call& call, uint64_t* word, const Context& context) const {
-  if (!may_be_flawed()) return;
+  if (!may_be_flawed(settings.features)) return;
   uint64_t found = 0;
   const MutableView here(&found, {});
   const MutableView there(word, {}, call.device());

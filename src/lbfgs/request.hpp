@@ -15,6 +15,11 @@ detail::Table table_of(const View& view);
 
 detail::Outputs check_result(Call& call, DType dtype, const Dims& shape, const Result& result);
 
+/// Whether any option has values that the front cannot see.
+inline bool may_be_flawed(detail::Features features) {
+  return features.bounded || features.scaled || features.ragged;
+}
+
 /// The starts and options of a solve, checked but for the values in their arrays.
 struct Request {
   DType dtype;
@@ -22,10 +27,6 @@ struct Request {
   detail::Settings settings;
 
   Request(Call& call, const View& x0, const Options& options);
-
-  bool may_be_flawed() const {
-    return settings.features.bounded || settings.features.scaled || settings.features.ragged;
-  }
 
   /// Checks those values too, waiting for the device. `word` is scratch on it.
   void refuse_flaws(const Call& call, uint64_t* word, const Context& context) const;

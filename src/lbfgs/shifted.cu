@@ -83,14 +83,12 @@ __global__ void __launch_bounds__(most_block_threads)
 
 template <class T>
 void launch(const Cuda& gpu, const Shift& job) {
+  // Variables to a lane. Every size is a kernel, and every spare one is work done on zeros.
   const int count = job.n <= 128 ? 4 : job.n <= 192 ? 6 : 8;
   const std::size_t bytes = detail::warp_values(count, job.history) * sizeof(T);
   if (job.task == Shift::Task::push_rho || job.n > count * gpu::warp_size ||
-      bytes > gpu.shared_bytes / 2) {
-    const auto threads =
-        std::bit_ceil<uint64_t>(lesser<int64_t>(greater<int64_t>(job.n, 64), most_block_threads));
-    return gpu::launch(gpu, shift_by_block<T>, {job.count, static_cast<int>(threads)}, job);
-  }
+      bytes > gpu.shared_bytes / 2)
+    return gpu::launch(gpu, shift_by_block<T>, {job.count, threads_for(job.n)}, job);
   const auto lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(job.n, count)));
   gpu::Grid grid = gpu::grid_for(job.count * lanes, gpu::warp_size);
   grid.shared_bytes = bytes;

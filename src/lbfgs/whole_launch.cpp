@@ -41,8 +41,7 @@ void run(const Cuda& gpu, const WholeSolves& job, Arena& arena) {
   whole.pairs = arena.take<char>(on_chip ? 0 : warps * pair_values * value_bytes);
   if (arena.sizing() || warps == 0) return;
 
-  const detail::Features features = whole.settings.features;
-  if (features.bounded || features.scaled || features.ragged) {
+  if (may_be_flawed(whole.settings.features)) {
     record_flaws(gpu, {job.objective.dtype, whole.inputs.count, whole.inputs.n}, whole.inputs,
                  flaw_site);
   }

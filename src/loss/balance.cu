@@ -12,6 +12,8 @@ namespace hotloop::loss {
 namespace {
 
 constexpr int most_threads = 1024;
+// For kernels of one block, with an item for each expert or offset: a thread each, at usual sizes.
+constexpr int lone_block_threads = 256;
 // Loads that a thread has in flight, and adds in float32 before they join its float64 sum.
 constexpr int run_length = 16;
 // What a block adds up in about the time of one trip to L2. Fewer would only add to the meeting.
@@ -139,6 +141,17 @@ __global__ void __launch_bounds__(most_threads)
   if (rank == 0) tallies.totals[part] = {sums.y, sums.z};
 }
 
+// For a whole block, which learns whether there were any.
+__device__ bool report_bad_offsets(const Tokens& tokens, const gpu::FaultReporter& faults) {
+  bool bad = false;
+  for (int64_t i = gpu::Block::rank(); i < tokens.offsets.count; i += gpu::Block::size()) {
+    if (!tokens.is_bad_offset(i)) continue;
+    faults.report(i, tokens.offsets[i], 0);
+    bad = true;
+  }
+  return __syncthreads_or(bad) != 0;
+}
+
 // Threads go down the chunks, and across a tile of the entries [sequence, expert].
 __global__ void __launch_bounds__(most_threads)
     add_tallies(const __grid_constant__ LoadBalance job, const Tallies tallies, int shift,
@@ -147,13 +160,7 @@ __global__ void __launch_bounds__(most_threads)
   const int rank = gpu::Block::rank();
   const int threads = gpu::Block::size();
   const int64_t entries = tokens.sequences() * tokens.experts;
-  bool bad = false;
-  for (int64_t i = rank; i < tokens.offsets.count; i += threads) {
-    if (!tokens.is_bad_offset(i)) continue;
-    faults.report(i, tokens.offsets[i], 0);
-    bad = true;
-  }
-  const double poison = __syncthreads_or(bad) != 0 ? not_a_number<double> : 0;
+  const double poison = report_bad_offsets(tokens, faults) ? not_a_number<double> : 0;
 
   Three all{poison};  // The loss, the tokens that count, and their squares.
   for (int64_t part = rank; job.counted != nullptr && part < tokens.sequences() * tallies.chunks;
@@ -229,6 +236,14 @@ __global__ void spread_slope(const __grid_constant__ BalanceBackward job, int sh
     out[i] = narrow<T>(counts ? scale * __ldg(slope + i) : 0);
 }
 
+template <class T>
+__global__ void poison_gradient(const __grid_constant__ Tokens tokens, SpacedSink gradient,
+                                gpu::FaultReporter faults) {
+  if (!report_bad_offsets(tokens, faults)) return;
+  for (int64_t i = threadIdx.x; i < tokens.count * tokens.experts; i += blockDim.x)
+    gradient.at<T>(i / tokens.experts)[i % tokens.experts] = narrow<T>(not_a_number<float>);
+}
+
 int shift_for(int64_t count, int64_t most) {
   return std::bit_width(static_cast<uint64_t>(lesser(greater<int64_t>(count, 1), most) - 1));
 }
@@ -275,7 +290,7 @@ void run(const Cuda& gpu, const LoadBalance& job, Arena& arena) {
 
 void run(const Cuda& gpu, const FinishBalance& job, Arena& arena) {
   if (arena.sizing()) return;
-  gpu::launch(gpu, finish_balance, {1, 256}, job,
+  gpu::launch(gpu, finish_balance, {1, lone_block_threads}, job,
               gpu::fault_reporter(gpu, *job.balance.tokens.site));
 }
 
@@ -284,6 +299,15 @@ void run(const Cuda& gpu, const BalanceBackward& job, Arena& arena) {
   const int shift = shift_for(job.tokens.experts, gpu::warp_size);
   with_gpu_type(job.dtype, [&]<class T>(T) {
     gpu::launch(gpu, spread_slope<T>, gpu::grid_for(job.tokens.count << shift), job, shift);
+  });
+  check_offsets(gpu, job.tokens, job.dtype, job.out);
+}
+
+void check_offsets(const Cuda& gpu, const Tokens& tokens, DType dtype, SpacedSink gradient) {
+  if (tokens.offsets.count == 0) return;
+  with_gpu_type(dtype, [&]<class T>(T) {
+    gpu::launch(gpu, poison_gradient<T>, {1, lone_block_threads}, tokens, gradient,
+                gpu::fault_reporter(gpu, *tokens.site));
   });
 }
 

@@ -36,12 +36,7 @@ struct Tokens {
   }
 
   HOTLOOP_INLINE int64_t sequence_of(int64_t token) const {
-    int64_t low = 0;
-    for (int64_t high = sequences(); high - low > 1;) {
-      const int64_t middle = (low + high) / 2;
-      (start(middle) <= token ? low : high) = middle;
-    }
-    return low;
+    return first_where(sequences() - 1, [&](int64_t i) { return start(i + 1) > token; });
   }
 };
 
@@ -67,7 +62,9 @@ struct LoadBalance {
 
   /// Enough to fill a GPU, and few enough to add up quickly.
   HOTLOOP_INLINE int64_t chunks() const {
-    const int64_t wanted = lesser<int64_t>(ceil_div(tokens.count * tokens.experts, 4096), 128);
+    constexpr int64_t least_entries = 4096;
+    constexpr int64_t most = 128;
+    const int64_t wanted = lesser(ceil_div(tokens.count * tokens.experts, least_entries), most);
     return in_outputs ? 1 : greater<int64_t>(wanted / tokens.sequences(), 1);
   }
 
@@ -166,6 +163,20 @@ void run(const Cuda& gpu, const BalanceBackward& job, Arena& arena);
 
 /// The CPU's check of the offsets, made before anything is written.
 void check_offsets(const Tokens& tokens);
+
+/// A GPU's, made after a gradient has been written. If they are bad, it records that and makes
+/// the gradient NaN.
+void check_offsets(const Cuda& gpu, const Tokens& tokens, DType dtype, SpacedSink gradient);
+
+[[noreturn]] void throw_bad_offset(const FaultSite& site, int64_t position, int64_t value);
+
+/// The steps of checking a job, which the router shares. `rows` has been added to the call.
+Tokens check_tokens(Call& call, const Argument& rows, const BalanceOptions& options,
+                    const FaultSite& site);
+Dims expert_shape(const Tokens& tokens);
+LoadBalance plain_job(const Tokens& tokens, DType dtype);
+LoadBalance check_balance(Call& call, const Tokens& tokens, DType dtype, int64_t k,
+                          const Balance& result, const BalanceOptions& options, bool with_slope);
 
 /// The checked job of load_balance, which may leave the slope out.
 LoadBalance check_load_balance(Call& call, const View& probs, const View& experts,

@@ -10,6 +10,9 @@ namespace {
 
 using Task = CrossEntropy::Task;
 
+// A block's static shared memory, and what the driver keeps for it.
+constexpr int64_t block_overhead = 2048;
+
 template <class Team, class T, bool General>
 __global__ void __launch_bounds__(most_threads)
     read_rows(const __grid_constant__ RowsLaunch launch) {
@@ -118,7 +121,7 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
         launch_on_clusters(gpu, launch))
       return;
   }
-  if (two_passes && bytes <= static_cast<int64_t>(gpu.shared_bytes) / 2 - 2048) {
+  if (two_passes && bytes <= static_cast<int64_t>(gpu.shared_bytes) / 2 - block_overhead) {
     launch.teams = holding_teams(gpu, job, 1);
     return gpu::launch(
         gpu, job.is_general() ? hold_rows<RowBlock, T, true> : hold_rows<RowBlock, T, false>,
@@ -126,7 +129,8 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
         launch);
   }
   // Large blocks mean few rows in progress, which is what keeps them in L2 between two passes.
-  const int threads = reading_threads(launch.part_vectors, two_passes ? most_threads : 256);
+  const int threads =
+      reading_threads(launch.part_vectors, two_passes ? most_threads : gpu::usual_block);
   gpu::launch(gpu, reader_for<RowBlock, T>(job), {job.rows(), threads}, launch);
 }
 

@@ -1,6 +1,6 @@
 // A row that is too long for one block is held by a cluster of 2, 4 or 8, each with a part in its
 // shared memory. They meet once, to exchange their sums, so memory still sees one read and one
-// write.
+// write, and bandwidth is the bound.
 #include "core/cuda/hopper.cuh"
 #include "loss/rows.cuh"
 
@@ -8,6 +8,8 @@ namespace hotloop::loss {
 namespace {
 
 constexpr int most_parts = 8;
+// Room for a block's static shared memory, most of which is the posts.
+constexpr int64_t block_overhead = 4096;
 
 struct Cluster : gpu::Block {
   __device__ static int64_t number() { return gpu::cluster_number(); }
@@ -39,7 +41,7 @@ bool launch_as(const Cuda& gpu, RowsLaunch launch) {
   };
   int parts = 2;
   while (parts < most_parts && bytes_with(parts) > preferred_slice_bytes) parts *= 2;
-  if (bytes_with(parts) > static_cast<int64_t>(gpu.shared_bytes) - 4096) return false;
+  if (bytes_with(parts) > static_cast<int64_t>(gpu.shared_bytes) - block_overhead) return false;
   launch.part_vectors = vectors_per_part<T>(job.classes, parts);
   launch.teams = holding_teams(gpu, job, parts);
   gpu::launch(gpu, job.is_general() ? hold_rows<Cluster, T, true> : hold_rows<Cluster, T, false>,

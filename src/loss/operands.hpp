@@ -6,7 +6,8 @@
 
 namespace hotloop {
 class Call;
-}
+struct Argument;
+}  // namespace hotloop
 
 namespace hotloop::loss {
 

@@ -113,8 +113,8 @@ void launch(const Cuda& gpu, const Job& job, Scratch... scratch) {
                         : rounds <= 8  ? for_each_token<T, HoldingWarp<8>, Job, Scratch...>
                         : rounds <= 16 ? for_each_token<T, HoldingWarp<16>, Job, Scratch...>
                                        : for_each_token<T, RereadingWarp, Job, Scratch...>;
-    gpu::launch(gpu, kernel, gpu::grid_for(job.tokens.count * gpu::warp_size, 128), job,
-                scratch...);
+    gpu::launch(gpu, kernel, gpu::grid_for(job.tokens.count * gpu::warp_size, gpu::small_block),
+                job, scratch...);
   });
 }
 
@@ -129,7 +129,9 @@ void run(const Cuda& gpu, const Route& job, Arena& arena) {
 }
 
 void run(const Cuda& gpu, const RouteBackward& job, Arena& arena) {
-  if (!arena.sizing()) launch(gpu, job);
+  if (arena.sizing()) return;
+  launch(gpu, job);
+  check_offsets(gpu, job.tokens, job.dtype, job.out);
 }
 
 }  // namespace hotloop::loss

@@ -30,7 +30,8 @@ struct Launch {
 };
 
 // Thread i clears count i, and lists pixel i.
-__global__ void __launch_bounds__(1024) prepare(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(gpu::largest_block)
+    prepare(const __grid_constant__ Launch launch) {
   __shared__ uint32_t start;
   const Histogram& job = launch.job;
   const int64_t i = gpu::thread_number();
@@ -156,9 +157,10 @@ void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
   if (arena.sizing() || channels == 0) return;
   launch.masked_count = &launch.extremes[channels].greatest;  // So that one clearing serves both.
   gpu::clear(gpu, launch.extremes, (channels + 1) * sizeof(Extremes));
-  gpu::launch(gpu, prepare,
-              gpu::grid_for(greater<int64_t>(channels * job.bins, lists ? pixels : 0), 1024),
-              launch);
+  gpu::launch(
+      gpu, prepare,
+      gpu::grid_for(greater<int64_t>(channels * job.bins, lists ? pixels : 0), gpu::largest_block),
+      launch);
   const int64_t blocks = groups * launch.parts;
   with_map_type(job.map.dtype, [&]<class T>(T) {
     if (job.needs_extremes()) {

@@ -16,7 +16,8 @@ __global__ void take_items(const __grid_constant__ Pass pass) {
 
 template <class Team>
 void launch(const Cuda& gpu, const Pass& pass) {
-  gpu::launch(gpu, take_items<Team>, gpu::grid_for(pass.items() * Team::size(), 128), pass);
+  gpu::launch(gpu, take_items<Team>, gpu::grid_for(pass.items() * Team::size(), gpu::small_block),
+              pass);
 }
 
 }  // namespace

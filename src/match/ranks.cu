@@ -1,6 +1,7 @@
 // The masked values are counted, and then listed in the order of their pixels. Half of a rectified
 // map is zero, and those are in order already, so only the rest are sorted. Then a thread for each
-// rank writes its pixel. The map is copied once, and each sorted value moves about a dozen times.
+// rank writes its pixel. The map is copied once, and each sorted value moves about a dozen times;
+// the sort is the bound.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/sort_lists.hpp"
 #include "core/cuda/team.cuh"
@@ -141,7 +142,8 @@ __global__ void __launch_bounds__(block_threads, 4)
 }
 
 // A block for each channel.
-__global__ void __launch_bounds__(1024) add_up_bands(const __grid_constant__ Listing listing) {
+__global__ void __launch_bounds__(gpu::largest_block)
+    add_up_bands(const __grid_constant__ Listing listing) {
   Census* const of_band = listing.of_band + gpu::Block::number() * listing.bands;
   const auto split = [](uint64_t both, uint32_t negatives) {
     return Census{static_cast<uint32_t>(both), static_cast<uint32_t>(both >> 32), negatives};
@@ -196,7 +198,8 @@ void sort_values(const Cuda& gpu, const Listing& listing) {
   with_ranked_type(map.dtype, [&]<class T>(T) {
     gpu::launch(gpu, count_values<T>, bands, listing);
     gpu::launch(gpu, add_up_bands,
-                {map.channels, listing.bands > block_threads ? 1024 : block_threads}, listing);
+                {map.channels, listing.bands > block_threads ? gpu::largest_block : block_threads},
+                listing);
     gpu::launch(gpu, list_values<T>, bands, listing);
   });
   gpu::sort_by_high_half(gpu, listing.lists);

@@ -12,21 +12,6 @@ namespace hotloop::rows {
 inline constexpr FaultSite route_site{"rows.route", "ids", "rows"};
 extern const FaultSite starts_site;
 
-/// The first index in [0, count) for which `reached` holds, where it holds from there on.
-template <class Reached>
-HOTLOOP_INLINE int64_t first_where(int64_t count, Reached reached) {
-  int64_t low = 0;
-  while (low < count) {
-    const int64_t middle = (low + count) / 2;
-    if (reached(middle)) {
-      count = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
-}
-
 struct Routing {
   /// Enough to fill a GPU, and few enough for each to add up the counts of all.
   static constexpr int most_stretches = 1024;

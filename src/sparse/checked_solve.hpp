@@ -233,10 +233,8 @@ class CheckedSolve {
         });
     sizes = team_.max(sizes);
 
-    // Halved, so that the sum of two finite sizes cannot overflow and make the error look like 0.
-    const Real half = sizes.x / 2 + sizes.rhs / 2;
     Real error{};
-    raise(error, (sizes.residual == 0 ? Real{} : sizes.residual / half / 2) + zero_if_finite(half));
+    raise(error, backward_error_of(sizes.residual, sizes.x, sizes.rhs));
     const Condition solved =
         error <= R(job_.tolerance) && sizes.residual <= R(most_relative_residual) * sizes.rhs;
     Real status = solved ? code(Status::solved) : code(Status::inaccurate);

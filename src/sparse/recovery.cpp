@@ -84,7 +84,7 @@ class PivotedLu {
       residual = (r - matrix_ * trial).cwiseQuotient(norms_);
       if (!trial.allFinite() || !residual.allFinite()) break;
       const double miss = size(residual);
-      const double error = miss == 0 ? 0 : miss / (size(trial) / 2 + rhs_size / 2) / 2;
+      const double error = backward_error_of(miss, size(trial), rhs_size);
       const bool plausible = miss <= most_relative_residual * rhs_size;
       const bool solved = plausible && error <= job_.tolerance;
       if (!solved && !(error < best.error)) break;

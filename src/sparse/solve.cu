@@ -181,8 +181,9 @@ __global__ void __launch_bounds__(most_threads_off_chip, 2)
 // Enough warps to fill a multiprocessor, given how many systems it will hold; but no more than the
 // program's steps can use. Results do not depend on it.
 int threads_on_chip(const Cuda& gpu, const Solve& job, std::size_t bytes) {
+  constexpr int64_t block_overhead = 2048;  // Static shared memory, and the driver's.
   constexpr int64_t full = most_threads_on_chip / gpu::warp_size;
-  const int64_t resident = lesser<int64_t>(gpu.shared_bytes / (bytes + 2048),
+  const int64_t resident = lesser<int64_t>(gpu.shared_bytes / (bytes + block_overhead),
                                            ceil_div(job.systems, gpu.multiprocessors));
   const int64_t useful = ceil_div(job.plan.structure.cells(), 2 * gpu::warp_size);
   return gpu::warp_size * static_cast<int>(greater<int64_t>(

@@ -24,6 +24,14 @@ struct Batched {
 /// A small backward error is not enough for `solved`: a singular system can get one from a huge x.
 inline constexpr double most_relative_residual = 1e-3;
 
+/// From the sizes of the three, as scalars or vectors; NaN unless x and the right-hand side are
+/// finite. They are halved, so that their sum cannot overflow and make the error look like 0.
+template <class Real>
+HOTLOOP_INLINE Real backward_error_of(Real residual, Real x, Real rhs) {
+  const Real half = x / 2 + rhs / 2;
+  return (residual == 0 ? Real{} : residual / half / 2) + zero_if_finite(half);
+}
+
 struct Solve {
   enum class Task : std::uint8_t { factor_and_solve, factor, solve };
 

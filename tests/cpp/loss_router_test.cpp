@@ -98,15 +98,31 @@ TEST_P(Router, ReportsBadOffsets) {
   EXPECT_TRUE(std::isnan(trial.outputs()[0][0]));
 }
 
-TEST(RouterOnTheCpu, TheBackwardCallNamesItselfForBadOffsets) {
-  const std::int64_t offsets[] = {0, 2};
-  const float slope[] = {0};
-  float gradient[] = {0};
-  const auto call = [&] {
-    loss::load_balance_backward(View(slope, {1, 1}), MutableView(gradient, {1, 1}), 1,
-                                {.sequences = View(offsets, {2})});
+TEST_P(Router, TheBackwardCallsReportBadOffsetsToo) {
+  const auto zeros = [](DType dtype, const Dims& shape) {
+    return generate(dtype, shape, [](int64_t) { return 0; });
   };
-  EXPECT_THAT(call, throws<ValueError>("loss.load_balance_backward: sequences[1] is 2"));
+  for (const bool routed : {false, true}) {
+    Trial trial({device()});
+    const View slope = trial.input(zeros(DType::float32, {1, 2}));
+    const View logits = trial.input(zeros(DType::float32, {3, 2}));
+    const loss::RouterUpstream upstream{trial.input(zeros(DType::int64, {3, 1})), slope,
+                                        trial.input(zeros(DType::int64, {}))};
+    const loss::BalanceOptions options{.sequences = trial.input(zeros(DType::int32, {2}))};
+    const MutableView gradient = trial.output(DType::float32, {3, 2});
+    const auto call = [&] {
+      trial.run([&](const Context& context) {
+        routed ? loss::router_loss_backward(logits, upstream, gradient, {options}, context)
+               : loss::load_balance_backward(slope, gradient, 1, options, context);
+      });
+      synchronize();
+    };
+    EXPECT_THAT(call, throws<ValueError>(routed ? "router_loss_backward: sequences[1] is 0"
+                                                : "load_balance_backward: sequences[1] is 0"));
+    if (!device().is_cuda()) trial.require_untouched();
+    for (int i = 0; i < 6 && device().is_cuda(); ++i)
+      EXPECT_TRUE(std::isnan(trial.outputs()[0][i]));
+  }
 }
 
 TEST_P(Router, RoutesWithTiesToTheLowerIndex) {

@@ -21,8 +21,7 @@ struct BalanceOptions {
   std::optional<View> mask =
       {};  ///< Boolean [T]: the tokens that count. The rest may hold anything.
   /// int32 or int64 [S + 1]: where each sequence starts, rising from 0 to T. Anything else is a
-  /// ValueError, reported as promise 5 in core.hpp says; on a GPU, only the forward calls look. By
-  /// default there is one sequence.
+  /// ValueError, reported as promise 5 in core.hpp says. By default there is one sequence.
   std::optional<View> sequences = {};
 };
 

@@ -14,14 +14,14 @@ namespace {
 constexpr int oldest_capability = 80;
 
 struct Limits {
-  std::once_flag asked;
-  std::atomic<bool> used;
   int multiprocessors;
   int shared_bytes;
   bool hopper;
 };
 
 Limits limits[most_devices];
+std::once_flag asked[most_devices];
+std::atomic<bool> used[most_devices];
 
 std::string version_text(int version) { return text(version / 1000, ".", version % 1000 / 10); }
 
@@ -58,8 +58,8 @@ std::string why_too_old(int device) {
 }
 
 bool wants_portable_path() {
-  const char* const asked = std::getenv("HOTLOOP_GPU_PATH");
-  const std::string_view path = asked != nullptr ? asked : "";
+  const char* const setting = std::getenv("HOTLOOP_GPU_PATH");
+  const std::string_view path = setting != nullptr ? setting : "";
   if (!path.empty() && path != "portable")
     throw ValueError(text("HOTLOOP_GPU_PATH must be 'portable' or empty, got '", path, "'"));
   return !path.empty();
@@ -112,22 +112,20 @@ void survey(Info& info) {
 std::vector<int> used_devices() {
   std::vector<int> devices;
   for (int device = 0; device < most_devices; ++device) {
-    if (limits[device].used) devices.push_back(device);
+    if (used[device]) devices.push_back(device);
   }
   return devices;
 }
 
 Scope::Scope(int device) : device_(device) {
-  if (device < 0 || device >= most_devices || !limits[device].used) {
+  if (device < 0 || device >= most_devices || !used[device]) {
     require_usable(device);
-    const bool portable = wants_portable_path();
-    std::call_once(limits[device].asked, [device, portable] {
-      cudaDeviceGetAttribute(&limits[device].multiprocessors, cudaDevAttrMultiProcessorCount,
-                             device);
-      cudaDeviceGetAttribute(&limits[device].shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
-                             device);
-      limits[device].hopper = !portable && capability(device) == 90;
-      limits[device].used = true;
+    const Limits found{attribute(cudaDevAttrMultiProcessorCount, device),
+                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                       !wants_portable_path() && capability(device) == 90};
+    std::call_once(asked[device], [&] {
+      limits[device] = found;
+      used[device] = true;
     });
   }
   check(cudaGetDevice(&previous_), "finding the current device");

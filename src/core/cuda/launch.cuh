@@ -12,6 +12,12 @@ namespace hotloop::gpu {
 
 inline constexpr int warp_size = 32;
 
+/// Threads to a block, where they do not work together. A block holds its registers until its
+/// slowest warp ends, so the small size is for items of long or uneven work.
+inline constexpr int usual_block = 256;
+inline constexpr int small_block = 128;
+inline constexpr int largest_block = 1024;
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -21,7 +27,7 @@ struct Grid {
 };
 
 /// A thread for each of `count` items.
-inline Grid grid_for(int64_t count, int threads = 256) {
+inline Grid grid_for(int64_t count, int threads = usual_block) {
   return {ceil_div(count, threads), threads};
 }
 

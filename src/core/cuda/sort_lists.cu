@@ -135,9 +135,11 @@ __global__ void __launch_bounds__(block_threads, 4) move(const __grid_constant__
 
 // Enough blocks for several waves, and few enough to a list that each can add up their tallies.
 uint32_t parts_for(const Cuda& gpu, int64_t count, int64_t room) {
+  constexpr int64_t blocks_per_multiprocessor = 12;
+  constexpr int64_t most_parts = 256;
   const int64_t wanted =
-      ceil_div<int64_t>(int64_t{12} * gpu.multiprocessors, greater<int64_t>(count, 1));
-  return lesser<int64_t>(lesser<int64_t>(wanted, 256), room / tile_words + 1);
+      ceil_div(blocks_per_multiprocessor * gpu.multiprocessors, greater<int64_t>(count, 1));
+  return lesser(lesser(wanted, most_parts), room / tile_words + 1);
 }
 
 }  // namespace

@@ -15,6 +15,8 @@ constexpr int64_t least_channels = 16;
 constexpr int64_t most_depth = int64_t{1} << 18;
 // Rescoring this many keys costs about what a walk spends on a query.
 constexpr int64_t most_listed = 256;
+// With a thread for each pixel, only blocks this small spread a usual map over a whole GPU.
+constexpr int pixel_block = 64;
 
 constexpr uint64_t pixel_mask = (uint64_t{1} << pixel_bits) - 1;
 
@@ -305,7 +307,7 @@ __global__ void make_tapes(const __grid_constant__ Sieve sieve) {
 }
 
 // A warp takes a query, and scores what is on its list and still reaches the floor.
-__global__ void __launch_bounds__(128)
+__global__ void __launch_bounds__(gpu::small_block)
     settle(const __grid_constant__ Sieve sieve, const __grid_constant__ Nearest job, bool last) {
   using Team = Scorers<gpu::warp_size>;
   const int64_t pixel = Team::number();
@@ -423,17 +425,18 @@ void Sieve::run(const Cuda& gpu, Nearest& job) const {
   take(gpu, key.exact);
   const int64_t positions = int64_t{query.positions} + key.positions;
   gpu::launch(gpu, round_to_halves, gpu::grid_for(positions * gpu::warp_size), *this);
-  gpu::launch(gpu, describe_patches, gpu::grid_for(positions, 128), *this);
-  gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), 64), *this);
+  gpu::launch(gpu, describe_patches, gpu::grid_for(positions, gpu::small_block), *this);
+  gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), pixel_block), *this);
   if (metric != Metric::l2)
-    gpu::launch(gpu, settle_blanks, gpu::grid_for(job.query.map.pixels(), 64), *this, job);
+    gpu::launch(gpu, settle_blanks, gpu::grid_for(job.query.map.pixels(), pixel_block), *this, job);
 
   auto* sifter = sift;
   if constexpr (config::hopper) sifter = gpu.hopper ? sift_on_hopper : sift;
   for (const bool last : {false, true}) {
-    gpu::launch(gpu, make_tapes, {last ? 1 : 2, 1024}, *this);
+    gpu::launch(gpu, make_tapes, {last ? 1 : 2, gpu::largest_block}, *this);
     sifter(gpu, *this);
-    gpu::launch(gpu, settle, gpu::grid_for(int64_t{job.query.map.pixels()} * gpu::warp_size, 128),
+    gpu::launch(gpu, settle,
+                gpu::grid_for(int64_t{job.query.map.pixels()} * gpu::warp_size, gpu::small_block),
                 *this, job, last);
   }
   job.query.mask = open_positions(query);
