@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import os
+import re
 import secrets
 import shutil
 import zlib
@@ -72,9 +73,19 @@ def decode(content: bytes) -> str:
     return text if text.isascii() and "\x1a" not in text else text.translate(_LOOKALIKES)
 
 
+def _descriptor_named(path: Path) -> int | None:
+    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]{1,9})", str(path))
+    return int(numbered[1]) if numbered else {"/dev/stdout": 1, "/dev/stderr": 2}.get(str(path))
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once all of it has been written."""
+    if (descriptor := _descriptor_named(path)) is not None:
+        # The shell may have opened it to append, and opening it again would lose that.
+        with os.fdopen(os.dup(descriptor), "wb") as stream:
+            yield stream
+        return
     if path.exists() and not path.is_file():  # A pipe or a terminal has nothing to lose.
         with path.open("wb") as stream:
             yield stream

@@ -295,3 +295,13 @@ def test_paths_that_cannot_be_used(solve, tmp_path, capsys):
         "hotloop: matrix: it is also an input, and would be overwritten",
     ]
     assert [path.name for path in tmp_path.iterdir()] == ["matrix"]
+
+
+def test_an_open_file_is_written_where_it_stands(tmp_path):
+    matrix, log = tmp_path / "a.mtx", tmp_path / "log"
+    matrix.write_text(MARKET)
+    log.write_text("# earlier\n")
+    with log.open("ab") as appending:
+        assert main(["solve", str(matrix), "--out", f"/dev/fd/{appending.fileno()}"]) == 0
+    assert log.read_text().startswith("# earlier\n")
+    assert np.loadtxt(log).shape == (3,)

@@ -160,14 +160,14 @@ def study(case: dict[str, Any], device: str) -> Study:
     if np.isnan(intact[0]):
         raise ValueError("the power flow diverges even with every line in service")
 
-    voltages, loadings = [], []
-    for batch in np.array_split(outages, len(outages) * plan.stats.nnz // MOST_ENTRIES + 1):
-        voltages.append(newton(grid, plan, grid.admittances(batch), intact, device))
-        loadings.append(grid.loadings(voltages[-1]))
-        loadings[-1][np.arange(len(batch)), batch] = 0
-    return Study(
-        grid, intact, np.flatnonzero(splits), outages, np.vstack(voltages), np.vstack(loadings)
-    )
+    voltages = np.empty((len(outages), len(intact)), complex)
+    loadings = np.empty((len(outages), len(grid.ends)))
+    each = np.arange(len(outages))
+    for batch in np.array_split(each, len(outages) * plan.stats.nnz // MOST_ENTRIES + 1):
+        voltages[batch] = newton(grid, plan, grid.admittances(outages[batch]), intact, device)
+        loadings[batch] = grid.loadings(voltages[batch])
+    loadings[each, outages] = 0
+    return Study(grid, intact, np.flatnonzero(splits), outages, voltages, loadings)
 
 
 def by_pypower(case: dict[str, Any], row: int) -> Complexes | None:
