@@ -1,7 +1,9 @@
 // Arrays in and out, through DLPack.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <memory>
 
 #include "bindings.hpp"
@@ -35,12 +37,16 @@ DType find_dtype(Matches matches) {
   throw TypeError("its element type is not supported");
 }
 
-Device device_of(const nb::ndarray<nb::ro>& array) {
-  switch (array.device_type()) {
+DType dtype_from(nb::dlpack::dtype given) {
+  return find_dtype([&](DType each) { return to_dlpack(each) == given; });
+}
+
+Device device_from(nb::dlpack::device given) {
+  switch (given.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value: return Device::cpu();
     case nb::device::cuda::value:
-    case nb::device::cuda_managed::value: return Device::cuda(array.device_id());
+    case nb::device::cuda_managed::value: return Device::cuda(given.device_id);
     default: throw TypeError("it is on neither the CPU nor a CUDA device");
   }
 }
@@ -61,11 +67,47 @@ Array import_array(nb::handle source, std::string_view true_dtype) {
     shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
     strides.push_back(array.stride(axis));
   }
-  const DType dtype = !true_dtype.empty() ? dtype_named(true_dtype) : find_dtype([&](DType each) {
-    return to_dlpack(each) == array.dtype();
-  });
-  return {{const_cast<void*>(array.data()), dtype, shape, strides, device_of(array)}, array};
+  const DType dtype = true_dtype.empty() ? dtype_from(array.dtype()) : dtype_named(true_dtype);
+  const Device device = device_from({array.device_type(), array.device_id()});
+  return {{const_cast<void*>(array.data()), dtype, shape, strides, device}, array};
 }
+
+// The start of the table of C functions that a framework may offer in `__dlpack_c_exchange_api__`.
+struct ExchangeTable {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const void* unused[4];
+  int (*describe)(void* array, nb::dlpack::dltensor* out);  // May be null.
+};
+
+// Reads arrays through that table, which unlike a capsule allocates nothing.
+struct Exchange {
+  const ExchangeTable* table;
+
+  static std::optional<Exchange> of(nb::type_object type) {
+    constexpr const char* name = "dlpack_exchange_api";
+    const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return std::nullopt;
+    const auto* table = static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), name));
+    if (table->major != 1 || table->describe == nullptr) return std::nullopt;
+    return Exchange{table};
+  }
+
+  Array read(nb::handle source) const {
+    nb::dlpack::dltensor tensor;
+    if (table->describe(source.ptr(), &tensor) != 0) throw nb::python_error();
+    Dims shape;
+    Dims strides;
+    for (int axis = 0; axis < tensor.ndim; ++axis) {
+      shape.push_back(tensor.shape[axis]);
+      strides.push_back(tensor.strides[axis]);
+    }
+    return {{static_cast<char*>(tensor.data) + tensor.byte_offset, dtype_from(tensor.dtype), shape,
+             strides, device_from(tensor.device)},
+            {},
+            nb::borrow(source)};
+  }
+};
 
 // Dense memory on the CPU if `device` is negative, or else in the legacy default stream's order.
 Array allocate(int device, const std::vector<std::size_t>& extents, std::string_view dtype_name) {
@@ -86,10 +128,30 @@ Array allocate(int device, const std::vector<std::size_t>& extents, std::string_
                                     std::max(device, 0))};
 }
 
-nb::tuple shape_of(const Array& array) {
-  nb::list extents;
-  for (const std::int64_t extent : array.view.shape) extents.append(extent);
-  return nb::tuple(extents);
+nb::tuple tuple_of(const Dims& dims) {
+  auto result = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
+  if (!result.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < dims.size(); ++axis)
+    PyTuple_SET_ITEM(result.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+  return result;
+}
+
+nb::tuple strides_for(const nb::tuple& extents) {
+  Dims shape;
+  for (const nb::handle extent : extents) {
+    std::int64_t value = -1;
+    if (!nb::try_cast(extent, value) || value < 0) throw ValueError("an extent is out of range");
+    shape.push_back(value);
+  }
+  return tuple_of(dense_strides(shape));
+}
+
+// Each name is made once, so that Python compares and hashes it by its address.
+nb::handle dtype_of(const Array& array) {
+  static std::array<PyObject*, dtype_count> names;
+  PyObject*& name = names.at(static_cast<int>(array.view.dtype));
+  if (name == nullptr) name = PyUnicode_InternFromString(name_of(array.view.dtype));
+  return name;
 }
 
 // The same elements as a batch of one.
@@ -115,15 +177,19 @@ auto export_array(const Array& array) {
 
 void bind_array(nb::module_& module) {
   nb::class_<Array>(module, "Array")
-      .def_prop_ro("shape", shape_of)
-      .def_prop_ro("dtype", [](const Array& array) { return name_of(array.view.dtype); })
+      .def_prop_ro("shape", [](const Array& array) { return tuple_of(array.view.shape); })
+      .def_prop_ro("dtype", dtype_of)
       .def_prop_ro("gpu",
                    [](const Array& array) {
                      return array.view.device.is_cuda() ? array.view.device.index : -1;
                    })
       .def("batched", batched)
       .def("export", export_array);
+  nb::class_<Exchange>(module, "Exchange")
+      .def_static("of", Exchange::of)
+      .def("read", &Exchange::read);
   module.def("import_array", import_array);
+  module.def("dense_strides", strides_for);
   module.def("dtype_names", [] {
     nb::list names;
     for (int i = 0; i < dtype_count; ++i) names.append(name_of(static_cast<DType>(i)));

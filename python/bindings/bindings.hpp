@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -19,6 +20,7 @@ namespace nb = nanobind;
 struct Array {
   MutableView view;
   nb::ndarray<nb::ro> owner;
+  nb::object source = {};  ///< In place of an owner. Copying it needs the GIL.
 };
 
 using Arrays = std::vector<Array>;
@@ -28,25 +30,44 @@ inline std::optional<View> view_of(const Maybe& array) {
   return array ? std::optional<View>(array->view) : std::nullopt;
 }
 
-/// From hotloop._call.Call: its stream, and its framework's allocator. Needs the GIL; the context
-/// does not.
-Context context_of(nb::handle call);
+/// What hotloop._call.Call says: its stream, where its workspace comes from, and whether to wait.
+/// Making one needs the GIL, and using it does not.
+class Caller {
+ public:
+  explicit Caller(nb::handle call);
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
 
-/// Does nothing for a negative device.
+  const Context& context() const { return context_; }
+
+  /// Waits for the GPU, if the call's framework needs that.
+  void finish() const;
+
+ private:
+  void* allocate(std::size_t bytes);
+
+  nb::handle call_;
+  int gpu_;
+  bool waits_;
+  Context context_;
+  /// A small workspace on the CPU, since asking a framework would take longer than the work.
+  std::array<std::byte, 16384> small_;
+};
+
 void wait_for_default_stream(int device);
 
-/// Runs `work(context)` without the GIL, and waits for the GPU that the call names, if any.
+/// Runs `work(context)` without the GIL.
 template <class Work>
 auto run(nb::handle call, Work work) {
-  const Context context = context_of(call);
-  const int awaited = nb::cast<int>(call.attr("awaited"));
+  Caller caller(call);  // NOLINT(misc-const-correctness): its context writes to it.
+  const Context& context = caller.context();
   const nb::gil_scoped_release release;
   if constexpr (std::is_void_v<decltype(work(context))>) {
     work(context);
-    wait_for_default_stream(awaited);
+    caller.finish();
   } else {
     auto result = work(context);
-    wait_for_default_stream(awaited);
+    caller.finish();
     return result;
   }
 }

@@ -52,22 +52,6 @@ nb::dict describe() {
 }
 
 }  // namespace
-
-Context context_of(nb::handle call) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): frameworks hand out streams as integers.
-  return {.stream = reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(call.attr("stream"))),
-          .allocate = [call](std::size_t bytes) {
-            const nb::gil_scoped_acquire acquire;
-            return nb::cast<const Array&>(call.attr("scratch")(bytes)).view.data;
-          }};
-}
-
-void wait_for_default_stream(int device) {
-  if (device < 0) return;
-  const gpu::Scope scope(device);
-  gpu::wait(scope.backend(nullptr));
-}
-
 }  // namespace hotloop::python
 
 NB_MODULE(_core, module) {

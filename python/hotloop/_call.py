@@ -12,6 +12,9 @@ from hotloop import _core
 from hotloop._frameworks import Array, Shape, framework_of
 
 _Choice = TypeVar("_Choice", bound=Enum)
+# The usual type comes first, because asking an abstract class is slow.
+REALS = (float, numbers.Real)
+_INTEGERS = (int, numbers.Integral)
 _DTYPES = frozenset(_core.dtype_names())
 
 
@@ -40,7 +43,7 @@ class Checks:
             ) from None
 
     def number(self, name: str, value: float) -> float:
-        if not isinstance(value, float | numbers.Real):
+        if not isinstance(value, REALS):
             raise TypeError(
                 f"{self.operation}: {name} must be a number, got {type(value).__name__}"
             )
@@ -52,13 +55,14 @@ class Checks:
         return bool(value)
 
     def integer(self, name: str, value: int, bits: int = 32) -> int:
-        if not isinstance(value, int | numbers.Integral):
+        if not isinstance(value, _INTEGERS):
             raise TypeError(
                 f"{self.operation}: {name} must be an integer, got {type(value).__name__}"
             )
-        if not -(1 << bits - 1) <= int(value) < 1 << bits - 1:
+        value = int(value)
+        if value >> bits - 1 not in (0, -1):
             raise ValueError(f"{self.operation}: {name} must fit in {bits} bits, got {value}")
-        return int(value)
+        return value
 
     def dtype(self, value: Any) -> str:
         """NumPy's name for an element type, from that name or a type of any framework."""
@@ -85,7 +89,7 @@ class Checks:
 class Call(Checks):
     """The first array decides the framework, device and stream of the outputs and the workspace."""
 
-    __slots__ = ("_scratch", "awaited", "first", "framework", "gpu", "stream")
+    __slots__ = ("_scratch", "first", "framework", "gpu", "stream")
 
     def __init__(self, operation: str, name: str, array: Array, *, written: bool = False) -> None:
         self.operation = operation
@@ -96,7 +100,6 @@ class Call(Checks):
             raise self._about(name, array, error) from None
         self.gpu = self.first.gpu
         self.stream = framework.stream(self.gpu) if self.gpu >= 0 else 0
-        self.awaited = self.gpu if framework.immutable else -1
 
     def read(self, name: str, array: Array, *, written: bool = False) -> _core.Array:
         try:
@@ -104,7 +107,7 @@ class Call(Checks):
             view = framework.write(array) if written else framework.read(array)
         except (TypeError, ValueError) as error:
             raise self._about(name, array, error) from None
-        if framework.name != self.framework.name and self.gpu >= 0 and view.gpu >= 0:
+        if self.gpu >= 0 and framework.name != self.framework.name and view.gpu >= 0:
             # Each framework has its own current stream, and nothing would order the two.
             raise TypeError(
                 f"{self.operation}: {name} is a {framework.name} array among {self.framework.name} "
@@ -118,8 +121,7 @@ class Call(Checks):
     def empty(self, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
         """A new output, and its view."""
         try:
-            array = self.framework.empty(self.gpu, shape, dtype)
-            return array, self.framework.read(array)
+            return self.framework.output(self.gpu, shape, dtype)
         except ValueError as error:
             raise ValueError(
                 f"{self.operation}: cannot make a result of shape {list(shape)}: {error}"

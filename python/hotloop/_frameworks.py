@@ -1,4 +1,4 @@
-"""What differs between NumPy, PyTorch, CuPy and DeviceArray. JAX is in _jax.py.
+"""What differs between NumPy, CuPy and DeviceArray. PyTorch and JAX have files of their own.
 
 No framework is imported here: one is looked up only once its array has been passed in.
 """
@@ -33,6 +33,11 @@ class Framework(ABC):
     @abstractmethod
     def empty(self, gpu: int, shape: Shape, dtype: str) -> Array: ...
 
+    def output(self, gpu: int, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
+        """A new array, and its view."""
+        array = self.empty(gpu, shape, dtype)
+        return array, self.read(array)
+
     def stream(self, gpu: int) -> int:
         return 0
 
@@ -50,9 +55,10 @@ class NumPy(Framework):
     name = "NumPy"
 
     def read(self, array: Array) -> _core.Array:
-        if isinstance(array, np.ma.MaskedArray):
-            raise TypeError("its mask would be ignored; pass array.filled(...)")
-        array = np.asarray(array, np.int64 if isinstance(array, list) and not array else None)
+        if type(array) is not np.ndarray:
+            if isinstance(array, np.ma.MaskedArray):
+                raise TypeError("its mask would be ignored; pass array.filled(...)")
+            array = np.asarray(array, np.int64 if isinstance(array, list) and not array else None)
         if array.dtype.isbuiltin == 2:  # A type that another package has registered.
             return _core.import_array(array.view(f"u{array.itemsize}"), array.dtype.name)
         return _core.import_array(array, "")
@@ -73,46 +79,6 @@ class NumPy(Framework):
 
     def dense(self, array: Array) -> Array:
         return np.asanyarray(array, order="C")
-
-
-class Torch(Framework):
-    name = "PyTorch"
-
-    def __init__(self) -> None:
-        self._torch = torch = sys.modules["torch"]
-        # Tensor.__dlpack__ and torch.cuda.current_stream each cost several microseconds.
-        self._to_dlpack = torch.utils.dlpack.to_dlpack
-        self._raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-
-    def read(self, array: Array) -> _core.Array:
-        if array.is_neg() or array.is_conj():
-            array = array.resolve_neg().resolve_conj()
-        try:
-            capsule = self._to_dlpack(array)
-        except (RuntimeError, BufferError) as error:
-            raise TypeError(f"it is not a plain strided tensor ({error})") from None
-        return _core.import_array(capsule, "")
-
-    def write(self, array: Array) -> _core.Array:
-        if array.is_neg() or array.is_conj():
-            raise ValueError("it is written, but is a lazily negated or conjugated view")
-        return self.read(array)
-
-    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
-        torch = self._torch
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=gpu if gpu >= 0 else "cpu")
-
-    def stream(self, gpu: int) -> int:
-        if self._raw_stream is not None:
-            return int(self._raw_stream(gpu))
-        return int(self._torch.cuda.current_stream(gpu).cuda_stream)
-
-    def dense(self, array: Array) -> Array:
-        return array.contiguous()
-
-    def mark_changed(self, array: Array) -> None:
-        # So that autograd refuses to use a tensor that it saved before the change.
-        self._torch.autograd.graph.increment_version(array)
 
 
 class CuPy(Framework):
@@ -161,7 +127,9 @@ def _recognise(array: Array) -> Framework:
     if isinstance(array, np.ndarray | np.generic | list | tuple | range | int | float):
         return NUMPY
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        return Torch()
+        from hotloop._pytorch import Torch
+
+        return Torch(type(array))
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
         return CuPy()
     if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):

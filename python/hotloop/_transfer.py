@@ -29,8 +29,8 @@ def to_host(array: Array) -> NDArray[Any]:
 def _copy(operation: str, array: Array, framework: Framework, gpu: int) -> Array:
     call = Call(operation, "array", array)
     source = call.first
-    target = framework.empty(gpu, source.shape, source.dtype)
-    _core.copy(source, framework.read(target), call)
+    target, view = framework.output(gpu, source.shape, source.dtype)
+    _core.copy(source, view, call)
     return target
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import hotloop
 from hotloop import lbfgs, loss, match, rows, sparse
+from hotloop._frameworks import framework_of
 
 pytestmark = pytest.mark.torch
 
@@ -35,6 +36,29 @@ def test_lazy_views_are_read_as_they_look(torch):
     assert rows.gather(table.conj().imag, [0]).item() == -2
     with pytest.raises(ValueError, match="lazily"):
         rows.gather(table, [0], out=torch.empty_like(table).conj())
+
+
+def test_a_version_with_none_of_the_quick_forms_works(torch, device, monkeypatch):
+    class Old(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    table, ids = torch.randn(5, 3, device=device), torch.tensor([4, 0], device=device)
+    with monkeypatch.context() as patch:
+        for name in ("_dynamo", "_cuda_getCurrentRawStream", "_cuda_getDevice"):
+            patch.delattr(torch._C, name, raising=False)
+        framework_of(table.as_subclass(Old))
+    assert torch.equal(rows.gather(table.as_subclass(Old), ids), table[ids])
+
+
+def test_results_are_ordinary_tensors(torch, device):
+    table, ids = torch.randn(5, 3, device=device), torch.tensor([[4, 0]], device=device)
+    with torch.device("meta"):
+        result = rows.gather(table[1:, 1:], ids - 1 + (ids == 0))
+    assert result.device == table.device
+    assert result.is_contiguous()
+    assert result.resize_(100)[:4].tolist() == table[[4, 1], 1:].ravel().tolist()
+    with torch.inference_mode():
+        assert rows.gather(table, ids).is_inference()
 
 
 def test_tensors_with_no_plain_memory_are_refused(torch):

@@ -1,9 +1,7 @@
 """Arguments that may come as plain numbers and lists, or as arrays."""
 
-import numbers
-
 from hotloop import _core
-from hotloop._call import Call
+from hotloop._call import REALS, Call
 from hotloop._frameworks import Array
 
 
@@ -13,7 +11,7 @@ def real_of(dtype: str) -> str:
 
 
 def read_number(call: Call, name: str, value: float | Array) -> float | _core.Array:
-    if isinstance(value, float | numbers.Real):
+    if isinstance(value, REALS):
         return float(value)
     if isinstance(value, str | complex | None):
         raise TypeError(

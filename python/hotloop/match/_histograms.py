@@ -1,15 +1,15 @@
 """Histograms of a map's channels, and giving a map another's."""
 
-import numbers
-
 from hotloop import _core
-from hotloop._call import Call
+from hotloop._call import REALS, Call
 from hotloop._frameworks import Array
 from hotloop._transfer import read_converting
 
 
 def _bound(call: Call, name: str, value: float | Array | None) -> float | _core.Array | None:
-    if isinstance(value, float | numbers.Real):
+    if value is None:
+        return None
+    if isinstance(value, REALS):
         return float(value)
     return read_converting(call, name, value, "float32")
 
