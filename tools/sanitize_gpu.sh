@@ -1,38 +1,46 @@
 #!/usr/bin/env bash
 # Usage: sanitize_gpu.sh HOTLOOP_TESTS RESULTS_FOLDER [TOOL...]
 # Runs the C++ GPU tests under each of compute-sanitizer's tools, by default all four: on the GPU's
-# own kernels, and where Hopper has any, on the portable ones too. The runs go side by side.
+# own kernels, and where Hopper has any, on the portable ones too.
+#
+# JOBS runs go side by side, each with its own log. A run has TESTS_EACH tests: starting one takes
+# seconds, but under racecheck a few tests take minutes, and those had better be apart.
 set -euo pipefail
-tests=$1 results=$2
+export tests=$1 results=$2
 shift 2
 [ $# -gt 0 ] || set -- memcheck racecheck initcheck synccheck
 mkdir -p "$results"
 
-declare -A running
-trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
-start() {
-  local name=$1 tool=$2 filter=$3
+run() {
+  local tool=$1 path=$2 filter=$3
+  local log=$results/$tool-$path-${filter%%/*}.log
+  local options=()
+  if [ "$tool" = racecheck ]; then
+    export HOTLOOP_TESTS_ONCE=1
+    # It loses track of launches that several threads make at once.
+    [[ $filter != *CanBeShared* ]] || options=(--force-blocking-launches yes)
+  fi
   # Some tests ask for what cannot be had, so CUDA's own error codes are not findings.
-  OMP_NUM_THREADS=2 timeout "${SECONDS_EACH:-3600}" compute-sanitizer --tool "$tool" \
+  if HOTLOOP_GPU_PATH=${path#own} OMP_NUM_THREADS=2 compute-sanitizer --tool "$tool" "${options[@]}" \
     --report-api-errors no --show-backtrace device --error-exitcode 1 \
-    "$tests" --gtest_filter="$filter" >"$results/$name.log" 2>&1 &
-  running[$name]=$!
+    "$tests" --gtest_filter="$filter" >"$log" 2>&1 && grep -q '^\[ *OK \]' "$log"; then
+    echo "passed: $tool, $path path: $filter"
+  else
+    echo "FAILED: see $log"
+    return 1
+  fi
+}
+export -f run
+
+list() {
+  local tool=$1 path=$2 filter=$3
+  "$tests" --gtest_list_tests --gtest_filter="$filter" |
+    awk '/^[^ ]+\.$/ { suite = $1 } /^  / { print suite $1 }' |
+    xargs -n "${TESTS_EACH:-$([ "$tool" = racecheck ] && echo 2 || echo 20)}" | tr ' ' : |
+    sed "s/^/$tool $path /"
 }
 
-shards=4
 for tool in "$@"; do
-  for ((shard = 0; shard < shards; ++shard)); do
-    GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard start "$tool-$shard" "$tool" '*/cuda'
-  done
-  HOTLOOP_GPU_PATH=portable start "$tool-portable" "$tool" \
-    'CrossEntropy.*/cuda:Nearest.*/cuda:Scatter.*/cuda'
-done
-
-failed=0
-for name in "${!running[@]}"; do
-  wait "${running[$name]}" || {
-    echo "FAILED: $name; see $results/$name.log"
-    failed=1
-  }
-done
-exit $failed
+  list "$tool" portable 'CrossEntropy.*/cuda:Nearest.*/cuda:Scatter.*/cuda'
+  list "$tool" own '*/cuda'
+done | xargs -P "${JOBS:-$(nproc)}" -L 1 bash -c 'run "$@"' run

@@ -2,8 +2,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS
-  module.cpp array.cpp caller.cpp rows.cpp loss.cpp sparse.cpp lbfgs.cpp match.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+  module.cpp array.cpp call.cpp tensors.cpp rows.cpp loss.cpp sparse.cpp lbfgs.cpp match.cpp)
 hotloop_internal(_core)
 
 # lbfgs.Objective compiles the solver's headers at run time. The module carries their text, so that

@@ -1,8 +1,9 @@
-// Arrays in and out, through DLPack.
-#include <nanobind/stl/optional.h>
+#include "array.hpp"
+
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
@@ -29,30 +30,13 @@ nb::dlpack::dtype to_dlpack(DType dtype) {
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
 
-template <class Matches>
-DType find_dtype(Matches matches) {
-  for (int i = 0; i < dtype_count; ++i) {
-    if (matches(static_cast<DType>(i))) return static_cast<DType>(i);
-  }
-  throw TypeError("its element type is not supported");
-}
-
-DType dtype_from(nb::dlpack::dtype given) {
-  return find_dtype([&](DType each) { return to_dlpack(each) == given; });
-}
-
-Device device_from(nb::dlpack::device given) {
-  switch (given.device_type) {
-    case nb::device::cpu::value:
-    case nb::device::cuda_host::value: return Device::cpu();
-    case nb::device::cuda::value:
-    case nb::device::cuda_managed::value: return Device::cuda(given.device_id);
-    default: throw TypeError("it is on neither the CPU nor a CUDA device");
-  }
-}
+[[noreturn]] void refuse_dtype() { throw TypeError("its element type is not supported"); }
 
 DType dtype_named(std::string_view name) {
-  return find_dtype([&](DType each) { return name == name_of(each); });
+  for (int i = 0; i < dtype_count; ++i) {
+    if (name == name_of(static_cast<DType>(i))) return static_cast<DType>(i);
+  }
+  refuse_dtype();
 }
 
 // The types that ml_dtypes adds to NumPy cannot cross DLPack, so they come as integers with a name.
@@ -67,47 +51,13 @@ Array import_array(nb::handle source, std::string_view true_dtype) {
     shape.push_back(static_cast<std::int64_t>(array.shape(axis)));
     strides.push_back(array.stride(axis));
   }
-  const DType dtype = true_dtype.empty() ? dtype_from(array.dtype()) : dtype_named(true_dtype);
-  const Device device = device_from({array.device_type(), array.device_id()});
-  return {{const_cast<void*>(array.data()), dtype, shape, strides, device}, array};
+  const std::optional<DType> dtype =
+      true_dtype.empty() ? dtype_from(array.dtype()) : dtype_named(true_dtype);
+  const std::optional<Device> device = device_from({array.device_type(), array.device_id()});
+  if (!dtype) refuse_dtype();
+  if (!device) throw TypeError("it is on neither the CPU nor a CUDA device");
+  return {{const_cast<void*>(array.data()), *dtype, shape, strides, *device}, array};
 }
-
-// The start of the table of C functions that a framework may offer in `__dlpack_c_exchange_api__`.
-struct ExchangeTable {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const void* unused[4];
-  int (*describe)(void* array, nb::dlpack::dltensor* out);  // May be null.
-};
-
-// Reads arrays through that table, which unlike a capsule allocates nothing.
-struct Exchange {
-  const ExchangeTable* table;
-
-  static std::optional<Exchange> of(nb::type_object type) {
-    constexpr const char* name = "dlpack_exchange_api";
-    const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-    if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return std::nullopt;
-    const auto* table = static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), name));
-    if (table->major != 1 || table->describe == nullptr) return std::nullopt;
-    return Exchange{table};
-  }
-
-  Array read(nb::handle source) const {
-    nb::dlpack::dltensor tensor;
-    if (table->describe(source.ptr(), &tensor) != 0) throw nb::python_error();
-    Dims shape;
-    Dims strides;
-    for (int axis = 0; axis < tensor.ndim; ++axis) {
-      shape.push_back(tensor.shape[axis]);
-      strides.push_back(tensor.strides[axis]);
-    }
-    return {{static_cast<char*>(tensor.data) + tensor.byte_offset, dtype_from(tensor.dtype), shape,
-             strides, device_from(tensor.device)},
-            {},
-            nb::borrow(source)};
-  }
-};
 
 // Dense memory on the CPU if `device` is negative, or else in the legacy default stream's order.
 Array allocate(int device, const std::vector<std::size_t>& extents, std::string_view dtype_name) {
@@ -126,32 +76,6 @@ Array allocate(int device, const std::vector<std::size_t>& extents, std::string_
                                     to_dlpack(dtype),
                                     device < 0 ? nb::device::cpu::value : nb::device::cuda::value,
                                     std::max(device, 0))};
-}
-
-nb::tuple tuple_of(const Dims& dims) {
-  auto result = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
-  if (!result.is_valid()) throw nb::python_error();
-  for (int axis = 0; axis < dims.size(); ++axis)
-    PyTuple_SET_ITEM(result.ptr(), axis, nb::int_(dims[axis]).release().ptr());
-  return result;
-}
-
-nb::tuple strides_for(const nb::tuple& extents) {
-  Dims shape;
-  for (const nb::handle extent : extents) {
-    std::int64_t value = -1;
-    if (!nb::try_cast(extent, value) || value < 0) throw ValueError("an extent is out of range");
-    shape.push_back(value);
-  }
-  return tuple_of(dense_strides(shape));
-}
-
-// Each name is made once, so that Python compares and hashes it by its address.
-nb::handle dtype_of(const Array& array) {
-  static std::array<PyObject*, dtype_count> names;
-  PyObject*& name = names.at(static_cast<int>(array.view.dtype));
-  if (name == nullptr) name = PyUnicode_InternFromString(name_of(array.view.dtype));
-  return name;
 }
 
 // The same elements as a batch of one.
@@ -175,29 +99,59 @@ auto export_array(const Array& array) {
 
 }  // namespace
 
+std::optional<DType> dtype_from(nb::dlpack::dtype given) {
+  static const auto known = [] {
+    std::array<nb::dlpack::dtype, dtype_count> all;
+    for (int i = 0; i < dtype_count; ++i) all.at(i) = to_dlpack(static_cast<DType>(i));
+    return all;
+  }();
+  const auto* const found = std::ranges::find(known, given);
+  if (found == known.end()) return std::nullopt;
+  return static_cast<DType>(found - known.begin());
+}
+
+std::optional<Device> device_from(nb::dlpack::device given) {
+  switch (given.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value: return Device::cpu();
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value: return Device::cuda(given.device_id);
+    default: return std::nullopt;
+  }
+}
+
+nb::handle name_in_python(DType dtype) {
+  static std::array<PyObject*, dtype_count> names;
+  PyObject*& name = names.at(static_cast<int>(dtype));
+  if (name == nullptr) name = PyUnicode_InternFromString(name_of(dtype));
+  if (name == nullptr) throw nb::python_error();
+  return name;
+}
+
+nb::tuple tuple_of(const Dims& dims) {
+  auto result = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
+  if (!result.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < dims.size(); ++axis)
+    PyTuple_SET_ITEM(result.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+  return result;
+}
+
 void bind_array(nb::module_& module) {
   nb::class_<Array>(module, "Array")
       .def_prop_ro("shape", [](const Array& array) { return tuple_of(array.view.shape); })
-      .def_prop_ro("dtype", dtype_of)
-      .def_prop_ro("gpu",
-                   [](const Array& array) {
-                     return array.view.device.is_cuda() ? array.view.device.index : -1;
-                   })
+      .def_prop_ro("dtype", [](const Array& array) { return name_in_python(array.view.dtype); })
+      .def_prop_ro("gpu", &Array::gpu)
       .def("batched", batched)
       .def("export", export_array);
-  nb::class_<Exchange>(module, "Exchange")
-      .def_static("of", Exchange::of)
-      .def("read", &Exchange::read);
   module.def("import_array", import_array);
-  module.def("dense_strides", strides_for);
   module.def("dtype_names", [] {
     nb::list names;
     for (int i = 0; i < dtype_count; ++i) names.append(name_of(static_cast<DType>(i)));
     return names;
   });
   module.def("allocate", allocate);
-  module.def("copy", [](const Array& from, const Array& to, nb::handle call) {
-    run(call, [&](const Context& context) { copy(from.view, to.view, context.stream); });
+  module.def("copy", [](const Array& from, const Array& to, Call& call) {
+    call.run([&](const Context& context) { copy(from.view, to.view, context.stream); });
   });
   module.def("wait_for_default_stream", wait_for_default_stream,
              nb::call_guard<nb::gil_scoped_release>());

@@ -43,7 +43,7 @@ Array lent(const View& x) {
 }
 
 void minimize(const nb::callable& evaluate, const Array& x0, const Arrays& outputs,
-              const SolverOptions& given, nb::handle call) {
+              const SolverOptions& given, Call& call) {
   nb::object latest;  // Keeps f and g alive until the next evaluation.
   const auto function = [&](const View& x) {
     const nb::gil_scoped_acquire acquire;
@@ -51,7 +51,7 @@ void minimize(const nb::callable& evaluate, const Array& x0, const Arrays& outpu
     const auto [f, g] = nb::cast<std::pair<Array, Array>>(latest);
     return lbfgs::Evaluation{f.view, g.view};
   };
-  run(call, [&](const Context& context) {
+  call.run([&](const Context& context) {
     lbfgs::minimize(function, x0.view, result_of(outputs), given.options, context);
   });
 }
@@ -60,21 +60,21 @@ void bind_history(nb::module_& module) {
   nb::class_<lbfgs::History>(module, "History")
       .def("__init__",
            [](lbfgs::History* self, const Array& x0, const Array& g0, int history,
-              double min_curvature, nb::handle call) {
-             run(call, [&](const Context& context) {
+              double min_curvature, Call& call) {
+             call.run([&](const Context& context) {
                new (self) lbfgs::History(x0.view, g0.view, {history, min_curvature}, context);
              });
            })
       .def("step",
-           [](lbfgs::History& self, const Array& x, const Array& g, const Array& d,
-              nb::handle call) {
-             run(call, [&](const Context& context) { self.step(x.view, g.view, d.view, context); });
+           [](lbfgs::History& self, const Array& x, const Array& g, const Array& d, Call& call) {
+             call.run([&](const Context& context) { self.step(x.view, g.view, d.view, context); });
            })
-      .def("reset", [](lbfgs::History& self, const Array& x, const Array& g, const Maybe& mask,
-                       nb::handle call) {
-        run(call,
-            [&](const Context& context) { self.reset(x.view, g.view, view_of(mask), context); });
-      });
+      .def("reset",
+           [](lbfgs::History& self, const Array& x, const Array& g, const Maybe& mask, Call& call) {
+             call.run([&](const Context& context) {
+               self.reset(x.view, g.view, view_of(mask), context);
+             });
+           });
 }
 
 void bind_solver(nb::module_& module) {
@@ -90,23 +90,22 @@ void bind_solver(nb::module_& module) {
   nb::class_<Solver>(module, "Solver")
       .def("__init__",
            [](Solver* self, const Array& x0, const SolverOptions& given, const Array& done,
-              nb::handle call) {
-             run(call, [&](const Context& context) {
+              Call& call) {
+             call.run([&](const Context& context) {
                new (self) Solver(x0.view, given.options, context, done.view);
              });
            })
       .def("ask", [](const Solver& self) { return lent(self.ask()); })
       .def("tell",
-           [](Solver& self, const Array& f, const Array& g, nb::handle call) {
-             run(call, [&](const Context& context) { self.tell(f.view, g.view, context); });
+           [](Solver& self, const Array& f, const Array& g, Call& call) {
+             call.run([&](const Context& context) { self.tell(f.view, g.view, context); });
            })
       .def("reset",
-           [](Solver& self, const Array& x0, const Maybe& mask, nb::handle call) {
-             run(call,
-                 [&](const Context& context) { self.reset(x0.view, view_of(mask), context); });
+           [](Solver& self, const Array& x0, const Maybe& mask, Call& call) {
+             call.run([&](const Context& context) { self.reset(x0.view, view_of(mask), context); });
            })
-      .def("result", [](const Solver& self, const Arrays& outputs, nb::handle call) {
-        run(call, [&](const Context& context) { self.result(result_of(outputs), context); });
+      .def("result", [](const Solver& self, const Arrays& outputs, Call& call) {
+        call.run([&](const Context& context) { self.result(result_of(outputs), context); });
       });
   module.def("minimize", minimize);
 }
@@ -133,44 +132,43 @@ void bind_objective(nb::module_& module) {
     const gpu::Scope scope(device);
     return reinterpret_cast<std::uintptr_t>(gpu::load_kernel(image.data(), name));
   });
-  module.def(
-      "minimize_whole", [](std::uintptr_t entry, const Array& x0, const Maybe& data,
-                           const Arrays& outputs, const SolverOptions& given, nb::handle call) {
-        const char functor = 0;  // The compiled one has no members.
-        detail::Compiled compiled{x0.view.dtype, static_cast<int>(x0.view.shape[1]), &functor};
-        // NOLINTBEGIN(performance-no-int-to-ptr): ctypes hands out addresses as integers.
-        compiled.cpu = reinterpret_cast<detail::Compiled::Cpu>(entry);
-        compiled.on_chip = compiled.off_chip = reinterpret_cast<const void*>(entry);
-        // NOLINTEND(performance-no-int-to-ptr)
-        run(call, [&](const Context& context) {
-          detail::minimize(compiled, x0.view, view_of(data), result_of(outputs), given.options,
-                           context);
-        });
-      });
+  module.def("minimize_whole", [](std::uintptr_t entry, const Array& x0, const Maybe& data,
+                                  const Arrays& outputs, const SolverOptions& given, Call& call) {
+    const char functor = 0;  // The compiled one has no members.
+    detail::Compiled compiled{x0.view.dtype, static_cast<int>(x0.view.shape[1]), &functor};
+    // NOLINTBEGIN(performance-no-int-to-ptr): ctypes hands out addresses as integers.
+    compiled.cpu = reinterpret_cast<detail::Compiled::Cpu>(entry);
+    compiled.on_chip = compiled.off_chip = reinterpret_cast<const void*>(entry);
+    // NOLINTEND(performance-no-int-to-ptr)
+    call.run([&](const Context& context) {
+      detail::minimize(compiled, x0.view, view_of(data), result_of(outputs), given.options,
+                       context);
+    });
+  });
 }
 
 void bind_shifted(nb::module_& module) {
   namespace shifted = lbfgs::shifted;
-  module.def("shifted_update", [](const Arrays& a, nb::handle call) {
-    run(call, [&](const Context& context) {
+  module.def("shifted_update", [](const Arrays& a, Call& call) {
+    call.run([&](const Context& context) {
       shifted::update(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, a.at(4).view,
                       a.at(5).view, a.at(6).view, context);
     });
   });
-  module.def("shifted_direction", [](const Arrays& a, double epsilon, nb::handle call) {
-    run(call, [&](const Context& context) {
+  module.def("shifted_direction", [](const Arrays& a, double epsilon, Call& call) {
+    call.run([&](const Context& context) {
       shifted::direction(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, a.at(4).view,
                          epsilon, context);
     });
   });
-  module.def("shifted_step", [](const Arrays& a, double epsilon, bool stable, nb::handle call) {
-    run(call, [&](const Context& context) {
+  module.def("shifted_step", [](const Arrays& a, double epsilon, bool stable, Call& call) {
+    call.run([&](const Context& context) {
       shifted::step(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, a.at(4).view,
                     a.at(5).view, a.at(6).view, a.at(7).view, epsilon, stable, context);
     });
   });
-  module.def("shifted_push_rho", [](const Arrays& a, nb::handle call) {
-    run(call, [&](const Context& context) {
+  module.def("shifted_push_rho", [](const Arrays& a, Call& call) {
+    call.run([&](const Context& context) {
       shifted::push_rho(a.at(0).view, a.at(1).view, a.at(2).view, a.at(3).view, context);
     });
   });

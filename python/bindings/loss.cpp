@@ -50,48 +50,48 @@ void bind_cross_entropy(nb::module_& module) {
       .value("none", loss::Reduction::none);
 
   module.def("cross_entropy", [](const Array& logits, const Array& targets, const Array& value,
-                                 const LossOptions& given, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                 const LossOptions& given, Call& call) {
+    call.run([&](const Context& context) {
       loss::cross_entropy(logits.view, targets.view, value.view, options_of(given), context);
     });
   });
-  module.def("cross_entropy_with_grad",
-             [](const Array& logits, const Array& targets, const Array& value, const Array& out,
-                const LossOptions& given, const Number& scale, bool written, bool disposable,
-                nb::handle call) {
-               loss::CrossEntropyOptions options = options_of(given);
-               options.scale = number_of(scale);
-               options.written_for_unit_scale = written;
-               options.disposable = disposable;
-               run(call, [&](const Context& context) {
-                 loss::cross_entropy_with_grad(logits.view, targets.view, value.view, out.view,
-                                               options, context);
-               });
-             });
+  module.def(
+      "cross_entropy_with_grad",
+      [](const Array& logits, const Array& targets, const Array& value, const Array& out,
+         const LossOptions& given, const Number& scale, bool written, bool disposable, Call& call) {
+        loss::CrossEntropyOptions options = options_of(given);
+        options.scale = number_of(scale);
+        options.written_for_unit_scale = written;
+        options.disposable = disposable;
+        call.run([&](const Context& context) {
+          loss::cross_entropy_with_grad(logits.view, targets.view, value.view, out.view, options,
+                                        context);
+        });
+      });
   module.def("mean_divisor", [](const Array& targets, std::int64_t classes, const Array& out,
-                                std::int64_t ignore_index, const Maybe& weight, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                std::int64_t ignore_index, const Maybe& weight, Call& call) {
+    call.run([&](const Context& context) {
       loss::mean_divisor(targets.view, classes, out.view,
                          {.ignore_index = ignore_index, .weight = view_of(weight)}, context);
     });
   });
   module.def("token_stats", [](const Array& logits, const Array& targets, const Arrays& out,
-                               std::int64_t ignore_index, nb::handle call) {
-    run(call, [&](const Context& context) {
+                               std::int64_t ignore_index, Call& call) {
+    call.run([&](const Context& context) {
       loss::token_stats(logits.view, targets.view,
                         {out.at(0).view, out.at(1).view, out.at(2).view, out.at(3).view},
                         ignore_index, context);
     });
   });
   module.def("log_softmax_nll", [](const Array& logits, const Array& targets, const Array& value,
-                                   const Array& out, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                   const Array& out, Call& call) {
+    call.run([&](const Context& context) {
       loss::log_softmax_nll(logits.view, targets.view, value.view, out.view, context);
     });
   });
   module.def("nll_backward", [](const Array& log_probs, const Array& targets, const Array& out,
-                                const Number& scale, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                const Number& scale, Call& call) {
+    call.run([&](const Context& context) {
       loss::nll_backward(log_probs.view, targets.view, out.view, number_of(scale), context);
     });
   });
@@ -106,36 +106,35 @@ void bind_router(nb::module_& module) {
       .value("sigmoid", loss::Scores::sigmoid);
 
   module.def("load_balance", [](const Array& probs, const Array& experts, const Arrays& out,
-                                const BalanceOptions& given, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                const BalanceOptions& given, Call& call) {
+    call.run([&](const Context& context) {
       loss::load_balance(probs.view, experts.view, balance_of(out), options_of(given), context);
     });
   });
   module.def("load_balance_backward", [](const Array& slope, const Array& out, const Number& scale,
-                                         const BalanceOptions& given, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                         const BalanceOptions& given, Call& call) {
+    call.run([&](const Context& context) {
       loss::load_balance_backward(slope.view, out.view, number_of(scale), options_of(given),
                                   context);
     });
   });
-  module.def("router_loss", [](const Array& logits, const Arrays& out, const RouterOptions& given,
-                               nb::handle call) {
-    run(call, [&](const Context& context) {
-      loss::router_loss(logits.view,
-                        {out.at(4).view, out.at(5).view, balance_of(out), out.at(6).view},
-                        options_of(given), context);
+  module.def("router_loss",
+             [](const Array& logits, const Arrays& out, const RouterOptions& given, Call& call) {
+               call.run([&](const Context& context) {
+                 loss::router_loss(
+                     logits.view, {out.at(4).view, out.at(5).view, balance_of(out), out.at(6).view},
+                     options_of(given), context);
+               });
+             });
+  module.def("router_loss_backward", [](const Array& logits, const Arrays& kept,
+                                        const Number& for_loss, const Maybe& for_gates,
+                                        const Array& out, const RouterOptions& given, Call& call) {
+    const loss::RouterUpstream upstream{kept.at(0).view, kept.at(1).view, kept.at(2).view,
+                                        number_of(for_loss), view_of(for_gates)};
+    call.run([&](const Context& context) {
+      loss::router_loss_backward(logits.view, upstream, out.view, options_of(given), context);
     });
   });
-  module.def(
-      "router_loss_backward",
-      [](const Array& logits, const Arrays& kept, const Number& for_loss, const Maybe& for_gates,
-         const Array& out, const RouterOptions& given, nb::handle call) {
-        const loss::RouterUpstream upstream{kept.at(0).view, kept.at(1).view, kept.at(2).view,
-                                            number_of(for_loss), view_of(for_gates)};
-        run(call, [&](const Context& context) {
-          loss::router_loss_backward(logits.view, upstream, out.view, options_of(given), context);
-        });
-      });
 }
 
 void bind_shards(nb::module_& module) {
@@ -143,42 +142,41 @@ void bind_shards(nb::module_& module) {
   module.def("summary_length", [](std::int64_t targets, bool wide) {
     return loss::summary_length(targets, wide ? DType::float64 : DType::float32);
   });
-  module.def(
-      "summarize_shard", [](const Array& logits, const Array& targets, const Shard& shard,
-                            const Array& summary, const LossOptions& given, nb::handle call) {
-        run(call, [&](const Context& context) {
-          loss::summarize_shard(logits.view, targets.view, std::make_from_tuple<loss::Shard>(shard),
-                                summary.view, options_of(given), context);
-        });
-      });
-  module.def("merge_summaries", [](const Array& summaries, const Array& targets,
-                                   std::int64_t classes, const Array& value, const Array& merged,
-                                   const LossOptions& given, nb::handle call) {
-    run(call, [&](const Context& context) {
-      loss::merge_summaries(summaries.view, targets.view, classes, value.view, merged.view,
-                            options_of(given), context);
+  module.def("summarize_shard", [](const Array& logits, const Array& targets, const Shard& shard,
+                                   const Array& summary, const LossOptions& given, Call& call) {
+    call.run([&](const Context& context) {
+      loss::summarize_shard(logits.view, targets.view, std::make_from_tuple<loss::Shard>(shard),
+                            summary.view, options_of(given), context);
     });
   });
+  module.def("merge_summaries",
+             [](const Array& summaries, const Array& targets, std::int64_t classes,
+                const Array& value, const Array& merged, const LossOptions& given, Call& call) {
+               call.run([&](const Context& context) {
+                 loss::merge_summaries(summaries.view, targets.view, classes, value.view,
+                                       merged.view, options_of(given), context);
+               });
+             });
   module.def("shard_gradient", [](const Array& logits, const Array& targets, const Shard& shard,
                                   const Array& merged, const Array& out, const LossOptions& given,
-                                  const Number& scale, bool disposable, nb::handle call) {
+                                  const Number& scale, bool disposable, Call& call) {
     loss::CrossEntropyOptions options = options_of(given);
     options.scale = number_of(scale);
     options.disposable = disposable;
-    run(call, [&](const Context& context) {
+    call.run([&](const Context& context) {
       loss::shard_gradient(logits.view, targets.view, std::make_from_tuple<loss::Shard>(shard),
                            merged.view, out.view, options, context);
     });
   });
   module.def("tally_experts", [](const Array& probs, const Array& experts, const Array& tallies,
-                                 const BalanceOptions& given, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                 const BalanceOptions& given, Call& call) {
+    call.run([&](const Context& context) {
       loss::tally_experts(probs.view, experts.view, tallies.view, options_of(given), context);
     });
   });
   module.def("balance_of_tallies", [](const Array& tallies, std::int64_t k, const Arrays& out,
-                                      const BalanceOptions& given, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                      const BalanceOptions& given, Call& call) {
+    call.run([&](const Context& context) {
       loss::balance_of_tallies(tallies.view, k, balance_of(out), options_of(given), context);
     });
   });

@@ -39,16 +39,16 @@ void bind_searches(nb::module_& module) {
       .value("overlap", match::Border::overlap)
       .value("same_side", match::Border::same_side);
   module.def("nearest", [](const Array& query, const Array& key, const Array& field,
-                           const Array& score, const Comparison& comparison, nb::handle call) {
-    run(call, [&](const Context& context) {
+                           const Array& score, const Comparison& comparison, Call& call) {
+    call.run([&](const Context& context) {
       match::nearest(query.view, key.view, {field.view, score.view}, comparison_of(comparison),
                      context);
     });
   });
   module.def("search_window", [](const Array& query, const Array& key, const Array& start,
                                  const Array& field, const Array& score, int radius_x, int radius_y,
-                                 const Comparison& comparison, nb::handle call) {
-    run(call, [&](const Context& context) {
+                                 const Comparison& comparison, Call& call) {
+    call.run([&](const Context& context) {
       match::search_window(query.view, key.view, start.view, {field.view, score.view}, radius_x,
                            radius_y, comparison_of(comparison), context);
     });
@@ -56,62 +56,60 @@ void bind_searches(nb::module_& module) {
   module.def("search_random",
              [](const Array& query, const Array& key, const Maybe& start, const Array& field,
                 const Array& score, std::optional<int> radius, int iterations, std::uint64_t seed,
-                const Comparison& comparison, nb::handle call) {
-               run(call, [&](const Context& context) {
+                const Comparison& comparison, Call& call) {
+               call.run([&](const Context& context) {
                  match::search_random(query.view, key.view, {field.view, score.view},
                                       {view_of(start), radius, iterations, seed},
                                       comparison_of(comparison), context);
                });
              });
   module.def("scores", [](const Array& query, const Array& key, const Array& out, float fill,
-                          const Comparison& comparison, nb::handle call) {
-    run(call, [&](const Context& context) {
+                          const Comparison& comparison, Call& call) {
+    call.run([&](const Context& context) {
       match::scores(query.view, key.view, out.view, fill, comparison_of(comparison), context);
     });
   });
 }
 
 void bind_fields(nb::module_& module) {
-  module.def("warp",
-             [](const Array& source, const Array& field, const Array& out, nb::handle call) {
-               run(call, [&](const Context& context) {
-                 match::warp(source.view, field.view, out.view, context);
+  module.def("warp", [](const Array& source, const Array& field, const Array& out, Call& call) {
+    call.run(
+        [&](const Context& context) { match::warp(source.view, field.view, out.view, context); });
+  });
+  module.def("vote",
+             [](const Array& source, const Array& field, const Array& out, int patch, Call& call) {
+               call.run([&](const Context& context) {
+                 match::vote(source.view, field.view, out.view, patch, context);
                });
              });
-  module.def("vote", [](const Array& source, const Array& field, const Array& out, int patch,
-                        nb::handle call) {
-    run(call, [&](const Context& context) {
-      match::vote(source.view, field.view, out.view, patch, context);
-    });
-  });
-  module.def("neighbours", [](const Array& source, const Array& field, const Array& out, int radius,
-                              nb::handle call) {
-    run(call, [&](const Context& context) {
-      match::neighbours(source.view, field.view, out.view, radius, context);
-    });
-  });
-  module.def("coverage", [](const Array& field, const Array& out, int radius, const Maybe& mask,
-                            nb::handle call) {
-    run(call, [&](const Context& context) {
-      match::coverage(field.view, out.view, {radius, view_of(mask)}, context);
-    });
-  });
+  module.def("neighbours",
+             [](const Array& source, const Array& field, const Array& out, int radius, Call& call) {
+               call.run([&](const Context& context) {
+                 match::neighbours(source.view, field.view, out.view, radius, context);
+               });
+             });
+  module.def("coverage",
+             [](const Array& field, const Array& out, int radius, const Maybe& mask, Call& call) {
+               call.run([&](const Context& context) {
+                 match::coverage(field.view, out.view, {radius, view_of(mask)}, context);
+               });
+             });
   module.def("upsample",
              [](const Array& field, const Array& out, std::optional<match::Size> key_size,
-                std::optional<match::Size> new_key_size, nb::handle call) {
-               run(call, [&](const Context& context) {
+                std::optional<match::Size> new_key_size, Call& call) {
+               call.run([&](const Context& context) {
                  match::upsample(field.view, out.view, {key_size, new_key_size}, context);
                });
              });
   module.def("smooth", [](const Array& field, const Array& guide, const Array& out, int patch,
-                          const Maybe& mask, int iterations, nb::handle call) {
-    run(call, [&](const Context& context) {
+                          const Maybe& mask, int iterations, Call& call) {
+    call.run([&](const Context& context) {
       match::smooth(field.view, guide.view, out.view, {patch, view_of(mask), iterations}, context);
     });
   });
   module.def("blend", [](const Array& a, const Array& b, const Array& mask, float alpha,
-                         const Array& out, nb::handle call) {
-    run(call, [&](const Context& context) {
+                         const Array& out, Call& call) {
+    call.run([&](const Context& context) {
       match::blend(a.view, b.view, mask.view, alpha, out.view, context);
     });
   });
@@ -119,22 +117,22 @@ void bind_fields(nb::module_& module) {
 
 void bind_histograms(nb::module_& module) {
   module.def("histogram", [](const Array& x, const Array& counts, const std::optional<Bound>& lo,
-                             const std::optional<Bound>& hi, const Maybe& mask, nb::handle call) {
-    run(call, [&](const Context& context) {
+                             const std::optional<Bound>& hi, const Maybe& mask, Call& call) {
+    call.run([&](const Context& context) {
       match::histogram(x.view, counts.view, {bound_of(lo), bound_of(hi), view_of(mask)}, context);
     });
   });
   module.def("remap", [](const Array& x, const Array& counts, const Bound& lo, const Bound& hi,
-                         const Array& out, const Maybe& mask, nb::handle call) {
-    run(call, [&](const Context& context) {
+                         const Array& out, const Maybe& mask, Call& call) {
+    call.run([&](const Context& context) {
       match::remap(x.view, counts.view, bound_of(lo), bound_of(hi), out.view, {view_of(mask)},
                    context);
     });
   });
   module.def("match_histograms",
              [](const Array& source, const Array& reference, const Array& out,
-                const Maybe& source_mask, const Maybe& reference_mask, nb::handle call) {
-               run(call, [&](const Context& context) {
+                const Maybe& source_mask, const Maybe& reference_mask, Call& call) {
+               call.run([&](const Context& context) {
                  match::match_histograms(source.view, reference.view, out.view,
                                          {view_of(source_mask), view_of(reference_mask)}, context);
                });

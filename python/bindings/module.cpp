@@ -72,6 +72,7 @@ NB_MODULE(_core, module) {
     return hotloop::gpu::capability(device);
   });
   bind_array(module);
+  Call::bind(module);
   bind_rows(module);
   bind_loss(module);
   bind_sparse(module);

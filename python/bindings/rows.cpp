@@ -13,23 +13,23 @@ using Rules = std::pair<bool, std::int64_t>;
 rows::IdRules rules_of(const Rules& rules) { return {rules.first, rules.second}; }
 
 void gather(const Array& table, const Array& ids, const Array& out, rows::Padding padding,
-            rows::Path path, const Rules& rules, nb::handle call) {
-  run(call, [&](const Context& context) {
+            rows::Path path, const Rules& rules, Call& call) {
+  call.run([&](const Context& context) {
     rows::gather(table.view, ids.view, out.view, {padding, path, rules_of(rules)}, context);
   });
 }
 
 void scatter(const Array& table, const Array& ids, const Array& source, bool unique,
-             rows::Path path, nb::handle call) {
-  run(call, [&](const Context& context) {
+             rows::Path path, Call& call) {
+  call.run([&](const Context& context) {
     rows::scatter(table.view, ids.view, source.view, {unique, path}, context);
   });
 }
 
 void scatter_add(const Array& table, const Array& ids, const Array& source, double alpha,
                  bool ordered, const Maybe& weights, const Maybe& source_ids, const Rules& rules,
-                 nb::handle call) {
-  run(call, [&](const Context& context) {
+                 Call& call) {
+  call.run([&](const Context& context) {
     rows::scatter_add(table.view, ids.view, source.view,
                       {alpha, ordered, view_of(weights), view_of(source_ids), rules_of(rules)},
                       context);
@@ -38,18 +38,18 @@ void scatter_add(const Array& table, const Array& ids, const Array& source, doub
 
 void bag(const Array& table, const Array& ids, const Array& offsets, const Array& out,
          rows::Mode mode, const Maybe& weights, const Maybe& winners, const Rules& rules,
-         nb::handle call) {
+         Call& call) {
   rows::BagOptions options{.mode = mode, .weights = view_of(weights), .ids = rules_of(rules)};
   if (winners) options.winners = winners->view;
-  run(call, [&](const Context& context) {
+  call.run([&](const Context& context) {
     rows::bag(table.view, ids.view, offsets.view, out.view, options, context);
   });
 }
 
 void route(const Array& ids, const Array& starts, std::int64_t table_rows,
-           const std::vector<Array>& out, const Rules& rules, nb::handle call) {
+           const std::vector<Array>& out, const Rules& rules, Call& call) {
   const rows::Routes routes{out.at(0).view, out.at(1).view, out.at(2).view, out.at(3).view};
-  run(call, [&](const Context& context) {
+  call.run([&](const Context& context) {
     rows::route(ids.view, starts.view, table_rows, routes, rules_of(rules), context);
   });
 }

@@ -43,24 +43,24 @@ void bind_sparse(nb::module_& module) {
           "upload", [](const sparse::Plan& plan, int gpu) { plan.to(Device::cuda(gpu)); },
           without_gil)
       .def("factor",
-           [](const sparse::Plan& plan, const Array& values, nb::handle call) {
-             return run(call,
-                        [&](const Context& context) { return plan.factor(values.view, context); });
+           [](const sparse::Plan& plan, const Array& values, Call& call) {
+             return call.run(
+                 [&](const Context& context) { return plan.factor(values.view, context); });
            })
       .def("solve", [](const sparse::Plan& plan, const Array& values, const Array& rhs,
-                       const Outputs& outputs, const Options& options, nb::handle call) {
-        run(call, [&](const Context& context) {
+                       const Outputs& outputs, const Options& options, Call& call) {
+        call.run([&](const Context& context) {
           plan.solve(values.view, rhs.view, result_of(outputs), options_of(options), context);
         });
       });
   nb::class_<sparse::Factors>(module, "Factors")
       .def("refactor",
-           [](sparse::Factors& factors, const Array& values, nb::handle call) {
-             run(call, [&](const Context& context) { factors.refactor(values.view, context); });
+           [](sparse::Factors& factors, const Array& values, Call& call) {
+             call.run([&](const Context& context) { factors.refactor(values.view, context); });
            })
       .def("solve", [](const sparse::Factors& factors, const Array& rhs, const Outputs& outputs,
-                       const Options& options, nb::handle call) {
-        run(call, [&](const Context& context) {
+                       const Options& options, Call& call) {
+        call.run([&](const Context& context) {
           factors.solve(rhs.view, result_of(outputs), options_of(options), context);
         });
       });

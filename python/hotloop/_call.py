@@ -2,14 +2,14 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hotloop import _core
-from hotloop._frameworks import Array, Shape, framework_of
+from hotloop._frameworks import Array, Shape
 
 _Choice = TypeVar("_Choice", bound=Enum)
 # The usual type comes first, because asking an abstract class is slow.
@@ -18,13 +18,10 @@ _INTEGERS = (int, numbers.Integral)
 _DTYPES = frozenset(_core.dtype_names())
 
 
-class Checks:
-    """Checks the arguments that are not arrays, naming the operation in its errors."""
+class Call(_core.Call):
+    """Adds the checks of what is not an array. `Call(operation)` serves for those alone."""
 
-    __slots__ = ("operation",)
-
-    def __init__(self, operation: str) -> None:
-        self.operation = operation
+    __slots__ = ()
 
     def keywords(self, given: Mapping[str, object], options: type) -> None:
         """Refuses a name that the TypedDict `options` lacks."""
@@ -85,75 +82,17 @@ class Checks:
             f"{self.operation}: device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}"
         )
 
-
-class Call(Checks):
-    """The first array decides the framework, device and stream of the outputs and the workspace."""
-
-    __slots__ = ("_scratch", "first", "framework", "gpu", "stream")
-
-    def __init__(self, operation: str, name: str, array: Array, *, written: bool = False) -> None:
-        self.operation = operation
-        try:
-            self.framework = framework = framework_of(array)
-            self.first = framework.write(array) if written else framework.read(array)
-        except (TypeError, ValueError) as error:
-            raise self._about(name, array, error) from None
-        self.gpu = self.first.gpu
-        self.stream = framework.stream(self.gpu) if self.gpu >= 0 else 0
-
-    def read(self, name: str, array: Array, *, written: bool = False) -> _core.Array:
-        try:
-            framework = framework_of(array)
-            view = framework.write(array) if written else framework.read(array)
-        except (TypeError, ValueError) as error:
-            raise self._about(name, array, error) from None
-        if self.gpu >= 0 and framework.name != self.framework.name and view.gpu >= 0:
-            # Each framework has its own current stream, and nothing would order the two.
-            raise TypeError(
-                f"{self.operation}: {name} is a {framework.name} array among {self.framework.name} "
-                "arrays; on a GPU, convert it with from_dlpack"
-            )
-        return view
-
     def read_optional(self, name: str, array: Array | None) -> _core.Array | None:
         return None if array is None else self.read(name, array)
-
-    def empty(self, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
-        """A new output, and its view."""
-        try:
-            return self.framework.output(self.gpu, shape, dtype)
-        except ValueError as error:
-            raise ValueError(
-                f"{self.operation}: cannot make a result of shape {list(shape)}: {error}"
-            ) from None
-
-    def output(self, out: Array | None, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
-        """The caller's `out` if there is one, or else a new output; and its view."""
-        if out is None:
-            return self.empty(shape, dtype)
-        return out, self.read("out", out, written=True)
 
     def typed_output(
         self, out: Array | None, shape: Shape, dtype: object, default: str
     ) -> tuple[Array, _core.Array]:
-        """The same, where the caller may choose the type by `dtype`, by `out`, or by both."""
-        name = default if dtype is None else self.dtype(dtype)
+        """`output`, where the caller may choose the type by `dtype`, by `out`, or by both."""
+        if dtype is None:
+            return self.output(out, shape, default)
+        name = self.dtype(dtype)
         array, view = self.output(out, shape, name)
-        if dtype is not None and view.dtype != name:
+        if view.dtype != name:
             raise TypeError(f"{self.operation}: dtype is {name}, but out is {view.dtype}")
         return array, view
-
-    def changed(self, array: Array | None) -> None:
-        """To be called once an array of the caller's has been written."""
-        if array is not None:
-            framework_of(array).mark_changed(array)
-
-    def scratch(self, size: int) -> _core.Array:
-        """Called from C++ for a workspace, which lives as long as this call."""
-        self._scratch = self.empty((size,), "uint8")[1]
-        return self._scratch
-
-    def _about(self, name: str, array: Array, error: Exception) -> Exception:
-        kind: Callable[[str], Exception] = TypeError if isinstance(error, TypeError) else ValueError
-        dtype = f" ({array.dtype})" if hasattr(array, "dtype") else ""
-        return kind(f"{self.operation}: cannot use {name}{dtype}: {error}")

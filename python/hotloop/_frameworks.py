@@ -1,4 +1,4 @@
-"""What differs between NumPy, CuPy and DeviceArray. PyTorch and JAX have files of their own.
+"""What differs between NumPy, PyTorch, CuPy and DeviceArray. JAX is in _jax.py.
 
 No framework is imported here: one is looked up only once its array has been passed in.
 """
@@ -32,11 +32,6 @@ class Framework(ABC):
 
     @abstractmethod
     def empty(self, gpu: int, shape: Shape, dtype: str) -> Array: ...
-
-    def output(self, gpu: int, shape: Shape, dtype: str) -> tuple[Array, _core.Array]:
-        """A new array, and its view."""
-        array = self.empty(gpu, shape, dtype)
-        return array, self.read(array)
 
     def stream(self, gpu: int) -> int:
         return 0
@@ -79,6 +74,43 @@ class NumPy(Framework):
 
     def dense(self, array: Array) -> Array:
         return np.asanyarray(array, order="C")
+
+
+class Torch(Framework):
+    """Where this version allows, a call takes the usual tensor by a quicker way: see tensors.hpp."""
+
+    name = "PyTorch"
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def read(self, array: Array) -> _core.Array:
+        if array.is_neg() or array.is_conj():
+            array = array.resolve_neg().resolve_conj()
+        try:
+            capsule = self._torch.utils.dlpack.to_dlpack(array)
+        except (RuntimeError, BufferError) as error:
+            raise TypeError(f"it is not a plain strided tensor ({error})") from None
+        return _core.import_array(capsule, "")
+
+    def write(self, array: Array) -> _core.Array:
+        if array.is_neg() or array.is_conj():
+            raise ValueError("it is written, but is a lazily negated or conjugated view")
+        return self.read(array)
+
+    def empty(self, gpu: int, shape: Shape, dtype: str) -> Array:
+        torch = self._torch
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=gpu if gpu >= 0 else "cpu")
+
+    def stream(self, gpu: int) -> int:
+        return int(self._torch.cuda.current_stream(gpu).cuda_stream)
+
+    def dense(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def mark_changed(self, array: Array) -> None:
+        # So that autograd refuses to use a tensor that it saved before the change.
+        self._torch.autograd.graph.increment_version(array)
 
 
 class CuPy(Framework):
@@ -127,9 +159,7 @@ def _recognise(array: Array) -> Framework:
     if isinstance(array, np.ndarray | np.generic | list | tuple | range | int | float):
         return NUMPY
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        from hotloop._pytorch import Torch
-
-        return Torch(type(array))
+        return Torch()
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
         return CuPy()
     if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):

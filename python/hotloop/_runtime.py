@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotloop import _core
-from hotloop._call import Checks
+from hotloop._call import Call
 
 
 @dataclass(frozen=True)
@@ -44,4 +44,4 @@ def threads() -> int:
 
 def set_threads(count: int) -> None:
     """Sets that count for the whole process. 0 goes back to OpenMP's. Results do not change."""
-    _core.set_threads(Checks("set_threads").integer("count", count))
+    _core.set_threads(Call("set_threads").integer("count", count))

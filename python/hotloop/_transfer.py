@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _core
-from hotloop._call import Call, Checks
+from hotloop._call import Call
 from hotloop._frameworks import NUMPY, OWN, Array, Framework
 
 
 def to_device(array: Array, device: str = "cuda") -> Array:
     """Copies an array to "cuda" or "cuda:N", as a DeviceArray; or to "cpu", as a NumPy array."""
-    gpu = Checks("to_device").gpu_index(device)
+    gpu = Call("to_device").gpu_index(device)
     if gpu < 0:
         return to_host(array)
     # By way of the host, so that the source's stream and ours need no ordering.
@@ -29,8 +29,8 @@ def to_host(array: Array) -> NDArray[Any]:
 def _copy(operation: str, array: Array, framework: Framework, gpu: int) -> Array:
     call = Call(operation, "array", array)
     source = call.first
-    target, view = framework.output(gpu, source.shape, source.dtype)
-    _core.copy(source, view, call)
+    target = framework.empty(gpu, source.shape, source.dtype)
+    _core.copy(source, framework.read(target), call)
     return target
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop import _core
-from hotloop._call import Call, Checks
+from hotloop._call import Call
 from hotloop._frameworks import NUMPY, Array, Shape
 from hotloop._transfer import is_zero, to_host, upload
 
@@ -112,7 +112,7 @@ class Plan:
 
     def to(self, device: str) -> Self:
         """Uploads the plan now. Needed only if its first use on that GPU is being captured."""
-        gpu = Checks("sparse.Plan.to").gpu_index(device)
+        gpu = Call("sparse.Plan.to").gpu_index(device)
         if gpu >= 0:
             self._plan.upload(gpu)
         return self

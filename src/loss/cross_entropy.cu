@@ -64,12 +64,15 @@ __global__ void __launch_bounds__(most_threads)
   if (bad) launch.faults.report(row, target, job.classes);
 }
 
+__device__ double count_targets(const CrossEntropy& job) {
+  return block_sum(job.rows(), [&](int64_t row) { return job.share<float>(job.targets[row]); });
+}
+
 __global__ void __launch_bounds__(most_threads)
     take_totals(const __grid_constant__ CrossEntropy job, Totals* totals,
                 gpu::FaultReporter faults) {
   if (job.is_done()) return;
-  const double targets =
-      block_sum(job.rows(), [&](int64_t row) { return job.share<float>(job.targets[row]); });
+  const double targets = count_targets(job);
   if (job.task == Task::divisor) {
     for (int64_t row = threadIdx.x; row < job.rows(); row += most_threads) {
       if (job.is_bad(job.targets[row])) faults.report(row, job.targets[row], job.classes);
@@ -77,9 +80,10 @@ __global__ void __launch_bounds__(most_threads)
     if (threadIdx.x == 0) *job.loss.at<double>(0) = targets;
     return;
   }
-  const bool smoothed = job.smoothing != 0 && job.weights != nullptr;
   const double classes =
-      smoothed ? block_sum(job.classes, [&](int64_t i) { return job.weight<float>(i); }) : 0;
+      job.sums_class_weights()
+          ? block_sum(job.classes, [&](int64_t i) { return job.weight<float>(i); })
+          : 0;
   if (threadIdx.x == 0) *totals = {targets, classes};
 }
 
@@ -94,9 +98,11 @@ __global__ void __launch_bounds__(most_threads)
   const double total = job.loss_from_output
                            ? block_sum(job.rows(), from_output)
                            : block_sum(job.rows(), [&](int64_t row) { return losses[row]; });
-  if (threadIdx.x != 0) return;
-  *job.loss.at<float>(0) =
-      static_cast<float>(total * job.reducer(totals != nullptr ? *totals : Totals{}));
+  const double targets = !job.counts_targets() ? 0
+                         : totals != nullptr   ? totals->targets
+                                               : count_targets(job);
+  if (threadIdx.x == 0)
+    *job.loss.at<float>(0) = static_cast<float>(total * job.reducer({targets, 0}));
 }
 
 template <class Team, class T>
@@ -149,7 +155,9 @@ void launch_reduction(const Cuda& gpu, const CrossEntropy& job, const Totals* to
 }
 
 void run(const Cuda& gpu, const CrossEntropy& job, Arena& arena) {
-  Totals* const totals = job.needs_totals() ? arena.take<Totals>(1) : nullptr;
+  // With no gradient to scale, the targets can be counted at the end, which saves a launch.
+  const bool first = job.sums_class_weights() || (job.counts_targets() && job.writes());
+  Totals* const totals = first ? arena.take<Totals>(1) : nullptr;
   float* const losses = arena.take<float>(job.kept_losses());
   if (arena.sizing()) return;
 

@@ -73,10 +73,11 @@ struct CrossEntropy {
     return is_ignored(target) ? 0 : is_bad(target) ? 1 : weight<Real>(target);
   }
 
-  HOTLOOP_INLINE bool needs_totals() const {
-    return (reduction == Reduction::mean && !has_denominator) ||
-           (smoothing != 0 && weights != nullptr);
+  HOTLOOP_INLINE bool counts_targets() const {
+    return reduction == Reduction::mean && !has_denominator;
   }
+  HOTLOOP_INLINE bool sums_class_weights() const { return smoothing != 0 && weights != nullptr; }
+  HOTLOOP_INLINE bool needs_totals() const { return counts_targets() || sums_class_weights(); }
 
   /// What the sum of the rows' losses is multiplied by.
   HOTLOOP_INLINE double reducer(const Totals& totals) const {

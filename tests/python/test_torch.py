@@ -5,7 +5,6 @@ import pytest
 
 import hotloop
 from hotloop import lbfgs, loss, match, rows, sparse
-from hotloop._frameworks import framework_of
 
 pytestmark = pytest.mark.torch
 
@@ -38,16 +37,17 @@ def test_lazy_views_are_read_as_they_look(torch):
         rows.gather(table, [0], out=torch.empty_like(table).conj())
 
 
-def test_a_version_with_none_of_the_quick_forms_works(torch, device, monkeypatch):
+def test_tensors_without_dlpacks_c_table_work(torch, device):
     class Old(torch.Tensor):
         __dlpack_c_exchange_api__ = None
 
     table, ids = torch.randn(5, 3, device=device), torch.tensor([4, 0], device=device)
-    with monkeypatch.context() as patch:
-        for name in ("_dynamo", "_cuda_getCurrentRawStream", "_cuda_getDevice"):
-            patch.delattr(torch._C, name, raising=False)
-        framework_of(table.as_subclass(Old))
     assert torch.equal(rows.gather(table.as_subclass(Old), ids), table[ids])
+    out = table[:2].clone().as_subclass(Old)
+    version = out._version
+    rows.gather(table, ids, out=out)
+    assert torch.equal(out, table[ids])
+    assert out._version > version
 
 
 def test_results_are_ordinary_tensors(torch, device):

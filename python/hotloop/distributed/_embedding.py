@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hotloop import rows
-from hotloop._call import Checks
+from hotloop._call import Call
 from hotloop.distributed._ranks import Group, Ranks, my_part
 from hotloop.distributed._table import Layout, Traffic, describe
 from hotloop.torch._common import eager, refuse_tangents, with_contiguous_rows
@@ -36,7 +36,7 @@ class ShardedEmbedding(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         _shard: Tensor | None = None,
     ) -> None:
         super().__init__()
-        ranks, checks = Ranks(_NAME, group), Checks(_NAME)
+        ranks, checks = Ranks(_NAME, group), Call(_NAME)
         with ranks.meeting(_shard) as meeting:
             shard = _shard
             if shard is None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hotloop._call import Checks
+from hotloop._call import Call
 
 Group: TypeAlias = Any
 """A torch.distributed.ProcessGroup, or None for the default one."""
@@ -23,7 +23,7 @@ _KINDS = (RuntimeError, ValueError, TypeError, IndexError, MemoryError)
 def my_part(count: int, group: Group = None) -> slice:
     """This rank's part of `count` items, split in order and as evenly as they can be."""
     ranks = Ranks("distributed.my_part", group)
-    if (count := Checks(ranks.operation).integer("count", count, 64)) < 0:
+    if (count := Call(ranks.operation).integer("count", count, 64)) < 0:
         raise ValueError(f"{ranks.operation}: count must be 0 or more, got {count}")
     return slice(count * ranks.me // ranks.size, count * (ranks.me + 1) // ranks.size)
 

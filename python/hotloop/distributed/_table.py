@@ -13,7 +13,7 @@ from torch import Tensor
 
 import hotloop
 from hotloop import _core, rows
-from hotloop._call import Checks
+from hotloop._call import Call
 from hotloop.distributed._ranks import Group, Meeting, Ranks
 from hotloop.torch._common import eager, require_tensors, with_contiguous_rows
 
@@ -157,7 +157,7 @@ class ShardedTable:
             if out is None:
                 rows.gather(self._shard, traffic.last[:0], dtype=dtype, padding=padding)
             else:
-                Checks("ShardedTable.gather").choice("padding", padding, _core.Padding)
+                Call("ShardedTable.gather").choice("padding", padding, _core.Padding)
                 rows.gather(
                     self._shard, torch.full_like(ids, -1), out=out, dtype=dtype, padding="keep"
                 )

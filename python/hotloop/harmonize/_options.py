@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sized
 from typing import TypeAlias
 
-from hotloop._call import Checks
+from hotloop._call import Call
 
 MODEL = "timm/resnet50.a1_in1k"
 STRENGTH, MOST_STRENGTH = 5, 100
@@ -26,7 +26,7 @@ def check(
     prefix: str = "",
 ) -> None:
     """`prefix` goes before each option's name in an error."""
-    types = Checks("harmonize")
+    types = Call("harmonize")
     if masked and (at is not None or scale is not None):
         raise ValueError(f"{prefix}at and {prefix}scale place a cut-out; leave out {prefix}mask")
     if at is not None and (

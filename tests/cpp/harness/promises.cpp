@@ -1,5 +1,7 @@
 #include "harness/promises.hpp"
 
+#include <cstdlib>
+
 #include "core/text.hpp"
 
 namespace hotloop::test {
@@ -61,19 +63,22 @@ Outputs run_once(const Conditions& conditions, const Scenario& scenario) {
 
 void hold_to_promises(Device device, const Scenario& scenario,
                       const std::function<void(const Outputs&)>& check) {
+  // For racecheck, which is slow, and sees a hazard whether or not it changes the bits.
+  static const bool repeats = std::getenv("HOTLOOP_TESTS_ONCE") == nullptr;
   for (const Placement placement : {Placement::dense, Placement::padded, Placement::awkward}) {
     SCOPED_TRACE(text("placement ", static_cast<int>(placement)));
     const auto run = [&](std::uint8_t fill, int threads, Mode mode = Mode::given_workspace) {
       return run_once({device, fill, placement, mode, threads}, scenario);
     };
     const Outputs outputs = run(0x00, 3);
+    check(outputs);
+    if (!repeats) continue;
     require(run(0xFF, 3) == outputs, "the bits depend on what was in memory, or vary between runs");
     if (placement == Placement::dense) {
       require(run(0xFF, 1, Mode::own_workspace) == outputs,
               "the bits depend on the thread count or on who provides the workspace");
       if (device.is_cuda()) hold_to_capture(device, scenario, outputs);
     }
-    check(outputs);
   }
 }
 

@@ -1,0 +1,42 @@
+// Arrays, as they cross DLPack.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <optional>
+#include <vector>
+
+#include "hotloop/core.hpp"
+
+namespace hotloop::python {
+
+namespace nb = nanobind;
+
+/// A view that keeps its memory alive. Whether it may be written is checked before it is made.
+struct Array {
+  MutableView view;
+  nb::ndarray<nb::ro> owner;
+  nb::object source = {};  ///< In place of an owner. Copying it needs the GIL.
+
+  /// -1 on the CPU.
+  int gpu() const { return view.device.is_cuda() ? view.device.index : -1; }
+};
+
+using Arrays = std::vector<Array>;
+using Maybe = std::optional<Array>;
+
+inline std::optional<View> view_of(const Maybe& array) {
+  return array ? std::optional<View>(array->view) : std::nullopt;
+}
+
+/// Null for what we do not support.
+std::optional<DType> dtype_from(nb::dlpack::dtype given);
+std::optional<Device> device_from(nb::dlpack::device given);
+
+/// Each name is made once, so that Python compares and hashes it by its address.
+nb::handle name_in_python(DType dtype);
+
+nb::tuple tuple_of(const Dims& dims);
+
+}  // namespace hotloop::python
