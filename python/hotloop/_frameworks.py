@@ -77,7 +77,7 @@ class NumPy(Framework):
 
 
 class Torch(Framework):
-    """Where this version allows, a call takes the usual tensor by a quicker way: see tensors.hpp."""
+    """Where its version allows, a call takes the usual tensor a quicker way: see tensors.hpp."""
 
     name = "PyTorch"
 

@@ -283,6 +283,27 @@ TEST_P(CrossEntropy, DescribesEachToken) {
   }
 }
 
+TEST_P(CrossEntropy, GivesTheLossAloneAndItsDivisor) {
+  for (const int64_t classes : {7, 2049}) {
+    const Array logits = normal(DType::float32, {3, classes}, 1, 3);
+    const Array targets = targets_of({0, -100, 3});
+    const Scenario scenario = [&](Trial& trial) {
+      const View in = trial.input(logits);
+      const View at = trial.input(targets, Strides::any);
+      const MutableView value = trial.output(DType::float32, {});
+      const MutableView divisor = trial.output(DType::float64, {});
+      trial.run(loss::cross_entropy_workspace(in), [&](const Context& context) {
+        loss::cross_entropy(in, at, value, {}, context);
+        loss::mean_divisor(at, classes, divisor, {}, context);
+      });
+    };
+    hold_to_promises(device(), scenario, [&](const Outputs& out) {
+      EXPECT_NEAR(out[0][0], Reference(logits, targets, {}).losses[0], 1e-5);
+      EXPECT_EQ(out[1][0], 2);
+    });
+  }
+}
+
 TEST_P(CrossEntropy, SplitsIntoLogSoftmaxAndItsBackward) {
   for (const int64_t classes : {7, 20'001}) {
     const Array logits = normal(DType::float32, {3, classes}, 1, 3);
