@@ -18,7 +18,7 @@ run() {
   if [ "$tool" = racecheck ]; then
     export HOTLOOP_TESTS_ONCE=1
     # It loses track of launches that several threads make at once.
-    [[ $filter != *CanBeShared* ]] || options=(--force-blocking-launches yes)
+    [[ $filter != *CanBeShared* ]] || options=(--force-blocking-launches)
   fi
   # Some tests ask for what cannot be had, so CUDA's own error codes are not findings.
   if HOTLOOP_GPU_PATH=${path#own} OMP_NUM_THREADS=2 compute-sanitizer --tool "$tool" "${options[@]}" \

@@ -98,6 +98,7 @@ nb::object Call::read(nb::handle name, nb::handle array, bool written) const {
 
 nb::tuple Call::empty(const nb::tuple& shape, nb::handle dtype) const {
   const Framework& its = framework();
+  constexpr const char* message = "{}: cannot make a result of shape {}: {}";
   try {
     if (Maybe made = its.tensors ? its.tensors->empty(gpu_, shape, dtype) : std::nullopt)
       return nb::make_tuple(made->source, *made);
@@ -105,8 +106,9 @@ nb::tuple Call::empty(const nb::tuple& shape, nb::handle dtype) const {
     return nb::make_tuple(array, its.python.attr("read")(array));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_ValueError)) throw;
-    refuse(PyExc_ValueError, "{}: cannot make a result of shape {}: {}", operation_,
-           nb::list(shape), error.value());
+    refuse(PyExc_ValueError, message, operation_, nb::list(shape), error.value());
+  } catch (const ValueError& error) {
+    refuse(PyExc_ValueError, message, operation_, nb::list(shape), error.what());
   }
 }
 

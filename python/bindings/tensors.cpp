@@ -59,7 +59,15 @@ Maybe Tensors::describe(nb::handle tensor) const {
 Maybe Tensors::view(nb::handle tensor) const {
   const auto holds = [&](nb::handle test) { return test(tensor).ptr() != Py_False; };
   Maybe array = describe(tensor);
-  if (array && (holds(is_neg_) || (array->view.dtype >= DType::complex64 && holds(is_conj_))))
+  if (!array) return array;
+  const MutableView& view = array->view;
+  // With no storage, a slice's address is its offset from null. Real memory is seldom that low.
+  constexpr std::uintptr_t most_offset = std::uintptr_t{1} << 42;
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  const bool hollow =
+      address < most_offset &&
+      address == nb::cast<std::uintptr_t>(tensor.attr("storage_offset")()) * size_of(view.dtype);
+  if (hollow || holds(is_neg_) || (view.dtype >= DType::complex64 && holds(is_conj_)))
     array.reset();
   return array;
 }

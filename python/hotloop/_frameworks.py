@@ -89,6 +89,9 @@ class Torch(Framework):
             array = array.resolve_neg().resolve_conj()
         try:
             capsule = self._torch.utils.dlpack.to_dlpack(array)
+            # With no storage, a slice's address is its offset from null.
+            if array.numel() and array.data_ptr() == array.storage_offset() * array.element_size():
+                raise BufferError("its storage is freed, or it only wraps or stands for a tensor")
         except (RuntimeError, BufferError) as error:
             raise TypeError(f"it is not a plain strided tensor ({error})") from None
         return _core.import_array(capsule, "")

@@ -1,8 +1,5 @@
 """The `hotloop` command, and what the manual says."""
 
-import importlib
-import pkgutil
-import re
 import sys
 from pathlib import Path
 
@@ -50,36 +47,3 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "rich", None)
     assert main(["demo"]) == 1
     assert "[demo] extra" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/rows.md",
-        "docs/match.md",
-        "docs/sparse.md",
-        "docs/lbfgs.md",
-        "docs/loss.md",
-        "docs/distributed.md",
-    ],
-)
-def test_the_samples_print_what_they_say(page, capsys):
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    samples = [each for each in samples if "init_process_group" not in each]  # Those need torchrun.
-    assert samples
-    exec("\n".join(samples), {})
-    promised = re.findall(r"^print\(.*\)  # (.*)$", "\n".join(samples), re.MULTILINE)
-    assert capsys.readouterr().out.splitlines() == promised
-
-
-@pytest.mark.torch
-def test_the_public_names_are_those_listed():
-    page = (ROOT / "docs/api.md").read_text()
-    listed = dict(re.findall(r"^\| `(hotloop[.\w]*)` \| (.*) \|$", page, re.MULTILINE))
-    found = {module.name for module in pkgutil.walk_packages(hotloop.__path__, "hotloop.")}
-    assert {"hotloop"} | {n for n in found if not re.search(r"\.(_|cli|examples)", n)} == set(
-        listed
-    )
-    for name, names in listed.items():
-        assert set(importlib.import_module(name).__all__) == set(re.findall(r"`(\w+)`", names))

@@ -445,3 +445,14 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert command("painting.png disc.png --model nobody/nothing") == 1
     assert "[harmonize] extra" in capsys.readouterr().err
+
+
+def test_the_manuals_sample_runs(monkeypatch):
+    page = (Path(__file__).resolve().parents[2] / "docs/harmonize.md").read_text()
+    Image.fromarray(np.tile(PAINTING, (12, 8, 1))).save("painting.jpg")
+    Image.fromarray(CUTOUT).save("cup.png")
+    monkeypatch.setattr("hotloop.harmonize.harmonize", quick)
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    changed = (load("painted.png") != load("painting.jpg")).any(-1)
+    assert changed[660, 420]
+    assert not changed[:600].any()

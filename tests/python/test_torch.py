@@ -62,9 +62,19 @@ def test_results_are_ordinary_tensors(torch, device):
 
 
 def test_tensors_with_no_plain_memory_are_refused(torch):
-    for table in (torch.eye(2).to_sparse(), torch.empty(2, 2, device="meta")):
+    freed = torch.ones(4, 3)
+    hollow = freed[1:]
+    freed.untyped_storage().resize_(0)
+    for table in (torch.eye(2).to_sparse(), torch.empty(2, 2, device="meta"), freed, hollow):
         with pytest.raises(TypeError, match="cannot use table"):
             rows.gather(table, [0])
+    with pytest.raises((TypeError, ValueError), match=r"rows\.gather: .*table"):
+        torch.func.functionalize(lambda table: rows.gather(table[1:], [0]))(torch.ones(4, 3))
+
+
+def test_an_absurd_result_is_refused_by_name(torch):
+    with pytest.raises(ValueError, match=r"rows\.gather: cannot make a result"):
+        rows.gather(torch.ones(4, 3), torch.tensor([0]).expand(1 << 62))
 
 
 @pytest.mark.usefixtures("gpu")
