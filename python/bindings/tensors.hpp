@@ -16,7 +16,7 @@ class Tensors {
   /// Null unless the tensor is plain strided memory that holds the values it shows.
   Maybe view(nb::handle tensor) const;
 
-  /// A new tensor is its array's `source`. Null for a malformed shape, or a GPU that is not current.
+  /// A new tensor is its array's `source`. Null for a bad shape, or a GPU that is not current.
   Maybe empty(int gpu, const nb::tuple& shape, nb::handle dtype_name) const;
 
   Stream stream(int gpu) const;
