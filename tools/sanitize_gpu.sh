@@ -14,14 +14,9 @@ mkdir -p "$results"
 run() {
   local tool=$1 path=$2 filter=$3
   local log=$results/$tool-$path-${filter%%/*}.log
-  local options=()
-  if [ "$tool" = racecheck ]; then
-    export HOTLOOP_TESTS_ONCE=1
-    # It loses track of launches that several threads make at once.
-    [[ $filter != *CanBeShared* ]] || options=(--force-blocking-launches)
-  fi
+  [ "$tool" != racecheck ] || export HOTLOOP_TESTS_ONCE=1
   # Some tests ask for what cannot be had, so CUDA's own error codes are not findings.
-  if HOTLOOP_GPU_PATH=${path#own} OMP_NUM_THREADS=2 compute-sanitizer --tool "$tool" "${options[@]}" \
+  if HOTLOOP_GPU_PATH=${path#own} OMP_NUM_THREADS=2 compute-sanitizer --tool "$tool" \
     --report-api-errors no --show-backtrace device --error-exitcode 1 \
     "$tests" --gtest_filter="$filter" >"$log" 2>&1 && grep -q '^\[ *OK \]' "$log"; then
     echo "passed: $tool, $path path: $filter"
@@ -34,6 +29,9 @@ export -f run
 
 list() {
   local tool=$1 path=$2 filter=$3
+  # racecheck loses track of launches that several threads make at once. Other tests have this
+  # one's kernels.
+  [ "$tool" != racecheck ] || filter+='-Sparse.PlansAreIndependentAndCanBeShared/*'
   "$tests" --gtest_list_tests --gtest_filter="$filter" |
     awk '/^[^ ]+\.$/ { suite = $1 } /^  / { print suite $1 }' |
     xargs -n "${TESTS_EACH:-$([ "$tool" = racecheck ] && echo 2 || echo 20)}" | tr ' ' : |
