@@ -23,7 +23,7 @@ struct Group {
     simd::for_each_vector<Real>(dim, [=, group = *this](auto at) {
       auto value = at.load(sum);
       for (int k = first; k < first + Count; ++k) {
-        simd::prefetch(group.next[k] + at.index * next_bytes);
+        simd::prefetch_row(group.next[k] + at.index * next_bytes);
         value += group.weights[k] * at.load(group.rows[k]);
       }
       at.store(sum, value);

@@ -49,8 +49,8 @@ struct Adder {
       const Real* const row = widen_term(term.row, scratch + dim);
       const auto sum = [=, term_bytes = list.format.bytes, table_bytes = job.table.bytes,
                         weight = static_cast<Real>(term.weight)](auto at) {
-        simd::prefetch(next_term + at.index * term_bytes);
-        simd::prefetch(next_target + at.index * table_bytes);
+        simd::prefetch_row(next_term + at.index * term_bytes);
+        simd::prefetch_row(next_target + at.index * table_bytes);
         return first ? weight * at.load(row) : at.load(scratch) + weight * at.load(row);
       };
 

@@ -11,11 +11,25 @@ inline constexpr int cache_line = 64;
 // How far ahead to ask for memory: enough to cover its latency, little enough to stay in L1.
 inline constexpr int64_t prefetch_bytes = 4096;
 
-/// Asks for the line that holds an address, which need not be valid. A row is best asked for a line
-/// at a time, between the loads of an earlier one: a burst fills the queue of misses, and waits.
+/// Asks for the line that holds an address, which need not be valid.
 HOTLOOP_INLINE void prefetch(const void* address) {
   __builtin_prefetch(address);
   asm volatile("");  // Or else g++ deletes calls to a function that only prefetches.
+}
+
+/// The same, for one of many scattered rows. A row is best asked for a line at a time, between the
+/// loads of an earlier one: a burst fills the queue of misses, and waits.
+HOTLOOP_INLINE void prefetch_row(const void* address) {
+#ifdef __x86_64__
+  // Zen 2 is quicker by a fifth if the line is marked as used once, even where rows repeat. On
+  // Intel's servers that mark keeps a line out of L2 and L3, which would lose the popular rows.
+  if (__builtin_cpu_is("amdfam17h")) {
+    __builtin_prefetch(address, 0, 0);
+    asm volatile("");
+    return;
+  }
+#endif
+  prefetch(address);
 }
 
 /// Runs ahead of a loop over scattered rows. A prefetch whose page is not in the TLB holds up the
@@ -32,7 +46,7 @@ class Scout {
   HOTLOOP_INLINE const char* advance(int64_t i, RowOf row_of) {
     if (taken_ == burst) {
       for (int k = 0; k < burst; ++k) rows_[k] = row_of(i + ahead_ + k);
-      for (const char* row : rows_) prefetch(row);
+      for (const char* row : rows_) prefetch_row(row);
       taken_ = 0;
     }
     return rows_[taken_++];
@@ -65,7 +79,7 @@ HOTLOOP_INLINE void stream_copy(char* to, const char* from, int64_t bytes, const
   auto done = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % cache_line);
   if (done > 0) __builtin_memcpy(to, from, done);
   for (; done + cache_line <= bytes; done += cache_line) {
-    prefetch(next + done);
+    prefetch_row(next + done);
     for (int i = 0; i < cache_line; i += vector_bytes) stream(to + done + i, from + done + i);
   }
   if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
