@@ -11,6 +11,15 @@ inline constexpr int cache_line = 64;
 // How far ahead to ask for memory: enough to cover its latency, little enough to stay in L1.
 inline constexpr int64_t prefetch_bytes = 4096;
 
+/// AMD's Zen and Zen 2, which take to other prefetching than later processors do.
+HOTLOOP_INLINE bool is_early_zen() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amdfam17h") != 0;
+#else
+  return false;
+#endif
+}
+
 /// Asks for the line that holds an address, which need not be valid.
 HOTLOOP_INLINE void prefetch(const void* address) {
   __builtin_prefetch(address);
@@ -20,16 +29,11 @@ HOTLOOP_INLINE void prefetch(const void* address) {
 /// The same, for one of many scattered rows. A row is best asked for a line at a time, between the
 /// loads of an earlier one: a burst fills the queue of misses, and waits.
 HOTLOOP_INLINE void prefetch_row(const void* address) {
-#ifdef __x86_64__
   // Zen 2 is quicker by a fifth if the line is marked as used once, even where rows repeat. On
   // Intel's servers that mark keeps a line out of L2 and L3, which would lose the popular rows.
-  if (__builtin_cpu_is("amdfam17h")) {
-    __builtin_prefetch(address, 0, 0);
-    asm volatile("");
-    return;
-  }
-#endif
-  prefetch(address);
+  if (!is_early_zen()) return prefetch(address);
+  __builtin_prefetch(address, 0, 0);
+  asm volatile("");
 }
 
 /// Runs ahead of a loop over scattered rows. A prefetch whose page is not in the TLB holds up the
@@ -44,20 +48,21 @@ class Scout {
   /// the caller. `row_of` must take any i from there on.
   template <class RowOf>
   HOTLOOP_INLINE const char* advance(int64_t i, RowOf row_of) {
-    if (taken_ == burst) {
-      for (int k = 0; k < burst; ++k) rows_[k] = row_of(i + ahead_ + k);
-      for (const char* row : rows_) prefetch_row(row);
+    if (taken_ == burst_) {
+      for (int k = 0; k < burst_; ++k) rows_[k] = row_of(i + ahead_ + k);
+      for (int k = 0; k < burst_; ++k) prefetch_row(rows_[k]);
       taken_ = 0;
     }
     return rows_[taken_++];
   }
 
  private:
-  static constexpr int burst = 32;
+  static constexpr int longest_burst = 32;
 
   int64_t ahead_;
-  int taken_ = burst;
-  const char* rows_[burst] = {};
+  int burst_ = is_early_zen() ? 4 : longest_burst;  // There a long one waits more than it overlaps.
+  int taken_ = burst_;
+  const char* rows_[longest_burst] = {};
 };
 
 HOTLOOP_INLINE void stream(char* to, const char* from) {
