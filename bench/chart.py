@@ -12,6 +12,12 @@ from matplotlib.figure import Figure
 
 # What `Timings.peers` holds besides PyTorch's ways to do the job: floors, our paths, and others.
 _NOT_PYTORCH = re.compile(r"copy|three products|\w+ path|NumPy|KLU|SciPy.*|Liger")
+# The README's cases.
+_HEADLINE = (
+    r"gather dim (32|128)$|scatter dim 128, unique|scatter_add dim 128, (distinct|skewed)|rows.bag"
+    r"|cross_entropy 8192 x 128256|router_loss|lbfgs.step (16384|1 )|nearest 256 x 176"
+    r"|match.(histogram|remap|vote)|calls.gather$"
+)
 _FASTER, _SLOWER = "#2a6f97", "#c1543c"
 
 
@@ -48,7 +54,7 @@ def draw(ratios: dict[str, float], title: str) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"))
-    parser.add_argument("--only", default="", help="a regular expression for the cases' names")
+    parser.add_argument("--only", default=_HEADLINE, help="a regular expression for the cases")
     parser.add_argument("--out", type=Path, default=Path("build/bench.svg"))
     arguments = parser.parse_args()
     try:
