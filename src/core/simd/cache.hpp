@@ -13,7 +13,7 @@ inline constexpr int64_t prefetch_bytes = 4096;
 
 /// AMD's Zen and Zen 2, which take to other prefetching than later processors do.
 HOTLOOP_INLINE bool is_early_zen() {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(__AVX512F__)  // They have no AVX-512.
   return __builtin_cpu_is("amdfam17h") != 0;
 #else
   return false;
@@ -48,21 +48,25 @@ class Scout {
   /// the caller. `row_of` must take any i from there on.
   template <class RowOf>
   HOTLOOP_INLINE const char* advance(int64_t i, RowOf row_of) {
-    if (taken_ == burst_) {
-      for (int k = 0; k < burst_; ++k) rows_[k] = row_of(i + ahead_ + k);
-      for (int k = 0; k < burst_; ++k) prefetch_row(rows_[k]);
+    if (is_early_zen()) {  // There a burst waits more than it overlaps.
+      const char* const row = row_of(i + ahead_);
+      prefetch_row(row);
+      return row;
+    }
+    if (taken_ == burst) {
+      for (int k = 0; k < burst; ++k) rows_[k] = row_of(i + ahead_ + k);
+      for (const char* row : rows_) prefetch(row);
       taken_ = 0;
     }
     return rows_[taken_++];
   }
 
  private:
-  static constexpr int longest_burst = 32;
+  static constexpr int burst = 32;
 
   int64_t ahead_;
-  int burst_ = is_early_zen() ? 4 : longest_burst;  // There a long one waits more than it overlaps.
-  int taken_ = burst_;
-  const char* rows_[longest_burst] = {};
+  int taken_ = burst;
+  const char* rows_[burst] = {};
 };
 
 HOTLOOP_INLINE void stream(char* to, const char* from) {
