@@ -12,8 +12,8 @@ namespace hotloop::gpu {
 
 inline constexpr int warp_size = 32;
 
-/// Threads to a block, where they do not work together. A block holds its registers until its
-/// slowest warp ends, so the small size is for items of long or uneven work.
+/// Threads to a block. A block holds its registers until its slowest warp ends, so the small size
+/// is for items of long or uneven work. The largest is for running sums over a block.
 inline constexpr int usual_block = 256;
 inline constexpr int small_block = 128;
 inline constexpr int largest_block = 1024;
