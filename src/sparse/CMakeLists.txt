@@ -4,9 +4,9 @@ hotloop_sources(
        analysis/layout.cpp analysis/matching.cpp analysis/minimum_degree.cpp analysis/ordering.cpp
        analysis/pairing.cpp analysis/pattern.cpp analysis/repivoting.cpp
        checking/pivoted_lu.cpp checking/recovery.cpp
-       frontal/amalgamation.cpp frontal/symbolic.cpp frontal/tasks.cpp
+       frontal/amalgamation.cpp frontal/symbolic.cpp frontal/cpu/tasks.cpp
        lockstep/scheduling.cpp lockstep/symbolic.cpp
-  CPU cpu/inspect.cpu.cpp cpu/solve.cpu.cpp frontal/factor.cpu.cpp frontal/substitute.cpu.cpp
+  CPU cpu/inspect.cpu.cpp cpu/solve.cpu.cpp frontal/cpu/factor.cpu.cpp frontal/cpu/substitute.cpu.cpp
   CUDA lockstep/inspect.cu lockstep/solve.cu)
 
 if(HOTLOOP_METIS_LIBRARIES)

@@ -2,7 +2,7 @@
 // Otherwise each matrix has factors of its own, and the lanes are left for its right-hand sides.
 #pragma once
 
-#include "sparse/frontal/cpu_factors.hpp"
+#include "sparse/frontal/cpu/factors.hpp"
 #include "sparse/lockstep/cpu_factors.hpp"
 
 namespace hotloop::sparse {

@@ -1,6 +1,6 @@
 // Runs the tasks of fronts.hpp. Small fronts are bound by clearing and adding their updates, and
 // large ones by the products of dense.hpp.
-#include "sparse/frontal/dense.hpp"
+#include "sparse/frontal/cpu/dense.hpp"
 
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {

@@ -3,7 +3,7 @@
 // One right-hand side is bound by reading the factors, and its vectors run down the rows of a
 // strip. Several share that reading, and their vectors run across the right-hand sides. Either way
 // each row of a strip has a sum of its own, so the two give the same bits.
-#include "sparse/frontal/cpu_factors.hpp"
+#include "sparse/frontal/cpu/factors.hpp"
 
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {

@@ -3,7 +3,7 @@
 
 #include "sparse/cpu/interleave.hpp"
 #include "sparse/frontal/pivot.hpp"
-#include "sparse/frontal/strip.hpp"
+#include "sparse/frontal/cpu/strip.hpp"
 
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {

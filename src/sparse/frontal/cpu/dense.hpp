@@ -13,7 +13,7 @@
 // An entry gets its terms in the same order however the rows are cut.
 #pragma once
 
-#include "sparse/frontal/cpu_factors.hpp"
+#include "sparse/frontal/cpu/factors.hpp"
 
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {
