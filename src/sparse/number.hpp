@@ -14,11 +14,14 @@ namespace hotloop::sparse {
 
 /// a * b + c, where `a` may be a scalar among vectors. A compiler that is left to fuse products
 /// with their sums does not choose alike for scalars and for vectors, and a system's bits must not
-/// depend on which of those it is solved in. So the CPU's kernels write every such pair with this.
+/// depend on which of those it is solved in, nor on which of a GPU's kernels solves it. So the
+/// kernels write every such pair with this.
 template <class A, class Real>
 HOTLOOP_INLINE Real fused(A a, Real b, Real c) {
 #ifdef HOTLOOP_ISA
   return simd::fused(a - Real{}, b, c);
+#elif defined(__CUDA_ARCH__)
+  return fma(a, b, c);
 #else
   return a * b + c;
 #endif
@@ -119,8 +122,7 @@ HOTLOOP_INLINE T conjugate_if(bool wanted, T value) {
   return value;
 }
 
-/// This and `modulus` divide a complex number by its larger part first, so that squaring cannot
-/// overflow.
+/// A complex number is divided by its larger part first, so that squaring cannot overflow.
 template <class T>
 HOTLOOP_INLINE T reciprocal(T value) {
   if constexpr (is_complex<T>) {
@@ -133,22 +135,38 @@ HOTLOOP_INLINE T reciprocal(T value) {
   }
 }
 
+template <class Real>
+HOTLOOP_INLINE auto first_lane(Real value) {
+  if constexpr (std::is_arithmetic_v<Real>) {
+    return value;
+  } else {
+    return value[0];
+  }
+}
+
 /// |value|; NaN or infinity if either part is.
 template <class T>
 HOTLOOP_INLINE RealOf<T> modulus(T value) {
   if constexpr (is_complex<T>) {
-    const auto re = modulus(value.re);
-    const auto im = modulus(value.im);
-    const auto larger = max_of(re, im);
-    const auto ratio = larger > 0 ? min_of(re, im) / larger : larger;
-    auto root = fused(ratio, ratio, 1 - RealOf<T>{});
+    // Near either end of the range, a power of two keeps the squares within it.
+    using Real = RealOf<T>;
+    using Scalar = decltype(first_lane(Real{}));
+    constexpr bool is_single = sizeof(Scalar) == sizeof(float);
+    constexpr Scalar far = is_single ? 0x1p50 : 0x1p480;
+    constexpr Scalar step = is_single ? 0x1p90 : 0x1p600;
+    const Real size = modulus(value.re) + modulus(value.im);
+    const auto by_size = [&](Scalar if_large, Scalar if_small) {
+      return size > far ? if_large - Real{} : size < 1 / far ? if_small - Real{} : 1 - Real{};
+    };
+    const T near = scaled(value, by_size(1 / step, step));
+    Real root = fused(near.re, near.re, near.im * near.im);
     if constexpr (std::is_arithmetic_v<RealOf<T>>) {
       root = square_root(root);
     } else {
       for (unsigned lane = 0; lane < sizeof root / sizeof root[0]; ++lane)
         root[lane] = square_root(root[lane]);
     }
-    return larger * root + zero_if_finite(im);
+    return product_of(root, by_size(step, 1 / step));
   } else if constexpr (std::is_floating_point_v<T>) {
     return std::abs(value);  // A comparison would become a branch, on signs that are random.
   } else {

@@ -2,8 +2,7 @@
 // where an array is to be found, and may copy it there.
 #pragma once
 
-#include "sparse/frontal/fronts.hpp"
-#include "sparse/lockstep/program.hpp"
+#include "sparse/solve.hpp"
 
 namespace hotloop::sparse {
 
@@ -45,18 +44,48 @@ Structure placed(const HostStructure& host, Place place) {
 
 template <class Place>
 Schedule placed(const HostSchedule& host, Place place) {
+  const auto program = [&]<class Index>(const BasicProgram<Owned, Index>& each) {
+    return Program<Index>{each.steps, each.size, place(each.bundles), place(each.step_of)};
+  };
   const auto programs = [&]<class Index>(const BasicPrograms<Owned, Index>& all) {
-    const auto program = [&](const BasicProgram<Owned, Index>& each) {
-      return Program<Index>{each.steps, each.size, place(each.bundles), place(each.step_of)};
-    };
     return BasicPrograms<Pointer, Index>{program(all.factor), program(all.forward),
                                          program(all.backward)};
   };
   return {.wide = programs(host.wide),
           .narrow = programs(host.narrow),
-          .destinations = place(host.destinations),
-          .rows = {host.rows.size, place(host.rows.slices)},
-          .columns = {host.columns.size, place(host.columns.slices)}};
+          .by_blocks = {program(host.by_blocks[0]), program(host.by_blocks[1])},
+          .destinations = place(host.destinations)};
+}
+
+template <class Place>
+Slices placed(const HostSlices& host, Place place) {
+  return {host.size, place(host.slices)};
+}
+
+template <class Place>
+Tiles placed(const HostTiles& host, Place place) {
+  return {.halves = host.halves,
+          .count = host.count,
+          .tile_rows = host.tile_rows,
+          .panels_size = host.panels_size,
+          .updates_size = host.updates_size,
+          .vector_updates_size = host.vector_updates_size,
+          .fronts = place(host.fronts),
+          .border_pivots = place(host.border_pivots),
+          .partner = place(host.partner)};
+}
+
+template <class Place>
+TileSchedule placed(const HostTileSchedule& host, Place place) {
+  return {.size = host.size,
+          .tasks = place(host.tasks),
+          .entries = place(host.entries),
+          .contributions = place(host.contributions),
+          .block_start = place(host.block_start),
+          .levels = place(host.levels),
+          .forward = place(host.forward),
+          .backward = place(host.backward),
+          .row_contributions = place(host.row_contributions)};
 }
 
 template <class Place>

@@ -1,19 +1,56 @@
 #include "sparse/plan.hpp"
 
+#include <utility>
+
+#include "sparse/frontal/planning.hpp"
 #include "sparse/internals.hpp"
 #include "sparse/lockstep/planning.hpp"
 #include "sparse/placed.hpp"
 
 namespace hotloop::sparse {
+namespace {
+
+// What a GPU needs beyond the analysis. It is dropped once it has been uploaded.
+struct Schedules {
+  explicit Schedules(const Analysis& host)
+      : rows(sliced(host.matrix.rows)), columns(sliced(host.matrix.columns)) {
+    if (host.stats.engine == Engine::lockstep) {
+      lockstep = schedule(host.matrix, host.structure);
+    } else {
+      tiles = schedule(host.matrix, host.tiles);
+    }
+  }
+
+  HostSlices rows;
+  HostSlices columns;
+  HostSchedule lockstep;
+  HostTileSchedule tiles;
+};
+
+// A schedule grows with the factors, so none is made for those that no type could fit on the
+// device.
+void refuse_huge(const Call& call, const Stats& stats, Device device) {
+  if (stats.bytes_per_system < most_workspace_bytes) return;
+  for (const GpuInfo& gpu : info().gpus) {
+    if (gpu.index == device.index &&
+        std::cmp_greater(stats.bytes_per_system / 2, gpu.memory_bytes)) {
+      call.fail<MemoryError>("one system's factors need ", stats.bytes_per_system,
+                             " bytes in float64, and ", device, " has ", gpu.memory_bytes);
+    }
+  }
+}
+
+}  // namespace
 
 Plan::State::State(Problem given, std::optional<Engine> engine)
-    : problem(std::move(given)), for_cpu(analyze_for_cpu(problem, engine)) {}
+    : problem(std::move(given)), engine(engine), for_cpu(analyze_for_cpu(problem, engine)) {}
 
 const Analysis& Plan::State::analysis_for(Device device) {
   if (!device.is_cuda()) return *for_cpu.analysis;
   const std::scoped_lock lock(mutex_);
   if (for_gpu_ == nullptr)
-    for_gpu_ = Call("sparse.Plan").on_heap([&] { return analyze_for_gpu(problem, for_cpu); });
+    for_gpu_ =
+        Call("sparse.Plan").on_heap([&] { return analyze_for_gpu(problem, for_cpu, engine); });
   return *for_gpu_;
 }
 
@@ -30,18 +67,24 @@ const Uploaded& Plan::State::on_device(Device device, Stream stream) {
                            "; call plan.to(device) first"));
   }
   const Analysis& host = analysis_for(device);
-  const HostSchedule scheduled =
-      Call("sparse.Plan").on_heap([&] { return schedule(host.matrix, host.structure); });
+  const Call call("sparse.Plan");
+  refuse_huge(call, host.stats, device);
+  const Schedules scheduled = call.on_heap([&] { return Schedules(host); });
   const auto upload = [&](Arena& arena) {
     const auto place = [&]<class T>(const std::vector<T>& array) {
       T* memory = arena.take<T>(std::ssize(array));
       if (!arena.sizing()) gpu::copy(gpu, memory, array.data(), array.size() * sizeof(T));
       return memory;
     };
-    return Uploaded{.fill = host.stats.fill,
+    return Uploaded{.engine = host.stats.engine,
+                    .fill = host.stats.fill,
                     .matrix = placed(host.matrix, place),
                     .structure = placed(host.structure, place),
-                    .schedule = placed(scheduled, place)};
+                    .schedule = placed(scheduled.lockstep, place),
+                    .tiles = placed(host.tiles, place),
+                    .tile_schedule = placed(scheduled.tiles, place),
+                    .row_slices = placed(scheduled.rows, place),
+                    .column_slices = placed(scheduled.columns, place)};
   };
   Arena sizer;
   upload(sizer);

@@ -19,6 +19,7 @@ struct Plan::State {
   const Uploaded& on_device(Device device, Stream stream);
 
   const Problem problem;
+  const std::optional<Engine> engine;  ///< Only tests choose it.
   const Candidate for_cpu;
 
  private:

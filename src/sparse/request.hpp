@@ -8,9 +8,6 @@ namespace hotloop::sparse {
 
 Batched batched(const View& view);
 
-/// The real type of the same precision.
-DType real_type_of(DType dtype);
-
 double default_tolerance(DType dtype);
 
 void check_values(Call& call, const char* name, const Stats& stats, const View& values);

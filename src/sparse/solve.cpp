@@ -11,10 +11,6 @@ Batched batched(const View& view) {
           .stride = view.strides.back()};
 }
 
-DType real_type_of(DType dtype) {
-  return dtype == DType::float32 || dtype == DType::complex64 ? DType::float32 : DType::float64;
-}
-
 double default_tolerance(DType dtype) {
   return real_type_of(dtype) == DType::float32 ? 1e-5 : 1e-12;
 }

@@ -4,7 +4,9 @@
 #include "core/arena.hpp"
 #include "core/backend.hpp"
 #include "hotloop/sparse.hpp"
-#include "sparse/frontal/fronts.hpp"
+#include "sparse/frontal/cpu/fronts.hpp"
+#include "sparse/frontal/gpu/tiles.hpp"
+#include "sparse/gpu/slices.hpp"
 #include "sparse/lockstep/program.hpp"
 
 namespace hotloop::sparse {
@@ -17,6 +19,10 @@ struct Uploaded {
   Structure structure = {};
   Schedule schedule = {};
   Fronts fronts = {};
+  Tiles tiles = {};
+  TileSchedule tile_schedule = {};
+  Slices row_slices = {};
+  Slices column_slices = {};
 };
 
 /// A [systems, right-hand sides, length] array with any strides, in elements. A stride of 0
@@ -38,6 +44,11 @@ struct Batched {
     return static_cast<T*>(data)[system * system_stride + side * side_stride + i * stride];
   }
 };
+
+/// The real type of the same precision.
+inline DType real_type_of(DType dtype) {
+  return dtype == DType::float32 || dtype == DType::complex64 ? DType::float32 : DType::float64;
+}
 
 /// A small backward error is not enough for `solved`: the error is divided by |x|, so a singular
 /// system can get a small one from a huge x. This cheap test clears nearly every other system. It
@@ -111,6 +122,9 @@ struct Solve {
   }
   HOTLOOP_INLINE const Lines& unknowns() const {
     return transposed() ? plan.matrix.rows : plan.matrix.columns;
+  }
+  HOTLOOP_INLINE const Slices& equation_slices() const {
+    return transposed() ? plan.column_slices : plan.row_slices;
   }
 };
 

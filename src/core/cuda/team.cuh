@@ -46,16 +46,28 @@ struct Lanes {
 
 using Warp = Lanes<warp_size>;
 
-/// What the lane `distance` above holds, of any type made of 32-bit words.
-template <class T>
-__device__ T shuffle_down(T value, int distance) {
+/// Applies `exchange` to each 32-bit word of a value.
+template <class T, class Exchange>
+__device__ T by_words(T value, Exchange exchange) {
   struct Words {
     uint32_t at[sizeof(T) / sizeof(uint32_t)];
   };
   auto words = bits_as<Words>(value);
 #pragma unroll
-  for (uint32_t& word : words.at) word = __shfl_down_sync(~0U, word, distance);
+  for (uint32_t& word : words.at) word = exchange(word);
   return bits_as<T>(words);
+}
+
+/// What another lane holds, of any type made of 32-bit words; and what the lane `distance` above
+/// does.
+template <class T>
+__device__ T shuffle(T value, int lane) {
+  return by_words(value, [=](uint32_t word) { return __shfl_sync(~0U, word, lane); });
+}
+
+template <class T>
+__device__ T shuffle_down(T value, int distance) {
+  return by_words(value, [=](uint32_t word) { return __shfl_down_sync(~0U, word, distance); });
 }
 
 /// The greatest value in a warp, from two hardware reductions.

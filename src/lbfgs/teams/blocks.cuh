@@ -13,6 +13,7 @@
 // so a team of several needs a cooperative launch.
 #pragma once
 
+#include "core/cuda/signals.cuh"
 #include "core/cuda/team.cuh"
 #include "lbfgs/problems.hpp"
 
@@ -158,20 +159,7 @@ class BlockTeam {
     return group_.partials + (partials_turn_ ^= 1) * group_.blocks * partials_per_block;
   }
 
-  // A barrier for all the team's blocks. Each adds 1 to the counter, and waits for it to reach the
-  // next multiple of their number, so nothing ever has to reset it.
-  __device__ void meet() const {
-    __syncthreads();
-    if (gpu::Block::rank() == 0) {
-      __threadfence();
-      const auto before = atomicAdd(group_.arrivals, 1);
-      const auto all = before - before % group_.blocks + group_.blocks;
-      while (*static_cast<volatile unsigned long long*>(group_.arrivals) < all) {
-      }
-      __threadfence();
-    }
-    __syncthreads();
-  }
+  __device__ void meet() const { gpu::meet(group_.arrivals, group_.blocks); }
 
   const BlockGroup<T> group_;
   const BlockReducer<T> across_block_{};

@@ -85,8 +85,10 @@ using Groups = std::vector<std::array<int32_t, 3>>;
 Groups group_pivots(const Pattern& pattern, const std::vector<double>& costs,
                     const std::vector<int32_t>& matched);
 
-/// blocks.cpp: each pivot's block, or nothing if there is only one.
+/// blocks.cpp: each pivot's block, or nothing if there is only one; and the same with blocks that
+/// can be solved side by side joined into one.
 std::vector<int32_t> find_blocks(const Pattern& pattern, const std::vector<int32_t>& row_of);
+std::vector<int32_t> joined_blocks(const Pattern& pattern, const Pivots& pivots);
 
 /// graph.cpp: the pattern of the diagonal blocks plus its transpose, once the rows are permuted to
 /// put the pivots on the diagonal; and that graph with each group made one vertex.
@@ -108,18 +110,25 @@ std::optional<std::vector<int32_t>> dissection_order(const Graph& graph);
 std::vector<int32_t> sparsest_order(const Graph& graph);
 std::vector<int32_t> shortest_order(const Graph& graph, const std::vector<int32_t>& sparsest);
 
+/// Whether a GPU would spend its time waiting for one level of the elimination tree after another.
+bool is_too_tall(int64_t n, int64_t levels, double operations);
+
 struct Analysis {
   Stats stats = {};
   HostMatrix matrix = {};
   HostStructure structure = {};
   HostFronts fronts = {};
+  HostTiles tiles = {};
   Uploaded on_host = {};  ///< Points into the others.
 };
 
-/// layout.cpp. The engine is chosen by the counts unless one is given.
+enum class Target : std::uint8_t { cpu, gpu };
+
+/// layout.cpp. The engine is chosen by the counts unless one is given. The lockstep engine has the
+/// same layout for both targets.
 std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern,
                                         const Pivots& pivots, const Graph& graph,
-                                        std::optional<Engine> engine);
+                                        std::optional<Engine> engine, Target target = Target::cpu);
 
 /// All that a caller gave to analysis, and what serves every target.
 struct Problem {
@@ -138,11 +147,16 @@ struct Candidate {
   std::optional<std::vector<int64_t>> misses = {};  ///< The samples that it fails, once tried.
 };
 
+/// gpu_blocks.cpp: whether a GPU should use the blocks that the CPU does. If not, it takes the
+/// matrix as one block.
+bool are_blocks_quicker_on_gpu(const Pattern& pattern, const Candidate& for_cpu);
+
 /// analyze.cpp. The CPU and a GPU are bound by different things, so each has its own analysis. A
 /// GPU's takes over what it can from the CPU's.
 Problem read_problem(const View& indptr, const View& indices, const View& values,
                      const AnalyzeOptions& options);
 Candidate analyze_for_cpu(const Problem& problem, std::optional<Engine> engine = {});
-std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu);
+std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu,
+                                                std::optional<Engine> engine = {});
 
 }  // namespace hotloop::sparse

@@ -40,8 +40,9 @@ class Planner {
       : problem_(problem), engine_(engine) {}
 
   /// For a GPU.
-  Planner(const Problem& problem, const Candidate& for_cpu)
-      : problem_(problem), for_cpu_(&for_cpu) {}
+  Planner(const Problem& problem, std::optional<Engine> engine, const Candidate& for_cpu,
+          bool keeps_blocks)
+      : problem_(problem), engine_(engine), for_cpu_(&for_cpu), keeps_blocks_(keeps_blocks) {}
 
   Candidate best() const {
     // Any order of a definite matrix's diagonal is stable, so there is nothing to try.
@@ -57,20 +58,16 @@ class Planner {
     return trials.misses_of(general).size() < missed ? general : symmetric;
   }
 
-  std::shared_ptr<const Analysis> for_engine(const Candidate& candidate, Engine engine) const {
-    if (candidate.analysis->stats.engine == engine) return candidate.analysis;
-    return lay_out(call_, pattern_, candidate.pivots, pivot_graph(pattern_, candidate.pivots),
-                   engine);
-  }
-
  private:
   bool is_for_gpu() const { return for_cpu_ != nullptr; }
 
   Candidate on_matching() const {
     Pivots pivots{problem_.matched};
-    // A GPU would take the blocks one after another, and a caller's order leaves them no place.
-    if (!is_for_gpu() && pattern_.kind == Kind::general && !problem_.order)
-      pivots.block_of = find_blocks(pattern_, pivots.row_of);
+    if (is_for_gpu()) {
+      if (keeps_blocks_) pivots.block_of = for_cpu_->pivots.block_of;
+    } else if (pattern_.kind == Kind::general && !problem_.order) {
+      pivots.block_of = find_blocks(pattern_, pivots.row_of);  // A caller's order would mix them.
+    }
     const Graph graph = pivot_graph(pattern_, pivots);
     pivots.order = problem_.order ? *problem_.order : order_of(graph, pivots);
     return laid_out(std::move(pivots), graph);
@@ -90,7 +87,7 @@ class Planner {
         std::ranges::remove_copy(groups[group], std::back_inserter(pivots.order), none);
     }
     // Only the frontal engine has 2 x 2 pivots. The other takes a pair's two one after the other.
-    if (!is_for_gpu() && engine_ != Engine::lockstep) pair_neighbours(pivots);
+    if (engine_ != Engine::lockstep) pair_neighbours(pivots);
     return laid_out(std::move(pivots), graph);
   }
 
@@ -100,7 +97,7 @@ class Planner {
 
   std::vector<int32_t> order_of(const Graph& graph, const Pivots& pivots) const {
     const bool has_same_graph = is_for_gpu() && for_cpu_->pivots.row_of == pivots.row_of &&
-                                for_cpu_->pivots.block_of.empty();
+                                for_cpu_->pivots.block_of == pivots.block_of;
     return has_same_graph ? shortest_order(graph, for_cpu_->pivots.order) : order_of(graph);
   }
 
@@ -127,6 +124,7 @@ class Planner {
   const Pattern& pattern_ = problem_.pattern;
   const std::optional<Engine> engine_ = {};
   const Candidate* const for_cpu_ = nullptr;
+  const bool keeps_blocks_ = false;
 };
 
 }  // namespace
@@ -161,10 +159,23 @@ Candidate analyze_for_cpu(const Problem& problem, std::optional<Engine> engine) 
   return Planner(problem, engine).best();
 }
 
-// The pivots are still tried on the CPU, with whichever engine is quicker there.
-std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu) {
-  const Planner planner(problem, for_cpu);
-  return planner.for_engine(planner.best(), Engine::lockstep);
+// The pivots are still tried on the CPU, so a candidate is laid out for that.
+std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu,
+                                                std::optional<Engine> engine) {
+  const Stats& stats = for_cpu.analysis->stats;
+  const bool keeps_blocks =
+      for_cpu.pivots.block_of.empty() || are_blocks_quicker_on_gpu(problem.pattern, for_cpu);
+  // Where the fill is heavy, both devices want the order with the least.
+  const bool keeps_pivots =
+      keeps_blocks && stats.engine == Engine::frontal &&
+      !is_too_tall(stats.n, stats.levels, static_cast<double>(stats.operations));
+  Candidate best = keeps_pivots ? for_cpu : Planner(problem, engine, for_cpu, keeps_blocks).best();
+  if (best.analysis->stats.engine == Engine::lockstep) return best.analysis;
+
+  Pivots& pivots = best.pivots;
+  pivots.block_of = joined_blocks(problem.pattern, pivots);
+  return lay_out(Call("sparse.Plan"), problem.pattern, pivots, pivot_graph(problem.pattern, pivots),
+                 Engine::frontal, Target::gpu);
 }
 
 }  // namespace hotloop::sparse

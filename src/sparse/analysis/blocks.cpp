@@ -3,6 +3,9 @@
 // make a block. These are the strongly connected components of the dependencies, and the search of
 // Tarjan, "Depth-first search and linear graph algorithms" (1972), finishes each one after all
 // those that it depends on.
+#include <algorithm>
+#include <numeric>
+
 #include "sparse/analysis/analysis.hpp"
 
 namespace hotloop::sparse {
@@ -49,6 +52,23 @@ std::vector<int32_t> find_blocks(const Pattern& pattern, const std::vector<int32
     }
   }
   if (blocks <= 1) block_of.clear();
+  return block_of;
+}
+
+// A block's new number is the length of the longest chain of blocks that it waits for.
+std::vector<int32_t> joined_blocks(const Pattern& pattern, const Pivots& pivots) {
+  std::vector<int32_t> block_of = pivots.block_of;
+  std::vector<int32_t> unknowns(block_of.size());
+  std::iota(unknowns.begin(), unknowns.end(), 0);
+  std::ranges::sort(unknowns, {}, [&](int32_t unknown) { return block_of[unknown]; });
+  std::vector<int32_t> chain(block_of.size());
+  for (const int32_t unknown : unknowns) {
+    const int32_t own = block_of[unknown];
+    for (const int32_t needed : pattern.columns_of(pivots.row_of[unknown])) {
+      if (block_of[needed] != own) chain[own] = max_of(chain[own], chain[block_of[needed]] + 1);
+    }
+  }
+  for (int32_t& block : block_of) block = chain[block];
   return block_of;
 }
 

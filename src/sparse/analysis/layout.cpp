@@ -105,7 +105,7 @@ HostMatrix permuted(const Pattern& pattern, const Pivots& pivots,
   return matrix;
 }
 
-// Each block is one tree of the elimination, so the postorder keeps them apart and in this order.
+// No tree of the elimination spans two blocks, so the postorder keeps them apart and in this order.
 std::vector<int32_t> block_by_block(const Pivots& pivots) {
   std::vector<int32_t> order = pivots.order;
   if (!pivots.block_of.empty())
@@ -117,7 +117,7 @@ std::vector<int32_t> block_by_block(const Pivots& pivots) {
 
 std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern,
                                         const Pivots& pivots, const Graph& graph,
-                                        std::optional<Engine> engine) {
+                                        std::optional<Engine> engine, Target target) {
   const Elimination elimination(graph, block_by_block(pivots));
   const int64_t fill = 2 * elimination.off_diagonals() + pattern.n;
   double operations = elimination.operations();
@@ -126,7 +126,7 @@ std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern
   const Engine suited = is_heavy || !pivots.partner.empty() ? Engine::frontal : Engine::lockstep;
 
   auto analysis = std::make_shared<Analysis>();
-  auto& [stats, matrix, structure, fronts, on_host] = *analysis;
+  auto& [stats, matrix, structure, fronts, tiles, on_host] = *analysis;
   stats.engine = engine.value_or(suited);
   if (stats.engine == Engine::lockstep) {
     structure = find_slots(call, elimination);
@@ -135,13 +135,21 @@ std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern
     stats.bytes_per_system = structure.slots() * int64_t{sizeof(Slot<double>)};
   } else {
     std::vector<int32_t> order;
-    fronts = find_fronts(elimination, pivots.partner, order);
+    FrontTree tree = find_fronts(elimination, pivots.partner,
+                                 target == Target::cpu ? cost_in_strips : cost_in_tiles, order);
     matrix = permuted(pattern, pivots, order);
-    fill_fronts(call, matrix, fronts);
-    plan_tasks(fronts);
-    stats.bytes_per_system = fronts.factors_size * strip_rows * int64_t{sizeof(double)} +
-                             matrix.n * int64_t{sizeof(Pivot<double>)};
-    if (fronts.halves == 1) operations /= 2;
+    find_borders(call, matrix, tree);
+    if (tree.halves == 1) operations /= 2;
+    if (target == Target::cpu) {
+      fronts = lay_out_strips(matrix, std::move(tree));
+      plan_tasks(fronts);
+    } else {
+      tiles = lay_out_tiles(std::move(tree));
+    }
+    const int64_t panels =
+        target == Target::cpu ? fronts.factors_size * strip_rows : tiles.panels_size;
+    stats.bytes_per_system =
+        panels * int64_t{sizeof(double)} + matrix.n * int64_t{sizeof(Pivot<double>)};
   }
   stats.n = matrix.n;
   stats.nnz = matrix.nnz;
@@ -154,7 +162,8 @@ std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern
              .fill = stats.fill,
              .matrix = placed(matrix, in_place),
              .structure = placed(structure, in_place),
-             .fronts = placed(fronts, in_place)};
+             .fronts = placed(fronts, in_place),
+             .tiles = placed(tiles, in_place)};
   return analysis;
 }
 

@@ -16,8 +16,10 @@
 //
 // The rounds are the multiple elimination of Liu, "Modification of the minimum-degree algorithm by
 // multiple elimination" (1985), with a wide tolerance on the degree. Neither way always wins, so
-// the orders are compared by an estimate of their arithmetic, storage and levels.
+// the orders are compared by an estimate of their arithmetic, storage and levels. Where the tree is
+// tall even so, as that of a wide band is, nested dissection is the last resort.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -30,6 +32,9 @@ namespace {
 // What a level and a stored off-diagonal cost, in multiply-adds.
 constexpr int64_t level_cost = 400;
 constexpr int64_t off_diagonal_cost = 6;
+
+// A large system seldom comes in a batch that would keep the GPU busy while it waits.
+constexpr double large_system_level_cost = 20'000;
 
 // Rounds work on the filled graph itself, so they take about as long as a factorisation. Past this
 // much arithmetic they are not tried, unless it is little for the size of the matrix.
@@ -146,19 +151,7 @@ class Rounds {
   int64_t work_ = 0;
 };
 
-}  // namespace
-
-std::vector<int32_t> sparsest_order(const Graph& graph) {
-  const Elimination first(graph, minimum_degree_order(graph));
-  if (first.operations() < least_work_to_dissect * static_cast<double>(graph.neighbours.size()))
-    return first.order();
-  const std::optional<std::vector<int32_t>> dissected = dissection_order(graph);
-  if (dissected && Elimination(graph, *dissected).operations() < first.operations())
-    return *dissected;
-  return first.order();
-}
-
-std::vector<int32_t> shortest_order(const Graph& graph, const std::vector<int32_t>& sparsest) {
+std::vector<int32_t> shortened_by_rounds(const Graph& graph, const std::vector<int32_t>& sparsest) {
   const std::optional<int64_t> first_cost = cost_of(Elimination(graph, sparsest), most_work(graph));
   std::vector<int32_t> best = sparsest;
   if (!first_cost) return best;
@@ -182,6 +175,37 @@ std::vector<int32_t> shortest_order(const Graph& graph, const std::vector<int32_
     best = std::move(*order);
   }
   return best;
+}
+
+}  // namespace
+
+std::vector<int32_t> sparsest_order(const Graph& graph) {
+  const Elimination first(graph, minimum_degree_order(graph));
+  if (first.operations() < least_work_to_dissect * static_cast<double>(graph.neighbours.size()))
+    return first.order();
+  const std::optional<std::vector<int32_t>> dissected = dissection_order(graph);
+  if (dissected && Elimination(graph, *dissected).operations() < first.operations())
+    return *dissected;
+  return first.order();
+}
+
+// A plane mesh's tree has a few times sqrt(n) levels, and dissection would only halve that. Nor can
+// it gain where the levels are few beside the arithmetic.
+bool is_too_tall(int64_t n, int64_t levels, double operations) {
+  constexpr double most_operations_per_level = 5e5;
+  const auto height = static_cast<double>(levels);
+  return height > 200 + 16 * std::sqrt(n) && operations < most_operations_per_level * height;
+}
+
+std::vector<int32_t> shortest_order(const Graph& graph, const std::vector<int32_t>& sparsest) {
+  std::vector<int32_t> order = shortened_by_rounds(graph, sparsest);
+  const Elimination first(graph, order);
+  if (!is_too_tall(graph.size(), first.height(), first.operations())) return order;
+  const auto cost = [](const Elimination& each) {
+    return each.operations() + large_system_level_cost * each.height();
+  };
+  const std::optional<std::vector<int32_t>> dissected = dissection_order(graph);
+  return dissected && cost(Elimination(graph, *dissected)) < cost(first) ? *dissected : order;
 }
 
 }  // namespace hotloop::sparse

@@ -11,19 +11,9 @@
 namespace hotloop::sparse {
 namespace {
 
-// What a front, a column of a strip in its panel, and one in its update cost, in multiply-adds.
-constexpr double front_cost = 3000;
-constexpr double panel_cost = 200;
-constexpr double update_cost = 120;
-
-double cost_of(int32_t pivots, int32_t border) {
-  const Front front{.pivots = pivots, .border = round_up(border, strip_rows)};
-  return front_cost + front.work() + panel_cost * static_cast<double>(front.panel_size()) +
-         update_cost * static_cast<double>(front.update_size());
-}
-
 // For each step, the last step of its front.
-std::vector<int32_t> merge(const Elimination& elimination, const std::vector<int32_t>& partner) {
+std::vector<int32_t> merge(const Elimination& elimination, const std::vector<int32_t>& partner,
+                           FrontCost cost_of) {
   const std::vector<int32_t>& parents = elimination.parents();
   const std::vector<int32_t>& below = elimination.below();
   const auto leads_pair = [&](int32_t step) {
@@ -58,12 +48,12 @@ std::vector<int32_t> merge(const Elimination& elimination, const std::vector<int
   return last_of;
 }
 
-// Notes a front's pairs. One that would span two strips has an odd number of pivots before it in
-// its strip, so one of those is single, and is moved to just after the pair.
+// Notes a front's pairs. One that would span a boundary has an odd number of pivots between it and
+// the boundary before, so one of those is single, and is moved to just after the pair.
 void place_pairs(std::span<int32_t> columns, const std::vector<int32_t>& partner,
                  std::int16_t* distance) {
   const auto leads_pair = [&](std::size_t i) { return partner[columns[i]] == columns[i + 1]; };
-  for (std::size_t last = strip_rows - 1; last + 1 < columns.size(); last += strip_rows) {
+  for (std::size_t last = pair_boundary - 1; last + 1 < columns.size(); last += pair_boundary) {
     if (!leads_pair(last)) continue;
     auto single = columns.begin() + static_cast<int64_t>(last);
     while (partner[*single] != none) --single;
@@ -78,26 +68,26 @@ void place_pairs(std::span<int32_t> columns, const std::vector<int32_t>& partner
 
 }  // namespace
 
-HostFronts find_fronts(const Elimination& elimination, const std::vector<int32_t>& partner,
-                       std::vector<int32_t>& order) {
+FrontTree find_fronts(const Elimination& elimination, const std::vector<int32_t>& partner,
+                      FrontCost cost_of, std::vector<int32_t>& order) {
   const int32_t n = elimination.size();
-  const std::vector<int32_t> last_of = merge(elimination, partner);
-  HostFronts plan;
+  const std::vector<int32_t> last_of = merge(elimination, partner, cost_of);
+  FrontTree tree;
   std::vector<int32_t> front_of(n);  // By its last step.
   for (int32_t step = 0; step < n; ++step) {
     if (last_of[step] != step) continue;
-    front_of[step] = static_cast<int32_t>(plan.fronts.size());
-    plan.fronts.push_back({.border = elimination.below()[step]});
+    front_of[step] = static_cast<int32_t>(tree.fronts.size());
+    tree.fronts.push_back({.border = elimination.below()[step]});
   }
   for (int32_t step = 0; step < n; ++step) {
-    Front& front = plan.fronts[front_of[last_of[step]]];
+    Supernode& front = tree.fronts[front_of[last_of[step]]];
     ++front.pivots;
     if (const int32_t parent = elimination.parents()[step]; last_of[step] == step && parent != none)
       front.parent = front_of[last_of[parent]];
   }
 
   std::vector<int32_t> cursor;
-  for (int32_t first = 0; Front& front : plan.fronts) {
+  for (int32_t first = 0; Supernode& front : tree.fronts) {
     cursor.push_back(front.first = first);
     first += front.pivots;
   }
@@ -105,13 +95,13 @@ HostFronts find_fronts(const Elimination& elimination, const std::vector<int32_t
   for (int32_t step = 0; step < n; ++step)
     order[cursor[front_of[last_of[step]]]++] = elimination.order()[step];
 
-  plan.partner.resize(n);
-  if (partner.empty()) return plan;
-  for (const Front& front : plan.fronts) {
+  tree.partner.resize(n);
+  if (partner.empty()) return tree;
+  for (const Supernode& front : tree.fronts) {
     place_pairs(std::span(order).subspan(front.first, front.pivots), partner,
-                &plan.partner[front.first]);
+                &tree.partner[front.first]);
   }
-  return plan;
+  return tree;
 }
 
 }  // namespace hotloop::sparse

@@ -18,10 +18,25 @@ struct Pivot {
   T equivalent = {};
 };
 
+/// Of a Hermitian matrix, only the real part of an entry on the diagonal counts.
+template <class T>
+HOTLOOP_INLINE T on_diagonal(T value, bool is_hermitian) {
+  return is_hermitian ? from_real<T>(real_part(value)) : value;
+}
+
+template <class T>
+HOTLOOP_INLINE Pivot<T> single_pivot(T value, bool is_hermitian) {
+  const T own = on_diagonal(value, is_hermitian);
+  const T inverse = reciprocal(own);
+  return {.own = own, .inverse_own = inverse, .equivalent = inverse};
+}
+
 /// For the block that has `a` and `c` on its diagonal, and `b` below it. It is first divided by its
 /// largest entry, so that its determinant cannot overflow.
 template <class T>
 HOTLOOP_INLINE void invert_pair(T a, T b, T c, bool is_hermitian, Pivot<T>* pair) {
+  a = on_diagonal(a, is_hermitian);
+  c = on_diagonal(c, is_hermitian);
   const RealOf<T> scale = 1 / max_of(modulus(b), max_of(modulus(a), modulus(c)));
   const T above = conjugate_if(is_hermitian, b);
   T determinant = scaled(a, scale) * scaled(c, scale);

@@ -1,62 +1,58 @@
-// The GPU's team for checking/team.hpp: one block with one system. It factors and substitutes with
-// interpreter.cuh, and for a residual each thread sums a slice of an equation.
+// The team of checking/team.hpp for the lockstep engine's fused kernels: one block with one system.
+// It factors and substitutes with interpreter.cuh, and for a residual each thread sums a slice of
+// an equation.
 #pragma once
 
 #include "sparse/checking/team.hpp"
+#include "sparse/gpu/column.cuh"
 #include "sparse/lockstep/interpreter.cuh"
 
 namespace hotloop::sparse {
 
 template <class T, class Index>
-class BlockTeam : public Interpreter<T, Index> {
+class BlockTeam : public Column<T> {
  public:
-  using Scalar = T;
-  using Value = T;
-  using Interpreter<T, Index>::diagonals;
-  static constexpr bool writes_anywhere = Interpreter<T, Index>::on_chip;
+  using Column<T>::value, Column<T>::walk;
+
+  /// A 16-bit Index means that the slots are in shared memory, and a 32-bit one that they are in
+  /// global memory.
+  static constexpr bool writes_anywhere = sizeof(Index) < sizeof(int32_t);
 
   __device__ BlockTeam(const Solve& job, const BasicPrograms<Pointer, Index>& programs,
-                       int64_t system, Slot<T>* diagonals, const Slot<T>* slots)
-      : Interpreter<T, Index>(job, programs, diagonals, slots), job_(job), system_(system) {}
+                       int64_t system, Slot<T>* slots)
+      : Column<T>(job, system), programs_(programs), slots_(slots) {}
 
-  __device__ static int lanes() { return 1; }
-  __device__ int64_t system(int) const { return system_; }
   __device__ bool is_active() const { return job_.is_active(system_); }
-
-  template <class Number>
-  __device__ static Number in_lane(Number value, int) {
-    return value;
+  __device__ T rhs(int64_t side, int32_t i) const {
+    return job_.rhs.template at<T>(system_, side, i);
   }
-
-  // Through the read-only path, which also lets the compiler move these loads past stores.
-  __device__ T value(int32_t position) const {
-    const T& element = job_.values.at<T>(system_, 0, position);
-    if constexpr (is_complex<T>) {
-      return {__ldg(&element.re), __ldg(&element.im)};
-    } else {
-      return __ldg(&element);
-    }
-  }
-
-  __device__ static void begin_side(int64_t) {}
-  __device__ T rhs(int64_t side, int32_t i) const { return job_.rhs.at<T>(system_, side, i); }
-  __device__ T x(int64_t side, int32_t i) const { return job_.x.at<T>(system_, side, i); }
+  __device__ T x(int64_t side, int32_t i) const { return job_.x.template at<T>(system_, side, i); }
 
   template <class Fetch>
   __device__ void set_x(int64_t side, bool where, Fetch value) const {
     each(job_.plan.matrix.n, value, [&](int32_t i, T fetched) {
-      if (where) job_.x.at<T>(system_, side, i) = fetched;
+      if (where) job_.x.template at<T>(system_, side, i) = fetched;
     });
   }
 
-  __device__ T& vector(int32_t pivot) const { return diagonals[pivot].upper; }
-  __device__ T inverse_pivot(int32_t pivot) const { return diagonals[pivot].lower; }
+  __device__ T& vector(int32_t pivot) const { return slots_[pivot].upper; }
+  __device__ T inverse_pivot(int32_t pivot) const { return slots_[pivot].lower; }
+
+  __device__ void factor() const { factor_slots(job_, programs_.factor, slots_); }
 
   // Factoring carries the first forward substitution along, for no more barriers.
   __device__ void solve(bool is_first) const {
-    const bool factors = is_first && job_.task != Solve::Task::solve;
-    factors ? this->factor() : this->forward();
-    this->backward();
+    const Substitution substitution(job_, slots_, InDiagonals{slots_});
+    if (is_first && job_.task != Solve::Task::solve) {
+      factor();
+    } else {
+      execute(programs_.forward, WholeBlock{}, [&](const auto& instruction, int32_t target) {
+        substitution.forward(instruction, target);
+      });
+    }
+    execute(programs_.backward, WholeBlock{}, [&](const auto& instruction, int32_t target) {
+      substitution.backward(instruction, target);
+    });
   }
 
   // Copies A into the slots. The two are in different orders, so either the reads or the writes
@@ -72,7 +68,7 @@ class BlockTeam : public Interpreter<T, Index> {
         int32_t half;
         T value;
       };
-      each(structure.slots(), [&](int32_t slot) { diagonals[slot] = {}; });
+      each(structure.slots(), [&](int32_t slot) { slots_[slot] = {}; });
       each(
           matrix.nnz,
           [&](int32_t source) {
@@ -80,8 +76,7 @@ class BlockTeam : public Interpreter<T, Index> {
           },
           [&](int32_t source, const Fetched& each) {
             if (each.half != none)
-              reinterpret_cast<T*>(diagonals)[each.half] =
-                  matrix.completed(source, each.value, read);
+              reinterpret_cast<T*>(slots_)[each.half] = matrix.completed(source, each.value, read);
           });
       return;
     }
@@ -100,7 +95,7 @@ class BlockTeam : public Interpreter<T, Index> {
             values = {matrix.completed(origin.lower, values.lower, read),
                       matrix.completed(origin.upper, values.upper, read)};
           }
-          diagonals[slot] = values;
+          slots_[slot] = values;
         });
   }
 
@@ -116,40 +111,14 @@ class BlockTeam : public Interpreter<T, Index> {
     __syncthreads();
   }
 
-  // Past the end, a fetch is repeated and not skipped: a branch would keep them from overlapping.
-  template <class Fetch, class Use>
-  __device__ static void walk(int32_t begin, int32_t end, Fetch fetch, Use use, int32_t step = 1) {
-#pragma unroll 1
-    for (int32_t first = begin; first < end; first += in_flight * step) {
-      decltype(fetch(first)) fetched[in_flight];
-#pragma unroll
-      for (int k = 0; k < in_flight; ++k)
-        fetched[k] = fetch(first + k * step < end ? first + k * step : first);
-#pragma unroll
-      for (int k = 0; k < in_flight; ++k) {
-        if (first + k * step < end) use(first + k * step, fetched[k]);
-      }
-    }
-  }
-
   template <class Body>
   __device__ void each_slice(Body body) const {
-    const auto& lines = job_.transposed() ? job_.plan.schedule.columns : job_.plan.schedule.rows;
+    const Slices& lines = job_.equation_slices();
     each(lines.size, [&](int32_t i) { body(lines.slices[i]); });
   }
 
-  // A segmented sum: a line's slices are in neighbouring lanes, and `following` keeps each lane
-  // from adding in the next line's.
   __device__ static void total(Slice slice, T& product, RealOf<T>& norm) {
-#pragma unroll 1
-    for (int distance = 1; __any_sync(~0U, distance <= slice.following); distance *= 2) {
-      const T more_product = gpu::shuffle_down(product, distance);
-      const RealOf<T> more_norm = gpu::shuffle_down(norm, distance);
-      if (distance <= slice.following) {
-        product += more_product;
-        norm += more_norm;
-      }
-    }
+    add_following(slice.following, 1, product, norm);
   }
 
   __device__ static bool any(bool condition) { return condition; }
@@ -171,38 +140,18 @@ class BlockTeam : public Interpreter<T, Index> {
     return over_warp(of_warp[min_of(gpu::Warp::rank(), warps - 1)]);
   }
 
-  template <class Number>
-  __device__ static Number sum(Number number) {
-    return gpu::Block::reduce(number, gpu::Sum{});
-  }
-
  private:
-  // More loads in flight hide more latency, but take registers.
-  static constexpr int in_flight = 2;
+  using Column<T>::job_, Column<T>::system_;
 
-  const Solve& job_;
-  const int64_t system_;
+  struct InDiagonals {
+    Slot<T>* slots;
+
+    __device__ T& operator[](int32_t pivot) const { return slots[pivot].upper; }
+    __device__ Slot<T> with_inverse(int32_t pivot) const { return slots[pivot]; }
+  };
+
+  const BasicPrograms<Pointer, Index>& programs_;
+  Slot<T>* const slots_;
 };
-
-// The interpreter needs a slot of zeros before the first. A barrier comes before it is read.
-inline constexpr int32_t zero_slots = 1;
-
-template <class T>
-__device__ Slot<T>* after_zeros(Slot<T>* storage) {
-  if (gpu::Block::rank() == 0) *storage = {};
-  return storage + zero_slots;
-}
-
-template <class T>
-__device__ void copy_slots(Slot<T>* to, const Slot<T>* from, int32_t count) {
-  BlockTeam<T, int32_t>::each(
-      count, [&](int32_t i) { return from[i]; }, [&](int32_t i, Slot<T> slot) { to[i] = slot; });
-}
-
-template <class T>
-__device__ Slot<T>* kept_storage(const Solve& job, int64_t system) {
-  return static_cast<Slot<T>*>(job.kept) +
-         (job.matrices == 1 ? 0 : system * (zero_slots + job.plan.structure.slots()));
-}
 
 }  // namespace hotloop::sparse

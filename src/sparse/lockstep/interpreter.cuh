@@ -1,7 +1,7 @@
-// Runs the programs of program.hpp on one system's slots, with a whole block. A warp takes a
+// Runs the programs of program.hpp on one system's slots, most often with one block. A warp takes a
 // bundle, and each of its lanes one instruction: it loads the target, subtracts the terms, and
-// stores it. A 16-bit Index means that the slots are in shared memory, and a 32-bit one that they
-// are in global memory.
+// stores it. A warp with several right-hand sides (see gpu/crew.cuh) has fewer members than a
+// bundle has instructions, so it takes a part of one.
 //
 // A step with many instructions is bound by the traffic to the slots. One with few, as near the
 // root of the elimination tree, is bound by the latency of its loads and its barrier.
@@ -19,11 +19,10 @@ namespace hotloop::sparse {
 template <class Index>
 class Instruction {
  public:
-  __device__ explicit Instruction(const InstructionBundle<Index>& bundle) {
+  __device__ Instruction(const InstructionBundle<Index>& bundle, int lane) {
 #pragma unroll
     for (int i = 0; i < instruction_terms; ++i)
-      bits_[i] =
-          gpu::load_early(reinterpret_cast<const Bits*>(&bundle.terms[i][gpu::Warp::rank()]));
+      bits_[i] = gpu::load_early(reinterpret_cast<const Bits*>(&bundle.terms[i][lane]));
   }
 
   __device__ Term<int32_t> term(int i) const {
@@ -44,159 +43,179 @@ class Instruction {
   Bits bits_[instruction_terms];
 };
 
+/// Padding needs a slot of zeros before the first.
+inline constexpr int32_t zero_slots = 1;
+
+/// A crew of one block with one right-hand side, which the compiler knows to be so.
+struct WholeBlock {
+  __device__ static constexpr int width() { return 1; }
+  __device__ static int member_in_warp() { return gpu::Warp::rank(); }
+  __device__ static constexpr int members_in_warp() { return gpu::warp_size; }
+  __device__ static int warp() { return gpu::Block::warp(); }
+  __device__ static int warps() { return gpu::Block::warps(); }
+  __device__ static void sync() { __syncthreads(); }
+};
+
+// Calls body(instruction, target) for this lane's instructions. Every warp passes one barrier for
+// each step, whether it has no bundle in that step or several.
+//
+// A bundle's loads are issued before the barriers that lead up to its step, so the wait hides
+// them. The number of those barriers must be known by then, so a bundle's step (`own`) is loaded
+// one trip earlier still (as `next`).
+template <class Index, class Runners, class Body>
+__device__ void execute(const Program<Index>& program, const Runners& runners, Body body) {
+  // These count the program's instructions, in units of what one warp takes.
+  const int shift = __ffs(runners.width()) - 1;
+  const int32_t end = program.size << shift;
+  int32_t part = min_of(runners.warp(), end);
+  int32_t own = __ldg(program.step_of + (part >> shift));
+#pragma unroll 1
+  for (int32_t step = 0;;) {
+    const Instruction<Index> instruction(
+        program.bundles[part >> shift],
+        (part & (runners.width() - 1)) * runners.members_in_warp() + runners.member_in_warp());
+    part = min_of(part + runners.warps(), end);
+    const int32_t next = gpu::load_early(program.step_of + (part >> shift));
+#pragma unroll 1
+    for (; step < own; ++step) runners.sync();
+    if (step == program.steps) return;
+    if (const int32_t target = instruction.word(target_word); target != none)
+      body(instruction, target);
+    own = next;
+  }
+}
+
+// Fetches `Together` terms before it uses any, so that their loads overlap. More hide more latency,
+// but take registers and load more padding. That comes last, so a group that starts with it ends
+// the instruction.
+template <int Together, class Index, class Fetch, class Use>
+__device__ void for_each_term(const Instruction<Index>& instruction, Fetch fetch, Use use) {
+#pragma unroll
+  for (int first = 0; first < instruction_terms; first += Together) {
+    if (instruction.term(first).diagonal == none) break;
+    decltype(fetch(instruction.term(0))) fetched[Together];
+#pragma unroll
+    for (int k = 0; k < Together; ++k) fetched[k] = fetch(instruction.term(first + k));
+#pragma unroll
+    for (int k = 0; k < Together; ++k) use(fetched[k]);
+  }
+}
+
+// The off-diagonal (i, j) has a term for each column k that rows i and j of L have in common.
+// Both rows are sorted, so one pass finds them. Row i holds (i, j) itself, which lies beyond
+// every column of row j, so the inner loop needs no test for the end.
+template <class Use>
+__device__ void for_each_merged_term(const Structure& structure, int32_t target, int32_t j,
+                                     Use use) {
+  const RowEntry* in_row = structure.row_entries +
+                           structure.row_start[structure.row_of_off_diagonal[target - structure.n]];
+#pragma unroll 1
+  for (int32_t at = structure.row_start[j]; at < structure.row_start[j + 1]; ++at) {
+    const RowEntry in_column = structure.row_entries[at];
+    while (in_row->column < in_column.column) ++in_row;
+    if (in_row->column == in_column.column) {
+      use({structure.n + in_row->off_diagonal, structure.n + in_column.off_diagonal,
+           in_column.column, 0});
+    }
+  }
+}
+
+// One body serves both kinds of target, so the lanes of a warp do not diverge. `a` is the slot at
+// (i, k), and `b` the one at (j, k). A diagonal has i = j, and its spare half carries the forward
+// substitution of the vector v:
+//
+//   target          lower -=                  upper -=
+//   off-diagonal    L(i, k) U(k, j) / D(k)    L(j, k) U(k, i) / D(k)
+//   diagonal        L(j, k) U(k, j) / D(k)    L(j, k) v(k) / D(k)
+//
+// The transpose has the same factors, but substitutes with U(k, j) in place of L(j, k).
 template <class T, class Index>
-class Interpreter {
- public:
-  static constexpr bool on_chip = sizeof(Index) < sizeof(int32_t);
-
-  Slot<T>* const diagonals;
-
-  /// Substitution writes the diagonals but only reads the off-diagonals, which it finds in `slots`.
-  /// So a solve with kept factors can work on its own copy of the diagonals alone; otherwise the
-  /// two pointers are the same. Each must have a slot of zeros just before it.
-  __device__ Interpreter(const Solve& job, const BasicPrograms<Pointer, Index>& programs,
-                         Slot<T>* diagonals, const Slot<T>* slots)
-      : diagonals(diagonals), job_(job), programs_(programs), slots_(slots) {}
-
-  // One body serves both kinds of target, so the lanes of a warp do not diverge. `a` is the slot at
-  // (i, k), and `b` the one at (j, k). A diagonal has i = j, and its spare half carries the forward
-  // substitution of the vector v:
-  //
-  //   target          lower -=                  upper -=
-  //   off-diagonal    L(i, k) U(k, j) / D(k)    L(j, k) U(k, i) / D(k)
-  //   diagonal        L(j, k) U(k, j) / D(k)    L(j, k) v(k) / D(k)
-  //
-  // The transpose has the same factors, but substitutes with U(k, j) in place of L(j, k).
-  __device__ void factor() const {
-    execute(programs_.factor, [&](const Instruction<Index>& instruction, int32_t target) {
-      const bool is_diagonal = target < job_.plan.structure.n;
-      Slot<T> sum = diagonals[target];
-      const auto fetch = [&](Term<int32_t> term) {
-        return Operands{diagonals[term.in_row], diagonals[term.in_column],
-                        diagonals[term.diagonal]};
-      };
-      const auto subtract = [&](const Operands& operands) {
-        const auto& [a, b, diagonal] = operands;
-        sum.lower -= a.lower * diagonal.lower * b.upper;
-        const T left = is_diagonal && job_.transposed() ? b.upper : b.lower;
-        sum.upper -= left * diagonal.lower * (is_diagonal ? diagonal.upper : a.upper);
-      };
-      for_each_term<factor_terms>(instruction, fetch, subtract);
-      if (instruction.has(is_merged))
-        merge(target, instruction.word(column_word),
-              [&](Term<int32_t> term) { subtract(fetch(term)); });
-      if (instruction.has(is_last)) sum.lower = reciprocal(sum.lower);
-      diagonals[target] = sum;
-    });
-  }
-
-  __device__ void forward() const {
-    execute(programs_.forward, [&](const Instruction<Index>& instruction, int32_t target) {
-      T sum = diagonals[target].upper;
-      for_each_term<substitution_terms>(
-          instruction,
-          [&](Term<int32_t> term) {
-            const Slot<T> diagonal = diagonals[term.diagonal];
-            return half(term.in_row, job_.transposed()) * diagonal.lower * diagonal.upper;
-          },
-          [&](T product) { sum -= product; });
-      diagonals[target].upper = sum;
-    });
-  }
-
-  __device__ void backward() const {
-    execute(programs_.backward, [&](const Instruction<Index>& instruction, int32_t target) {
-      Slot<T> diagonal = diagonals[target];
-      for_each_term<substitution_terms>(
-          instruction,
-          [&](Term<int32_t> term) {
-            return half(term.in_row, !job_.transposed()) * diagonals[term.diagonal].upper;
-          },
-          [&](T product) { diagonal.upper -= product; });
-      diagonals[target].upper =
-          instruction.has(is_last) ? diagonal.upper * diagonal.lower : diagonal.upper;
-    });
-  }
-
- private:
-  // The terms loaded at once. More hide more latency, but take registers and load more padding.
-  static constexpr int factor_terms = sizeof(T) < 16 ? 2 : 1;
-  static constexpr int substitution_terms = sizeof(T) < 16 ? 4 : 2;
-
+__device__ void factor_slots(const Solve& job, const Program<Index>& program, Slot<T>* slots) {
   struct Operands {
     Slot<T> in_row;
     Slot<T> in_column;
     Slot<T> diagonal;
   };
+  execute(program, WholeBlock{}, [&](const Instruction<Index>& instruction, int32_t target) {
+    const bool is_diagonal = target < job.plan.structure.n;
+    Slot<T> sum = slots[target];
+    const auto fetch = [&](Term<int32_t> term) {
+      return Operands{slots[term.in_row], slots[term.in_column], slots[term.diagonal]};
+    };
+    const auto subtract = [&](const Operands& operands) {
+      const auto& [a, b, diagonal] = operands;
+      subtract_product(sum.lower, a.lower * diagonal.lower, b.upper);
+      const T left = is_diagonal && job.transposed() ? b.upper : b.lower;
+      subtract_product(sum.upper, left * diagonal.lower, is_diagonal ? diagonal.upper : a.upper);
+    };
+    for_each_term<(sizeof(T) < 16 ? 2 : 1)>(instruction, fetch, subtract);
+    if (instruction.has(is_merged))
+      for_each_merged_term(job.plan.structure, target, instruction.word(column_word),
+                           [&](Term<int32_t> term) { subtract(fetch(term)); });
+    if (instruction.has(is_last)) sum.lower = reciprocal(sum.lower);
+    slots[target] = sum;
+  });
+}
 
-  // Calls body(instruction, target) for this lane's instructions. Every warp passes one barrier for
-  // each step, whether it has no bundle in that step or several.
-  //
-  // A bundle's loads are issued before the barriers that lead up to its step, so the wait hides
-  // them. The number of those barriers must be known by then, so a bundle's step (`own`) is loaded
-  // one trip earlier still (as `next`).
-  template <class Body>
-  __device__ static void execute(const Program<Index>& program, Body body) {
-    const int32_t warps = gpu::Block::warps();
-    int32_t bundle = min_of(gpu::Block::warp(), program.size);
-    int32_t own = __ldg(program.step_of + bundle);
-#pragma unroll 1
-    for (int32_t step = 0;;) {
-      const Instruction<Index> instruction(program.bundles[bundle]);
-      bundle = min_of(bundle + warps, program.size);
-      const int32_t next = gpu::load_early(program.step_of + bundle);
-#pragma unroll 1
-      for (; step < own; ++step) __syncthreads();
-      if (step == program.steps) return;
-      if (const int32_t target = instruction.word(target_word); target != none)
-        body(instruction, target);
-      own = next;
-    }
+/// The instructions of substitution. The Vector gives an element by `[pivot]`, and by
+/// `with_inverse(pivot)` a Slot like a diagonal one.
+template <class T, class Vector>
+class Substitution {
+ public:
+  __device__ Substitution(const Solve& job, const Slot<T>* slots, Vector vector)
+      : job_(job), slots_(slots), vector_(vector) {}
+
+  /// An off-diagonal's entry in each triangle of the factors, which a transposed solve swaps.
+  __device__ T in_lower(int32_t slot) const { return half(slot, job_.transposed()); }
+  __device__ T in_upper(int32_t slot) const { return half(slot, !job_.transposed()); }
+
+  template <class Index>
+  __device__ void forward(const Instruction<Index>& instruction, int32_t target) const {
+    T sum = vector_[target];
+    for_each_term<together>(
+        instruction,
+        [&](Term<int32_t> term) {
+          const Slot<T> diagonal = vector_.with_inverse(term.diagonal);
+          return Product{in_lower(term.in_row) * diagonal.lower, diagonal.upper};
+        },
+        [&](Product each) { subtract_product(sum, each.coefficient, each.element); });
+    vector_[target] = sum;
   }
+
+  template <class Index>
+  __device__ void backward(const Instruction<Index>& instruction, int32_t target) const {
+    subtract(instruction, target, [&](int32_t slot) { return in_upper(slot); });
+  }
+
+  /// Subtracts multiples of finished unknowns, by `coefficient(in_row)`.
+  template <class Index, class Coefficient>
+  __device__ void subtract(const Instruction<Index>& instruction, int32_t target,
+                           Coefficient coefficient) const {
+    Slot<T> diagonal = vector_.with_inverse(target);
+    for_each_term<together>(
+        instruction,
+        [&](Term<int32_t> term) {
+          return Product{coefficient(term.in_row), vector_[term.diagonal]};
+        },
+        [&](Product each) { subtract_product(diagonal.upper, each.coefficient, each.element); });
+    vector_[target] = instruction.has(is_last) ? diagonal.upper * diagonal.lower : diagonal.upper;
+  }
+
+ private:
+  static constexpr int together = sizeof(T) < 16 ? 4 : 2;
+
+  struct Product {
+    T coefficient;
+    T element;
+  };
 
   __device__ T half(int32_t slot, bool upper) const {
     return reinterpret_cast<const T*>(slots_ + slot)[upper ? 1 : 0];
   }
 
-  // Fetches `Together` terms before it uses any, so that their loads overlap. Padding comes last,
-  // so a group that starts with it ends the instruction.
-  template <int Together, class Fetch, class Use>
-  __device__ static void for_each_term(const Instruction<Index>& instruction, Fetch fetch,
-                                       Use use) {
-#pragma unroll
-    for (int first = 0; first < instruction_terms; first += Together) {
-      if (instruction.term(first).diagonal == none) break;
-      decltype(fetch(instruction.term(0))) fetched[Together];
-#pragma unroll
-      for (int k = 0; k < Together; ++k) fetched[k] = fetch(instruction.term(first + k));
-#pragma unroll
-      for (int k = 0; k < Together; ++k) use(fetched[k]);
-    }
-  }
-
-  // The off-diagonal (i, j) has a term for each column k that rows i and j of L have in common.
-  // Both rows are sorted, so one pass finds them. Row i holds (i, j) itself, which lies beyond
-  // every column of row j, so the inner loop needs no test for the end.
-  template <class Subtract>
-  __device__ void merge(int32_t target, int32_t j, Subtract subtract) const {
-    const Structure& structure = job_.plan.structure;
-    const RowEntry* in_row =
-        structure.row_entries +
-        structure.row_start[structure.row_of_off_diagonal[target - structure.n]];
-#pragma unroll 1
-    for (int32_t at = structure.row_start[j]; at < structure.row_start[j + 1]; ++at) {
-      const RowEntry in_column = structure.row_entries[at];
-      while (in_row->column < in_column.column) ++in_row;
-      if (in_row->column == in_column.column) {
-        subtract({structure.n + in_row->off_diagonal, structure.n + in_column.off_diagonal,
-                  in_column.column, 0});
-      }
-    }
-  }
-
   const Solve& job_;
-  const BasicPrograms<Pointer, Index>& programs_;
   const Slot<T>* const slots_;
+  const Vector vector_;
 };
 
 }  // namespace hotloop::sparse

@@ -43,7 +43,8 @@ inline constexpr int instruction_terms = 4;
 
 /// The slots that one product reads. In factoring the slot at (i, j), `in_row` is the off-diagonal
 /// (i, k), `in_column` is (j, k), and `diagonal` is k. In substitution, `in_row` is an
-/// off-diagonal, and `diagonal` holds the element of the vector that it multiplies.
+/// off-diagonal, or a coupling's source, and `diagonal` holds the element of the vector that it
+/// multiplies.
 ///
 /// An instruction with too few terms is padded with `none`, which is -1. A slot of zeros is kept
 /// just before slot 0, so padding can be applied like any other term.
@@ -67,6 +68,10 @@ enum Flag : std::uint8_t {
   /// This off-diagonal's terms are not listed: the lane finds them by merging two rows of L. That
   /// is slower, but keeps a program's size in proportion to the factors under heavy fill.
   is_merged = 2,
+  /// In a program that solves by blocks, these say what the terms are. With neither, they are those
+  /// of backward substitution.
+  is_forward = 4,
+  is_coupling = 8,
 };
 
 /// Lanes are the inner index, so a warp's load of one term is coalesced.
@@ -88,8 +93,8 @@ struct BasicProgram {
 template <template <class> class Array, class Index>
 struct BasicPrograms {
   BasicProgram<Array, Index> factor;  ///< Also does the forward substitution of one vector.
-  BasicProgram<Array, Index> forward;
-  BasicProgram<Array, Index> backward;
+  BasicProgram<Array, Index> forward = {};
+  BasicProgram<Array, Index> backward = {};
 };
 
 template <class Index>
@@ -98,26 +103,18 @@ using Program = BasicProgram<Pointer, Index>;
 /// Whether 16 bits can number the slots. Only such a system is ever kept in shared memory.
 HOTLOOP_INLINE bool is_narrow(int32_t slots) { return slots <= largest<std::int16_t>; }
 
-/// The lines of A, cut into slices of similar length for computing residuals. A lane sums one
-/// slice, so a long line is shared by up to 32 lanes. All the slices of a line fall to one warp,
-/// which adds them up with shuffles.
-template <template <class> class Array>
-struct BasicSlices {
-  int32_t size = 0;
-  Array<Slice> slices = {};
-};
-
 /// All that a GPU needs beyond the structure.
 template <template <class> class Array>
 struct BasicSchedule {
   BasicPrograms<Array, int32_t> wide;         ///< For slots in global memory.
   BasicPrograms<Array, std::int16_t> narrow;  ///< For slots in shared memory, if `is_narrow`.
+  /// A matrix of several blocks has these in place of `forward` and `backward`. Each does a whole
+  /// solve: with A, and with its transpose.
+  BasicProgram<Array, int32_t> by_blocks[2];
   /// [nnz] if `is_narrow`, and both triangles are stored: where each of the caller's values goes,
   /// as 2 * slot for a lower half and 2 * slot + 1 for an upper. Repeats after the first have
   /// `none`.
   Array<int32_t> destinations = {};
-  BasicSlices<Array> rows;
-  BasicSlices<Array> columns;
 };
 
 using Schedule = BasicSchedule<Pointer>;

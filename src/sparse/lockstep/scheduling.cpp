@@ -30,9 +30,6 @@ constexpr int64_t terms_per_off_diagonal = 6;
 // leave a block's threads without work.
 constexpr int32_t slots_per_step = 256;
 
-// Longer slices need fewer shuffles, but leave more lanes waiting for their neighbours.
-constexpr int32_t slice_entries = 6;
-
 struct Instruction {
   Term<int32_t> terms[instruction_terms];
   int32_t step = 0;
@@ -59,19 +56,23 @@ class Scheduler {
   int32_t finished(int32_t slot) const { return finished_[slot]; }
 
   /// Keeps a slot's first instruction from coming before this step.
-  void hold_back(int32_t slot, int32_t step) { finished_[slot] = step; }
+  void hold_back(int32_t slot, int32_t step) { finished_[slot] = max_of(finished_[slot], step); }
 
   Pending pending(int32_t in_row, int32_t in_column, int32_t diagonal) const {
     return {max_of(finished(diagonal), max_of(finished(in_row), finished(in_column))),
             {in_row, in_column, diagonal, 0}};
   }
 
-  /// Adds all of one slot's instructions, and empties `terms`. If the slot `needs_finish`, its last
-  /// instruction is marked `is_last`, and it gets one even if it has no terms.
-  void add(int32_t target, std::vector<Pending>& terms, bool needs_finish) {
+  static void sort(std::vector<Pending>& terms) {
     std::ranges::sort(
         terms, {}, [](const Pending& each) { return std::pair(each.ready, each.term.diagonal); });
-    if (terms.empty() && !needs_finish) return;
+  }
+
+  /// Adds instructions that apply the terms in this order, and empties `terms`. All get the
+  /// `flags`, but only the last gets `is_last`. With that flag there is one even if there are no
+  /// terms.
+  void add(int32_t target, std::vector<Pending>& terms, int32_t flags) {
+    if (terms.empty() && (flags & is_last) == 0) return;
     // The instruction that is not full comes first. The last one then takes as many of the latest
     // terms as it can, so the slot is final as early as possible.
     const auto count = static_cast<int32_t>(terms.size());
@@ -79,9 +80,12 @@ class Scheduler {
     for (int32_t end = (count - 1) % instruction_terms + 1; end <= count;
          end += instruction_terms) {
       Instruction instruction;
-      for (int32_t i = begin; i < end; ++i) instruction.terms[i - begin] = terms[i].term;
-      add(instruction, target, end > 0 ? terms[end - 1].ready : 0,
-          needs_finish && end == count ? is_last : 0);
+      int32_t ready = 0;
+      for (int32_t i = begin; i < end; ++i) {
+        instruction.terms[i - begin] = terms[i].term;
+        ready = max_of(ready, terms[i].ready);
+      }
+      add(instruction, target, ready, end == count ? flags : flags & ~is_last);
       begin = end;
     }
     terms.clear();
@@ -160,19 +164,19 @@ std::vector<bool> choose_listed(const HostStructure& structure) {
   return listed;
 }
 
-// Schedules diagonal j, which gets a term from each off-diagonal in row j of L.
-void add_row(const HostStructure& structure, int32_t j, bool needs_finish, Scheduler& scheduler,
-             std::vector<Scheduler::Pending>& terms) {
-  for (const RowEntry row_entry : row_entries_of(structure, j)) {
-    terms.push_back(scheduler.pending(structure.n + row_entry.off_diagonal,
-                                      structure.n + row_entry.off_diagonal, row_entry.column));
-  }
-  scheduler.add(j, terms, needs_finish);
+// Diagonal j gets a term from each off-diagonal in row j of L.
+void list_row(std::span<const RowEntry> row, int32_t n, const Scheduler& scheduler,
+              std::vector<Scheduler::Pending>& terms) {
+  for (const auto [column, off_diagonal] : row)
+    terms.push_back(scheduler.pending(n + off_diagonal, n + off_diagonal, column));
 }
 
 // Goes column by column. To find the terms of column j, it takes each off-diagonal (j, k) of row j,
 // and pairs it with each (i, k) below it in column k. That pair is a term of (i, j).
-BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure) {
+//
+// `applied` gets the structure's `row_entries`, in the order in which each diagonal applies them.
+BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure,
+                                             std::vector<RowEntry>& applied) {
   const int32_t n = structure.n;
   const std::vector<bool> listed = choose_listed(structure);
   Scheduler scheduler(structure.slots());
@@ -182,7 +186,10 @@ BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure) {
     // A pivot with an empty row is a leaf, and j + column_start[j] slots belong to earlier pivots.
     if (!is_narrow(structure.slots()) && row_entries_of(structure, j).empty())
       scheduler.hold_back(j, (j + structure.column_start[j]) / slots_per_step);
-    add_row(structure, j, true, scheduler, terms[j]);
+    list_row(row_entries_of(structure, j), n, scheduler, terms[j]);
+    Scheduler::sort(terms[j]);
+    for (const auto& [_, term] : terms[j]) applied.push_back({term.diagonal, term.in_row - n});
+    scheduler.add(j, terms[j], is_last);
     terms[j] = std::vector<Scheduler::Pending>();  // Unlike clear(), this frees the memory.
     // A merged instruction may read any of the columns k, so it waits until all are final.
     int32_t all_ready = 0;
@@ -198,7 +205,9 @@ BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure) {
     for (int32_t off_diagonal = structure.column_start[j];
          off_diagonal < structure.column_start[j + 1]; ++off_diagonal) {
       if (listed[j]) {
-        scheduler.add(n + off_diagonal, terms[structure.row_of_off_diagonal[off_diagonal]], false);
+        auto& own = terms[structure.row_of_off_diagonal[off_diagonal]];
+        Scheduler::sort(own);
+        scheduler.add(n + off_diagonal, own, 0);
       } else {
         scheduler.add_merged(n + off_diagonal, j, all_ready);
       }
@@ -208,36 +217,70 @@ BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure) {
   return scheduler.program();
 }
 
-// Forward substitution turns the right-hand side r into v, in place:
-//   v(j) = r(j) - sum of L(j, k) v(k) / D(k) over k < j
-BasicProgram<Owned, int32_t> schedule_forward(const HostStructure& structure) {
-  Scheduler scheduler(structure.slots());
-  std::vector<Scheduler::Pending> terms;
-  for (int32_t j = 0; j < structure.n; ++j) add_row(structure, j, false, scheduler, terms);
-  return scheduler.program();
-}
+// Writes a program that substitutes, pivot by pivot.
+class Substitution {
+ public:
+  Substitution(const HostStructure& structure, const std::vector<RowEntry>& applied)
+      : structure_(structure), applied_(applied), scheduler_(structure.slots()) {}
 
-// Backward substitution turns v into the solution x, in place:
-//   x(j) = (v(j) - sum of U(j, i) x(i) over i > j) / D(j)
-BasicProgram<Owned, int32_t> schedule_backward(const HostStructure& structure) {
-  Scheduler scheduler(structure.slots());
-  std::vector<Scheduler::Pending> terms;
-  for (int32_t j = structure.n - 1; j >= 0; --j) {
-    for (int32_t off_diagonal = structure.column_start[j];
-         off_diagonal < structure.column_start[j + 1]; ++off_diagonal) {
-      terms.push_back(scheduler.pending(structure.n + off_diagonal, structure.n + off_diagonal,
-                                        structure.row_of_off_diagonal[off_diagonal]));
+  // Turns the right-hand side r into v, in place:
+  //   v(j) = r(j) - sum of L(j, k) v(k) / D(k) over k < j
+  // The terms keep the order that they have in factoring, so v has the same bits either way.
+  void forward(int32_t begin, int32_t end) {
+    for (int32_t j = begin; j < end; ++j) {
+      const auto row = std::span(applied_).first(structure_.row_start[j + 1]);
+      list_row(row.subspan(structure_.row_start[j]), structure_.n, scheduler_, terms_);
+      scheduler_.add(j, terms_, is_forward);
     }
-    // In global memory, a column is best read in consecutive steps, while it is cached. The term
-    // from its parent in the tree, terms[0], is ready last, so it starts just in time to end there.
-    if (!is_narrow(structure.slots()) && !terms.empty()) {
-      const auto instructions = static_cast<int32_t>(ceil_div(terms.size(), instruction_terms));
-      scheduler.hold_back(j, max_of(terms[0].ready - instructions + 1, 0));
-    }
-    scheduler.add(j, terms, true);
   }
-  return scheduler.program();
-}
+
+  // Turns v into the solution x, in place:
+  //   x(j) = (v(j) - sum of U(j, i) x(i) over i > j) / D(j)
+  void backward(int32_t begin, int32_t end) {
+    for (int32_t j = end - 1; j >= begin; --j) {
+      for (int32_t off_diagonal = structure_.column_start[j];
+           off_diagonal < structure_.column_start[j + 1]; ++off_diagonal) {
+        const int32_t slot = structure_.n + off_diagonal;
+        terms_.push_back(
+            scheduler_.pending(slot, slot, structure_.row_of_off_diagonal[off_diagonal]));
+      }
+      // In global memory, a column is best read in consecutive steps, while it is cached. The term
+      // from its parent in the tree, the first, is ready last, so it starts just in time to end
+      // there.
+      if (!is_narrow(structure_.slots()) && !terms_.empty()) {
+        const auto instructions = static_cast<int32_t>(ceil_div(terms_.size(), instruction_terms));
+        scheduler_.hold_back(j, terms_[0].ready - instructions + 1);
+      }
+      Scheduler::sort(terms_);
+      scheduler_.add(j, terms_, is_last);
+    }
+  }
+
+  // A block's couplings come first. A block of one pivot, as all are in a triangular matrix, has no
+  // other terms, so the last of those instructions divides by the pivot too.
+  void block(const HostLines& lines, int32_t begin, int32_t end) {
+    const bool is_single = end == begin + 1;
+    for (int32_t j = begin; j < end; ++j) {
+      for (int32_t e = lines.coupling_start[j]; e < lines.coupling_start[j + 1]; ++e) {
+        const auto [source, other] = lines.couplings[e];
+        terms_.push_back({scheduler_.finished(other), {source, source, other, 0}});
+      }
+      Scheduler::sort(terms_);
+      scheduler_.add(j, terms_, is_single ? is_coupling | is_last : is_coupling);
+    }
+    if (is_single) return;
+    forward(begin, end);
+    backward(begin, end);
+  }
+
+  BasicProgram<Owned, int32_t> program() const { return scheduler_.program(); }
+
+ private:
+  const HostStructure& structure_;
+  const std::vector<RowEntry>& applied_;
+  Scheduler scheduler_;
+  std::vector<Scheduler::Pending> terms_;
+};
 
 BasicProgram<Owned, std::int16_t> narrowed(const BasicProgram<Owned, int32_t>& wide) {
   const auto cut = [](int32_t value) { return static_cast<std::int16_t>(value); };
@@ -266,39 +309,35 @@ std::vector<int32_t> destinations_of(const HostMatrix& matrix, const HostStructu
   return destinations;
 }
 
-// A line that would straddle two warps starts at the next one, after empty slices.
-BasicSlices<Owned> sliced(const std::vector<int32_t>& start) {
-  constexpr Slice empty{0, 0, none, 0};
-  std::vector<Slice> slices;
-  for (int32_t line = 0; line + 1 < std::ssize(start); ++line) {
-    const int32_t entries = start[line + 1] - start[line];
-    const int32_t length = max_of(slice_entries, ceil_div(entries, bundle_lanes));
-    const int32_t count = ceil_div(entries, length);
-    if (slices.size() % bundle_lanes + count > bundle_lanes)
-      slices.resize(round_up(slices.size(), bundle_lanes), empty);
-    for (int32_t i = 0; i < count; ++i) {
-      const int32_t begin = start[line] + i * length;
-      slices.push_back(
-          {begin, min_of(begin + length, start[line + 1]), i == 0 ? line : none, count - 1 - i});
-    }
-  }
-  slices.resize(round_up(slices.size(), bundle_lanes), empty);
-  return {static_cast<int32_t>(slices.size()), std::move(slices)};
-}
-
 }  // namespace
 
 HostSchedule schedule(const HostMatrix& matrix, const HostStructure& structure) {
   HostSchedule result;
-  result.wide = {schedule_factor(structure), schedule_forward(structure),
-                 schedule_backward(structure)};
+  std::vector<RowEntry> applied;
+  result.wide.factor = schedule_factor(structure, applied);
+  const auto written = [&](auto write) {
+    Substitution substitution(structure, applied);
+    write(substitution);
+    return substitution.program();
+  };
+  if (matrix.blocks == 1) {
+    result.wide.forward = written([&](Substitution& each) { each.forward(0, matrix.n); });
+    result.wide.backward = written([&](Substitution& each) { each.backward(0, matrix.n); });
+  }
+  for (int transposed = 0; transposed < 2 && matrix.blocks > 1; ++transposed) {
+    result.by_blocks[transposed] = written([&](Substitution& each) {
+      for (int32_t taken = 0; taken < matrix.blocks; ++taken) {
+        const int32_t block = transposed ? matrix.blocks - 1 - taken : taken;
+        each.block(transposed ? matrix.columns : matrix.rows, matrix.block_start[block],
+                   matrix.block_start[block + 1]);
+      }
+    });
+  }
   if (is_narrow(structure.slots())) {
     result.narrow = {narrowed(result.wide.factor), narrowed(result.wide.forward),
                      narrowed(result.wide.backward)};
     if (!matrix.is_half) result.destinations = destinations_of(matrix, structure);
   }
-  result.rows = sliced(matrix.rows.start);
-  result.columns = sliced(matrix.columns.start);
   return result;
 }
 

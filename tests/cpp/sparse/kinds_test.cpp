@@ -13,9 +13,9 @@ Array sides_for(const Array& values, int64_t sides, int64_t n) {
 
 // Calls body(kind, engine), with both in any failure's message.
 template <class Body>
-void for_each_method(Device device, Body body) {
+void for_each_method(Body body) {
   for (const Kind kind : kinds) {
-    for (const Engine engine : engines_of(device)) {
+    for (const Engine engine : engines) {
       SCOPED_TRACE(text("kind ", static_cast<int>(kind), " engine ", static_cast<int>(engine)));
       body(kind, engine);
     }
@@ -25,7 +25,7 @@ void for_each_method(Device device, Body body) {
 HOTLOOP_TEST_ON_EACH_DEVICE(SparseKinds);
 
 TEST_P(SparseKinds, EveryTypeTriangleAndTransposeSolvesUnrefined) {
-  for_each_method(device(), [&](Kind kind, Engine engine) {
+  for_each_method([&](Kind kind, Engine engine) {
     const Matrix whole = cube(4, kind);
     for (const Triangle triangle : {Triangle::both, Triangle::lower, Triangle::upper}) {
       if (kind == Kind::general && triangle != Triangle::both) continue;
@@ -53,7 +53,7 @@ TEST_P(SparseKinds, EveryTypeTriangleAndTransposeSolvesUnrefined) {
 }
 
 TEST_P(SparseKinds, KeepThePromises) {
-  for_each_method(device(), [&](Kind kind, Engine engine) {
+  for_each_method([&](Kind kind, Engine engine) {
     const Matrix matrix = kind == Kind::hermitian ? kkt(15) : cube(4, kind);
     const DType dtype = dtypes[static_cast<int>(kind)];
     const Array values = batch_of(matrix, kind, dtype, 3);
@@ -66,12 +66,12 @@ TEST_P(SparseKinds, KeepThePromises) {
   });
 }
 
-// This one is dissected, has fronts of several blocks, and is shared among the threads.
+// Its largest fronts have many strips or tiles, and are shared among the threads or the blocks.
 TEST_P(SparseKinds, HeavyFillSolvesUnrefinedWithTheSameBitsOnAnyThreads) {
   for (const Kind kind : {Kind::general, Kind::definite}) {
-    const Matrix matrix = cube(device().is_cuda() ? 10 : 19, kind);
+    const Matrix matrix = cube(device().is_cuda() ? 13 : 19, kind);
     const sparse::Plan plan = matrix.analyze({.kind = kind});
-    ASSERT_EQ(plan.stats().engine, Engine::frontal);
+    ASSERT_EQ(plan.stats(device()).engine, Engine::frontal);
     const Array values =
         batch_of(matrix, kind, kind == Kind::general ? DType::float64 : DType::complex64, 1);
     const Array rhs = sides_for(values, 3, matrix.n());
@@ -84,7 +84,7 @@ TEST_P(SparseKinds, HeavyFillSolvesUnrefinedWithTheSameBitsOnAnyThreads) {
 
 TEST_P(SparseKinds, AZeroBlockOnTheDiagonalSolves) {
   const Matrix matrix = kkt(60);
-  for_each_method(device(), [&](Kind kind, Engine engine) {
+  for_each_method([&](Kind kind, Engine engine) {
     if (kind == Kind::definite) return;
     const sparse::Plan plan = matrix.analyze({.kind = kind}, engine);
     for (const DType dtype : dtypes) {
@@ -100,7 +100,7 @@ TEST_P(SparseKinds, NoDiagonalAtAllSolves) {
     if (std::abs(row - column) != 1) return std::nullopt;
     return std::min(row, column) % 2 == 0 ? 3 : 1;
   });
-  for (const Engine engine : engines_of(device())) {
+  for (const Engine engine : engines) {
     const Array values = batch_of(matrix, Kind::hermitian, DType::complex128, 2);
     const Array rhs = sides_for(values, 1, matrix.n());
     const sparse::Plan plan = matrix.analyze({.kind = Kind::hermitian}, engine);
@@ -109,7 +109,7 @@ TEST_P(SparseKinds, NoDiagonalAtAllSolves) {
 }
 
 TEST_P(SparseKinds, BitsDependNeitherOnTheBatchNorOnOtherRightHandSides) {
-  for_each_method(device(), [&](Kind kind, Engine engine) {
+  for_each_method([&](Kind kind, Engine engine) {
     const Matrix matrix = cube(4, kind);
     const sparse::Plan plan = matrix.analyze({.kind = kind}, engine);
     for (const DType dtype : dtypes) {
@@ -121,15 +121,14 @@ TEST_P(SparseKinds, BitsDependNeitherOnTheBatchNorOnOtherRightHandSides) {
         return x;
       };
       EXPECT_TRUE(first_x(35, 1) == first_x(1, 1)) << text(dtype);
-      if (!device().is_cuda()) {
-        EXPECT_TRUE(first_x(1, 19) == first_x(1, 1)) << text(dtype);
-      }
+      for (const int64_t sides : {19, 150})
+        EXPECT_TRUE(first_x(1, sides) == first_x(1, 1)) << text(dtype, " with ", sides);
     }
   });
 }
 
 TEST_P(SparseKinds, ASystemThatIsNotOfItsKindGetsItsOwnStatus) {
-  for_each_method(device(), [&](Kind kind, Engine engine) {
+  for_each_method([&](Kind kind, Engine engine) {
     const Matrix matrix = cube(3, kind);
     const sparse::Plan plan = matrix.analyze({.kind = kind}, engine);
     const Array values = batch_of(matrix, kind, DType::float64, 11);
@@ -170,7 +169,7 @@ TEST_P(SparseKinds, ABlockTriangleHasNoFillOnTheCpu) {
     if (block_of(row) == block_of(column)) return row == column ? 30 : 1;
     return column < row && (row + column) % 7 == 0 ? std::optional(1.0) : std::nullopt;
   });
-  for (const Engine engine : engines_of(device())) {
+  for (const Engine engine : engines) {
     const sparse::Plan plan = matrix.analyze({}, engine);
     EXPECT_EQ(plan.stats().fill, matrix.nnz());
     for (const int64_t systems : {1, 17}) {
@@ -185,10 +184,66 @@ TEST_P(SparseKinds, ABlockTriangleHasNoFillOnTheCpu) {
   }
 }
 
+// Layers of dense blocks, each fed from all over the layer before. As one block, it would fill in.
+Matrix layered(int layers, int blocks, int size) {
+  std::mt19937 random(3);
+  const int width = blocks * size;
+  Matrix matrix;
+  for (int row = 0; row < layers * width; ++row) {
+    for (int feed = 0; row >= width && feed < 4; ++feed)
+      matrix.add((row / width - 1) * width + static_cast<int>(random() % width), 1);
+    for (int column = row / size * size; column < (row / size + 1) * size; ++column)
+      matrix.add(column, row == column ? 2 * size + 8 : 1);
+    matrix.end_row();
+  }
+  return matrix;
+}
+
+TEST_P(SparseKinds, BroadLayersOfBlocksHaveNoFill) {
+  for (const Matrix& matrix : {layered(3, 900, 1), layered(4, 90, 3), layered(3, 6, 40)}) {
+    for (const Engine engine : engines) {
+      const sparse::Plan plan = matrix.analyze({}, engine);
+      EXPECT_LE(plan.stats(device()).fill, matrix.nnz());
+      for (const auto& [systems, sides] : {std::pair(3, 1), std::pair(1, 140)}) {
+        const Array values = batch_of(matrix, Kind::general, DType::complex64, systems);
+        const Array rhs = sides_for(values, sides, matrix.n());
+        const Transpose transpose = systems == 1 ? Transpose::none : Transpose::conjugate;
+        const Scenario scenario =
+            solving(plan, values, rhs, {.transpose = transpose, .max_refinements = 0});
+        expect_solved(run_once({device(), 0xFF}, scenario), matrix, values, rhs, transpose);
+      }
+    }
+  }
+}
+
+// The sizes fall on either side of the ends of strips and tiles, and the diagonal needs pairs.
+TEST_P(SparseKinds, DenseFrontsOfAnySizeSolveUnrefined) {
+  for (const int n : {1, 31, 32, 33, 64, 70, 97}) {
+    for (const Kind kind : kinds) {
+      const bool has_pairs = kind == Kind::symmetric || kind == Kind::hermitian;
+      const Matrix matrix = tabulated(n, [&](int row, int column) {
+        const int strong =
+            has_pairs && row % 5 < 4 && (row ^ 1) < n && (row ^ 1) % 5 < 4 ? row ^ 1 : row;
+        return std::optional(column == strong ? 2.0 * n : std::cos(row * column));
+      });
+      // In single precision, rounding a long row's residual would hide its error.
+      const DType dtype = dtypes[(n + static_cast<int>(kind)) & (n > 33 ? 2 : 3)];
+      SCOPED_TRACE(text("n ", n, " kind ", static_cast<int>(kind), " ", dtype));
+      const Array values = batch_of(matrix, kind, dtype, 2);
+      const Array rhs = sides_for(values, n % 2 == 0 ? 1 : 9, n);
+      const Scenario scenario = solving(matrix.analyze({.kind = kind}, Engine::frontal), values,
+                                        rhs, {.max_refinements = 0});
+      expect_solved(run_once({device(), 0xFF}, scenario), matrix, values, rhs);
+    }
+  }
+}
+
 TEST(Analysis, ChoosesTheEngineByTheFill) {
-  EXPECT_EQ(grid(1, 5000).analyze().stats().engine, Engine::lockstep);
-  EXPECT_EQ(cube(3, Kind::general).analyze().stats().engine, Engine::lockstep);
-  EXPECT_EQ(cube(12, Kind::general).analyze().stats().engine, Engine::frontal);
+  for (const Device device : {Device::cpu(), Device::cuda(0)}) {
+    EXPECT_EQ(grid(1, 5000).analyze().stats(device).engine, Engine::lockstep);
+    EXPECT_EQ(cube(3, Kind::general).analyze().stats(device).engine, Engine::lockstep);
+    EXPECT_EQ(cube(12, Kind::general).analyze().stats(device).engine, Engine::frontal);
+  }
 }
 
 TEST(Analysis, RefusesAPatternThatCannotBeOfItsKind) {

@@ -9,11 +9,7 @@ using sparse::Engine;
 using sparse::Kind;
 using sparse::Triangle;
 
-/// A GPU has one engine, whatever a plan has for the CPU.
-inline std::vector<Engine> engines_of(Device device) {
-  if (device.is_cuda()) return {Engine::lockstep};
-  return {Engine::lockstep, Engine::frontal};
-}
+inline constexpr Engine engines[] = {Engine::lockstep, Engine::frontal};
 
 /// The matrix whose entries are `entry(row, column)`, where that gives one.
 template <class Entry>

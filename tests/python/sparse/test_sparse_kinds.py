@@ -44,7 +44,7 @@ def test_factors_agree_with_numpy(device, call, random, symmetry, side):
     matrix = of_kind(symmetry, side, random)
     dense, rhs = matrix.toarray(), random.normal(size=(1, 5, matrix.shape[0])) + 0j
     plan = analyze(matrix, kind=symmetry)
-    heavy = device == "cpu" and (side == 9 or symmetry in ("symmetric", "hermitian"))
+    heavy = side == 9 or symmetry in ("symmetric", "hermitian")
     assert plan.stats_on(device).engine == ("frontal" if heavy else "lockstep")
 
     def ask(question):

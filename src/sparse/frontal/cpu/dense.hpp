@@ -259,13 +259,8 @@ class DenseFront {
   }
 
   HOTLOOP_INLINE void invert(Strip<T> block, int size, Pivot<T>* pivots) const {
-    const auto diagonal = [&](int k) {
-      T value = block(k, k);
-      return is_hermitian_ ? from_real<T>(real_part(value)) : value;
-    };
-    if (size == 2) return invert_pair(diagonal(0), block(1, 0), diagonal(1), is_hermitian_, pivots);
-    const T inverse = reciprocal(diagonal(0));
-    *pivots = {.own = diagonal(0), .inverse_own = inverse, .equivalent = inverse};
+    if (size == 2) return invert_pair(block(0, 0), block(1, 0), block(1, 1), is_hermitian_, pivots);
+    *pivots = single_pivot(block(0, 0), is_hermitian_);
   }
 
   const Front front_;

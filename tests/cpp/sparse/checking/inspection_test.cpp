@@ -56,7 +56,7 @@ TEST_P(SparseInspection, TheDeterminantAndInertiaAreThoseOfTheEigenvalues) {
     negative += eigenvalue < 0 ? 1 : 0;
   }
   ASSERT_EQ(negative, 1);
-  for (const Engine engine : engines_of(device())) {
+  for (const Engine engine : engines) {
     for (const int64_t systems : {1, 9}) {
       const sparse::Plan plan = matrix.analyze({.kind = Kind::symmetric}, engine);
       const Array values = matrix.batch(systems, 0);
@@ -73,7 +73,7 @@ TEST_P(SparseInspection, TheDeterminantAndInertiaAreThoseOfTheEigenvalues) {
 
 TEST_P(SparseInspection, AKktMatrixHasANegativeEigenvalueForEachConstraint) {
   const Matrix matrix = kkt(21);
-  for (const Engine engine : engines_of(device())) {
+  for (const Engine engine : engines) {
     const sparse::Plan plan = matrix.analyze({.kind = Kind::hermitian}, engine);
     for (const DType dtype : dtypes) {
       const Array values = batch_of(matrix, Kind::hermitian, dtype, 1);
@@ -86,7 +86,7 @@ TEST_P(SparseInspection, AKktMatrixHasANegativeEigenvalueForEachConstraint) {
 // The determinant is -8, and the inverse is [[-1, 2], [4, 0]] / 8.
 TEST_P(SparseInspection, AWorkedExampleWithItsRowsSwapped) {
   const Matrix matrix = dense({{0, 2}, {4, 1}});
-  for (const Engine engine : engines_of(device())) {
+  for (const Engine engine : engines) {
     const sparse::Plan plan = matrix.analyze({}, engine);
     const Outputs out = run_once({device()}, asking(Question::slogdet, plan, matrix.batch(1, 0)));
     EXPECT_EQ(out[0][0], -1);
@@ -107,7 +107,7 @@ TEST_P(SparseInspection, FactorsThatAreNotTheMatricesTellNothing) {
     values.set(18 + i, 1);
   }
   values.set(27 + 1, 2);
-  for (const Engine engine : engines_of(device())) {
+  for (const Engine engine : engines) {
     const sparse::Plan plan = matrix.analyze({.kind = Kind::symmetric}, engine);
     const auto answer = [&](Question question) {
       return run_once({device()}, asking(question, plan, values)).back();

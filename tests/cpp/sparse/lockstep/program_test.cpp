@@ -12,7 +12,7 @@ std::shared_ptr<const Analysis> for_a_gpu(const Matrix& matrix) {
   const Problem problem = read_problem({matrix.indptr.data(), {matrix.n() + 1}},
                                        {matrix.indices.data(), {matrix.nnz()}},
                                        {matrix.values.data(), {matrix.nnz()}}, {});
-  return analyze_for_gpu(problem, analyze_for_cpu(problem));
+  return analyze_for_gpu(problem, analyze_for_cpu(problem, Engine::lockstep), Engine::lockstep);
 }
 
 struct Counts {
@@ -82,29 +82,30 @@ TEST(SparsePrograms, ApplyEveryTermOnceWithNoRaces) {
       terms += below * (below + 1) / 2;
     }
     const Counts factor = play(structure, programs.factor);
-    const Counts backward = play(structure, programs.backward);
     EXPECT_EQ(factor.terms, terms);
     EXPECT_EQ(factor.finished, structure.n);
+    merged += factor.merged;
+    if (analysis->matrix.blocks > 1) continue;
     EXPECT_EQ(play(structure, programs.forward).terms, structure.off_diagonals);
+    const Counts backward = play(structure, programs.backward);
     EXPECT_EQ(backward.terms, structure.off_diagonals);
     EXPECT_EQ(backward.finished, structure.n);
-    merged += factor.merged;
   }
   EXPECT_GT(merged, 0);
 }
 
-TEST(SparsePrograms, SlicesCoverEachLineWithinOneBundle) {
+TEST(SparsePrograms, SlicesCoverEachLineWithinOneWarp) {
   for (const Matrix& matrix : {grid(1, 1), grid(30, 30), scrambled(600, 8), scrambled(400, 200)}) {
     const auto analysis = for_a_gpu(matrix);
     const HostLines& rows = analysis->matrix.rows;
-    const std::vector<Slice> slices = schedule(analysis->matrix, analysis->structure).rows.slices;
-    ASSERT_EQ(slices.size() % bundle_lanes, 0);
+    const std::vector<Slice> slices = sliced(rows).slices;
+    ASSERT_EQ(slices.size() % slices_per_warp, 0);
     int32_t lines = 0;
     for (std::size_t first = 0; first < slices.size(); ++first) {
       const Slice leader = slices[first];
       if (leader.line == none) continue;
       ASSERT_EQ(leader.line, lines++);
-      ASSERT_LT(first % bundle_lanes + leader.following, bundle_lanes);
+      ASSERT_LT(first % slices_per_warp + leader.following, slices_per_warp);
       int32_t reached = rows.start[leader.line];
       for (int32_t i = 0; i <= leader.following; ++i) {
         ASSERT_EQ(slices[first + i].begin, reached);

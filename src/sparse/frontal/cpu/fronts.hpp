@@ -1,49 +1,27 @@
-// The plan of the frontal engine, which serves matrices with heavy fill. It is the multifrontal
-// method of Duff and Reid, "The multifrontal solution of indefinite sparse symmetric linear
-// equations" (1983); Liu, "The multifrontal method for sparse matrix solution" (1992), is an
-// introduction.
-//
-// Neighbouring pivots whose columns of L have nearly the same rows are eliminated together, in one
-// dense matrix that is called a front. Its rows and columns are those pivots, and then its border:
-// the later pivots that they touch. Eliminating them turns the first columns into a panel of L, and
-// leaves the update, which is what they subtract from the rest of the matrix. The update is added
-// into the front's parent, the one that holds the first pivot of the border, and is then dropped.
-//
-//               pivots  border
-//             +--.
-//     pivots  |    `.                 Only the lower half is stored. An unsymmetric matrix has a
-//             | panel `.              second half of the same shape, for the transpose of its
-//             |       | `.            upper triangle, and so of U. The factors are A = L D U,
-//     border  |       |   `.          where L and U have ones on their diagonals.
-//             |       | update
-//             +-------+-------'
+// The frontal engine's plan for the CPU. ../tree.hpp should be read first.
 //
 // Rows are stored in strips of eight, and a strip column by column, so that a column of a strip is
 // a vector and a strip is read from end to end. The pivots' rows are padded to whole strips, and a
 // strip stops at the diagonal. Sizes and offsets count such columns of eight numbers.
 #pragma once
 
-#include "sparse/matrix.hpp"
+#include "sparse/frontal/tree.hpp"
 
 namespace hotloop::sparse {
 
 inline constexpr int32_t strip_rows = 8;
+static_assert(strip_rows % pair_boundary == 0);
 
 /// The columns in the first `strips` strips of a triangle, which have 8, 16, 24 and so on.
 HOTLOOP_INLINE int64_t triangle_size(int64_t strips) {
   return strip_rows / 2 * strips * (strips + 1);
 }
 
-struct Front {
-  int32_t first = 0;  ///< Its first pivot.
-  int32_t pivots = 0;
-  int32_t border = 0;
-  int32_t parent = none;
+struct Front : Supernode {
   int32_t first_placement = 0;
   int32_t placements = 0;
-  int64_t first_border = 0;  ///< Into `border_pivots` and `parent_rows`.
-  int64_t panel = 0;         ///< Its offset in the factors.
-  int64_t update = 0;        ///< Its offset in the memory that `is_handed_over` selects.
+  int64_t panel = 0;   ///< Its offset in the factors.
+  int64_t update = 0;  ///< Its offset in the memory that `is_handed_over` selects.
   /// Whether another task adds its update to the parent. If not, that is in the worker's own
   /// memory.
   bool is_handed_over = false;
@@ -98,9 +76,10 @@ struct Task {
   bool is_divisible = false;
 };
 
+/// What it has in common with a FrontTree is described there.
 template <template <class> class Array>
 struct BasicFronts {
-  int32_t halves = 0;  ///< 1 for L D L^T or L D L^H, and 2 for L D U.
+  int32_t halves = 0;
   int32_t stages = 0;
   int32_t most_strips = 0;  ///< Of any front.
   int32_t most_tasks = 0;   ///< Of any stage.
@@ -108,13 +87,11 @@ struct BasicFronts {
   int64_t handed_over_size = 0;
   int64_t worker_size = 0;
 
-  Array<Front> fronts;           ///< Children come before their parents.
-  Array<int32_t> block_start;    ///< [blocks + 1] The first front of each of the matrix's blocks.
-  Array<int32_t> border_pivots;  ///< Ascending, for each front.
-  Array<int32_t> parent_rows;    ///< The row of the parent that each of those is.
+  Array<Front> fronts;
+  Array<int32_t> block_start;
+  Array<int32_t> border_pivots;
+  Array<int32_t> parent_rows;  ///< The row of the parent that each of those is.
   Array<Placement> placements;
-  /// [n] A pair of pivots is eliminated as one 2 x 2 block, which never spans two strips. This is
-  /// how far each pivot's partner is from it: 1, -1, or 0 if it has none.
   Array<std::int16_t> partner;
 
   Array<Step> steps;
