@@ -25,7 +25,8 @@ __device__ T entry_of(const Solve& job, int64_t system, int32_t source) {
       source, [&](int32_t position) { return read_value<T>(job, system, position); });
 }
 
-template <class T>
+/// More loads `InFlight` hide more latency, but take registers.
+template <class T, int InFlight>
 class Column {
  public:
   using Scalar = T;
@@ -48,13 +49,13 @@ class Column {
   template <class Fetch, class Use>
   __device__ static void walk(int32_t begin, int32_t end, Fetch fetch, Use use, int32_t step = 1) {
 #pragma unroll 1
-    for (int32_t first = begin; first < end; first += in_flight * step) {
-      decltype(fetch(first)) fetched[in_flight];
+    for (int32_t first = begin; first < end; first += InFlight * step) {
+      decltype(fetch(first)) fetched[InFlight];
 #pragma unroll
-      for (int k = 0; k < in_flight; ++k)
+      for (int k = 0; k < InFlight; ++k)
         fetched[k] = fetch(first + k * step < end ? first + k * step : first);
 #pragma unroll
-      for (int k = 0; k < in_flight; ++k) {
+      for (int k = 0; k < InFlight; ++k) {
         if (first + k * step < end) use(first + k * step, fetched[k]);
       }
     }
@@ -78,10 +79,6 @@ class Column {
 
   const Solve& job_;
   const int64_t system_;
-
- private:
-  // More loads in flight hide more latency, but take registers.
-  static constexpr int in_flight = 2;
 };
 
 }  // namespace hotloop::sparse

@@ -56,8 +56,9 @@ class Crew {
   /// block.
   template <class Body>
   __device__ void narrowed_unless(bool needs_all, Body body) const {
-    if (needs_all || block_ == 0) body(needs_all ? *this : Crew(1, width(), nullptr, nullptr));
-    if (!needs_all && blocks_ > 1) sync();
+    if (needs_all && blocks_ > 1) return body(*this);
+    if (block_ == 0) body(Crew(1, width(), nullptr, nullptr));
+    if (blocks_ > 1) sync();
   }
 
   /// Combines a value over the members, column by column. T{} must change nothing.

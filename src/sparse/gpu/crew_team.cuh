@@ -3,6 +3,7 @@
 //
 //   Factors(job, matrix)             a view of one matrix's factors
 //   inverse_pivot(pivot)
+//   in_flight                        how many loads its kernels have the registers for
 //   substitute(crew, memory)         multiplies the vector by A^-1, and ends with a barrier
 //
 // and what launching.cuh needs to know of it.
@@ -29,12 +30,14 @@ struct Side {
 };
 
 template <class T, class Factors>
-class CrewTeam : public Column<T> {
+class CrewTeam : public Column<T, Factors::in_flight> {
+  using Base = Column<T, Factors::in_flight>;
+
  public:
   static constexpr bool writes_anywhere = true;
 
   __device__ CrewTeam(const Solve& job, const Crew& crew, const CrewMemory<T>& memory, Side side)
-      : Column<T>(job, side.system),
+      : Base(job, side.system),
         crew_(crew),
         memory_(memory),
         rhs_(job.rhs.row<T>(side.system, side.side)),
@@ -61,7 +64,12 @@ class CrewTeam : public Column<T> {
   }
 
   __device__ T inverse_pivot(int32_t pivot) const { return factors().inverse_pivot(pivot); }
-  __device__ void solve(bool) const { substitute(factors(), crew_, memory_); }
+
+  // The barrier keeps it from the shared memory that a reduction may still be reading.
+  __device__ void solve(bool) const {
+    __syncthreads();
+    factors().substitute(crew_, memory_);
+  }
 
   template <class Body>
   __device__ void each(int32_t count, Body body) const {
@@ -71,7 +79,7 @@ class CrewTeam : public Column<T> {
 
   template <class Fetch, class Use>
   __device__ void each(int32_t count, Fetch fetch, Use use) const {
-    Column<T>::walk(crew_.member(), count, fetch, use, crew_.members());
+    Base::walk(crew_.member(), count, fetch, use, crew_.members());
     crew_.sync();
   }
 
@@ -118,19 +126,12 @@ class CrewTeam : public Column<T> {
   }
 
  private:
-  using Column<T>::job_, Column<T>::system_;
+  using Base::job_, Base::system_;
 
   __device__ Factors factors() const { return {job_, job_.matrices == 1 ? 0 : system_}; }
 
   __device__ T& output(int64_t side, int32_t i) const {
     return x_[side * job_.x.side_stride + i * job_.x.stride];
-  }
-
-  // The checks solve in several places, and one copy of this is enough. The barrier keeps it from
-  // the shared memory that a reduction may still be reading.
-  __device__ __noinline__ static void substitute(Factors factors, Crew crew, CrewMemory<T> memory) {
-    __syncthreads();
-    factors.substitute(crew, memory);
   }
 
   const Crew crew_;

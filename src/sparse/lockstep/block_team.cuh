@@ -10,9 +10,11 @@
 namespace hotloop::sparse {
 
 template <class T, class Index>
-class BlockTeam : public Column<T> {
+class BlockTeam : public Column<T, 2> {
+  using Base = Column<T, 2>;
+
  public:
-  using Column<T>::value, Column<T>::walk;
+  using Base::value, Base::walk;
 
   /// A 16-bit Index means that the slots are in shared memory, and a 32-bit one that they are in
   /// global memory.
@@ -20,7 +22,7 @@ class BlockTeam : public Column<T> {
 
   __device__ BlockTeam(const Solve& job, const BasicPrograms<Pointer, Index>& programs,
                        int64_t system, Slot<T>* slots)
-      : Column<T>(job, system), programs_(programs), slots_(slots) {}
+      : Base(job, system), programs_(programs), slots_(slots) {}
 
   __device__ bool is_active() const { return job_.is_active(system_); }
   __device__ T rhs(int64_t side, int32_t i) const {
@@ -42,17 +44,8 @@ class BlockTeam : public Column<T> {
 
   // Factoring carries the first forward substitution along, for no more barriers.
   __device__ void solve(bool is_first) const {
-    const Substitution substitution(job_, slots_, InDiagonals{slots_});
-    if (is_first && job_.task != Solve::Task::solve) {
-      factor();
-    } else {
-      execute(programs_.forward, WholeBlock{}, [&](const auto& instruction, int32_t target) {
-        substitution.forward(instruction, target);
-      });
-    }
-    execute(programs_.backward, WholeBlock{}, [&](const auto& instruction, int32_t target) {
-      substitution.backward(instruction, target);
-    });
+    is_first&& job_.task != Solve::Task::solve ? factor() : forward();
+    backward();
   }
 
   // Copies A into the slots. The two are in different orders, so either the reads or the writes
@@ -118,7 +111,7 @@ class BlockTeam : public Column<T> {
   }
 
   __device__ static void total(Slice slice, T& product, RealOf<T>& norm) {
-    add_following(slice.following, 1, product, norm);
+    Base::add_following(slice.following, 1, product, norm);
   }
 
   __device__ static bool any(bool condition) { return condition; }
@@ -141,14 +134,29 @@ class BlockTeam : public Column<T> {
   }
 
  private:
-  using Column<T>::job_, Column<T>::system_;
+  using Base::job_, Base::system_;
 
-  struct InDiagonals {
-    Slot<T>* slots;
+  // A transposed solve swaps L and U.
+  __device__ void forward() const {
+    execute(programs_.forward, WholeBlock{}, [&](const auto& instruction, int32_t target) {
+      vector(target) = less_terms(vector(target), instruction, [&](int number) {
+        const Term<int32_t> term = instruction.term(number);
+        const auto [inverse, element] = slots_[term.diagonal];
+        return Product<T>{half_of(slots_, term.in_row, job_.transposed()) * inverse, element};
+      });
+    });
+  }
 
-    __device__ T& operator[](int32_t pivot) const { return slots[pivot].upper; }
-    __device__ Slot<T> with_inverse(int32_t pivot) const { return slots[pivot]; }
-  };
+  __device__ void backward() const {
+    execute(programs_.backward, WholeBlock{}, [&](const auto& instruction, int32_t target) {
+      const auto [inverse, element] = slots_[target];
+      const T sum = less_terms(element, instruction, [&](int number) {
+        const Term<int32_t> term = instruction.term(number);
+        return Product<T>{half_of(slots_, term.in_row, !job_.transposed()), vector(term.diagonal)};
+      });
+      vector(target) = instruction.has(is_last) ? sum * inverse : sum;
+    });
+  }
 
   const BasicPrograms<Pointer, Index>& programs_;
   Slot<T>* const slots_;

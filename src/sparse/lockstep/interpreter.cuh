@@ -56,14 +56,19 @@ struct WholeBlock {
   __device__ static void sync() { __syncthreads(); }
 };
 
+/// For a program whose slots are close by, or are all written as it runs.
+struct FetchesNothing {};
+
 // Calls body(instruction, target) for this lane's instructions. Every warp passes one barrier for
 // each step, whether it has no bundle in that step or several.
 //
 // A bundle's loads are issued before the barriers that lead up to its step, so the wait hides
 // them. The number of those barriers must be known by then, so a bundle's step (`own`) is loaded
-// one trip earlier still (as `next`).
-template <class Index, class Runners, class Body>
-__device__ void execute(const Program<Index>& program, const Runners& runners, Body body) {
+// one trip earlier still (as `next`). What the program does not write can be loaded early too, by
+// fetch(instruction), whose result the body then gets as well.
+template <class Index, class Runners, class Body, class Fetch = FetchesNothing>
+__device__ void execute(const Program<Index>& program, const Runners& runners, Body body,
+                        Fetch fetch = {}) {
   // These count the program's instructions, in units of what one warp takes.
   const int shift = __ffs(runners.width()) - 1;
   const int32_t end = program.size << shift;
@@ -76,26 +81,41 @@ __device__ void execute(const Program<Index>& program, const Runners& runners, B
         (part & (runners.width() - 1)) * runners.members_in_warp() + runners.member_in_warp());
     part = min_of(part + runners.warps(), end);
     const int32_t next = gpu::load_early(program.step_of + (part >> shift));
+    // A return follows each wait. It also keeps the compiler from moving a use of what is in flight
+    // up past the barriers, where it would stall them.
+    const auto ends_by = [&](int32_t last) {
 #pragma unroll 1
-    for (; step < own; ++step) runners.sync();
-    if (step == program.steps) return;
-    if (const int32_t target = instruction.word(target_word); target != none)
-      body(instruction, target);
+      for (; step < last; ++step) runners.sync();
+      return step == program.steps;
+    };
+    const auto run = [&](const auto&... fetched) {
+      if (const int32_t target = instruction.word(target_word); target != none)
+        body(instruction, target, fetched...);
+    };
+    if constexpr (std::is_same_v<Fetch, FetchesNothing>) {
+      if (ends_by(own)) return;
+      run();
+    } else {
+      if (ends_by(own - (own - step) / 2)) return;
+      const auto fetched = fetch(instruction);
+      if (ends_by(own)) return;
+      run(fetched);
+    }
     own = next;
   }
 }
 
-// Fetches `Together` terms before it uses any, so that their loads overlap. More hide more latency,
-// but take registers and load more padding. That comes last, so a group that starts with it ends
-// the instruction.
+// Calls use(fetch(number)) for each term. It fetches `Together` of them before it uses any, so that
+// their loads overlap. More hide more latency, but take registers and load more padding. That comes
+// last, so a group that starts with it ends the instruction.
 template <int Together, class Index, class Fetch, class Use>
 __device__ void for_each_term(const Instruction<Index>& instruction, Fetch fetch, Use use) {
 #pragma unroll
   for (int first = 0; first < instruction_terms; first += Together) {
     if (instruction.term(first).diagonal == none) break;
-    decltype(fetch(instruction.term(0))) fetched[Together];
+    decltype(fetch(0)) fetched[Together];
 #pragma unroll
-    for (int k = 0; k < Together; ++k) fetched[k] = fetch(instruction.term(first + k));
+    for (int k = 0; k < Together; ++k) fetched[k] = fetch(first + k);
 #pragma unroll
     for (int k = 0; k < Together; ++k) use(fetched[k]);
   }
@@ -148,7 +168,8 @@ __device__ void factor_slots(const Solve& job, const Program<Index>& program, Sl
       const T left = is_diagonal && job.transposed() ? b.upper : b.lower;
       subtract_product(sum.upper, left * diagonal.lower, is_diagonal ? diagonal.upper : a.upper);
     };
-    for_each_term<(sizeof(T) < 16 ? 2 : 1)>(instruction, fetch, subtract);
+    for_each_term<(sizeof(T) < 16 ? 2 : 1)>(
+        instruction, [&](int number) { return fetch(instruction.term(number)); }, subtract);
     if (instruction.has(is_merged))
       for_each_merged_term(job.plan.structure, target, instruction.word(column_word),
                            [&](Term<int32_t> term) { subtract(fetch(term)); });
@@ -157,65 +178,26 @@ __device__ void factor_slots(const Solve& job, const Program<Index>& program, Sl
   });
 }
 
-/// The instructions of substitution. The Vector gives an element by `[pivot]`, and by
-/// `with_inverse(pivot)` a Slot like a diagonal one.
-template <class T, class Vector>
-class Substitution {
- public:
-  __device__ Substitution(const Solve& job, const Slot<T>* slots, Vector vector)
-      : job_(job), slots_(slots), vector_(vector) {}
+/// An off-diagonal's entry in L or in U.
+template <class T>
+__device__ const T& half_of(const Slot<T>* slots, int32_t slot, bool is_upper) {
+  return reinterpret_cast<const T*>(slots + slot)[is_upper ? 1 : 0];
+}
 
-  /// An off-diagonal's entry in each triangle of the factors, which a transposed solve swaps.
-  __device__ T in_lower(int32_t slot) const { return half(slot, job_.transposed()); }
-  __device__ T in_upper(int32_t slot) const { return half(slot, !job_.transposed()); }
-
-  template <class Index>
-  __device__ void forward(const Instruction<Index>& instruction, int32_t target) const {
-    T sum = vector_[target];
-    for_each_term<together>(
-        instruction,
-        [&](Term<int32_t> term) {
-          const Slot<T> diagonal = vector_.with_inverse(term.diagonal);
-          return Product{in_lower(term.in_row) * diagonal.lower, diagonal.upper};
-        },
-        [&](Product each) { subtract_product(sum, each.coefficient, each.element); });
-    vector_[target] = sum;
-  }
-
-  template <class Index>
-  __device__ void backward(const Instruction<Index>& instruction, int32_t target) const {
-    subtract(instruction, target, [&](int32_t slot) { return in_upper(slot); });
-  }
-
-  /// Subtracts multiples of finished unknowns, by `coefficient(in_row)`.
-  template <class Index, class Coefficient>
-  __device__ void subtract(const Instruction<Index>& instruction, int32_t target,
-                           Coefficient coefficient) const {
-    Slot<T> diagonal = vector_.with_inverse(target);
-    for_each_term<together>(
-        instruction,
-        [&](Term<int32_t> term) {
-          return Product{coefficient(term.in_row), vector_[term.diagonal]};
-        },
-        [&](Product each) { subtract_product(diagonal.upper, each.coefficient, each.element); });
-    vector_[target] = instruction.has(is_last) ? diagonal.upper * diagonal.lower : diagonal.upper;
-  }
-
- private:
-  static constexpr int together = sizeof(T) < 16 ? 4 : 2;
-
-  struct Product {
-    T coefficient;
-    T element;
-  };
-
-  __device__ T half(int32_t slot, bool upper) const {
-    return reinterpret_cast<const T*>(slots_ + slot)[upper ? 1 : 0];
-  }
-
-  const Solve& job_;
-  const Slot<T>* const slots_;
-  const Vector vector_;
+/// A term of a substitution.
+template <class T>
+struct Product {
+  T coefficient;
+  T element;
 };
+
+/// Subtracts product(number) for each of an instruction's terms.
+template <class T, class Index, class Fetch>
+__device__ T less_terms(T sum, const Instruction<Index>& instruction, Fetch product) {
+  for_each_term<(sizeof(T) < 16 ? 4 : 2)>(instruction, product, [&](Product<T> each) {
+    subtract_product(sum, each.coefficient, each.element);
+  });
+  return sum;
+}
 
 }  // namespace hotloop::sparse

@@ -68,8 +68,7 @@ enum Flag : std::uint8_t {
   /// This off-diagonal's terms are not listed: the lane finds them by merging two rows of L. That
   /// is slower, but keeps a program's size in proportion to the factors under heavy fill.
   is_merged = 2,
-  /// In a program that solves by blocks, these say what the terms are. With neither, they are those
-  /// of backward substitution.
+  /// In a substitution, these say what the terms are. With neither, it is going backward.
   is_forward = 4,
   is_coupling = 8,
 };

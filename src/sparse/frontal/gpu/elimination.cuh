@@ -40,6 +40,7 @@ class TileElimination {
 
   /// For a diagonal tile of a symmetric front. A pivot's line is its column of L.
   __device__ void factor_symmetric(PanelTile<T> lower, Pivot<T>* pivots) {
+    T diagonal{};
     T second{};  // A pair's two columns of L are found together.
 #pragma unroll 1
     for (int k = 0; k < lower.columns; ++k) {
@@ -53,9 +54,8 @@ class TileElimination {
         second = divided(line_[1], pair[1].inverse_own, line_[0], pair[1].inverse_cross);
         if (lane() == k + 1) entry = {};
       } else if (!pairs_.follows(k)) {
-        const Pivot<T> pivot = single_pivot(gpu::shuffle(line_[0], k), is_hermitian_);
-        if (lane() == 0) pivots[k] = pivot;
-        entry = line_[0] * pivot.inverse_own;
+        if (lane() == k) diagonal = line_[0];
+        entry = line_[0] * single_pivot(gpu::shuffle(line_[0], k), is_hermitian_).inverse_own;
       }
       if (lane() <= k) entry = {};
       own_element(k) = entry;
@@ -63,10 +63,13 @@ class TileElimination {
       __syncwarp();
       subtract_and_shift(k, line_[0]);
     }
+    if (lane() < lower.columns && !pairs_.leads(lane()) && !pairs_.follows(lane()))
+      pivots[lane()] = single_pivot(diagonal, is_hermitian_);
   }
 
   /// For a diagonal tile of an unsymmetric front. A pivot's line is its row, not yet divided.
   __device__ void factor_general(PanelTile<T> lower, PanelTile<T> upper, Pivot<T>* pivots) {
+    T diagonal{};
 #pragma unroll 1
     for (int k = 0; k < lower.columns; ++k) {
       const Pivot<T> pivot = single_pivot(gpu::shuffle(line_[0], k), false);
@@ -77,7 +80,7 @@ class TileElimination {
           for (int j = 0; j < Run<T>::size; ++j) run.at[j] = line_[first + j];
           run_at(pivots_line(k) + first) = run;
         });
-        pivots[k] = pivot;
+        diagonal = line_[0];
       }
       __syncwarp();
       const bool is_later = lane() > k && lane() < length_;
@@ -86,13 +89,13 @@ class TileElimination {
       store(upper, k, is_later ? own_element(k) * pivot.inverse_own : T{});
       subtract_and_shift(k, entry);
     }
+    if (lane() < lower.columns) pivots[lane()] = single_pivot(diagonal, false);
   }
 
   /// For a tile that is beside a factored diagonal one. The pivots' lines are the columns of that,
   /// in the other half of the panel.
   __device__ void solve(PanelTile<T> target, PanelTile<T> diagonal, const Pivot<T>* pivots) {
-#pragma unroll 4
-    for (int k = 0; k < target.columns; ++k) diagonal.copy_column(k, &own_element(k));
+    diagonal.template copy_columns<4>(0, target.columns, [&](int k) { return &own_element(k); });
     gpu::commit_copies();
     const Pivot<T>& own = pivots[min_of(lane(), target.columns - 1)];
     const T inverse_own = own.inverse_own;

@@ -24,6 +24,13 @@ namespace hotloop::sparse {
 namespace {
 
 constexpr int block_warps = 4;
+
+// More warps would hide more latency, but leave no registers beside a tile's to overlap its loads.
+template <class T>
+constexpr int least_blocks = sizeof(T) == 4   ? 4
+                             : sizeof(T) == 8 ? 3
+                                              : 2;
+
 constexpr gpu::Reach reach = gpu::Reach::device;
 
 // A warp that waits for a level sleeps this many nanoseconds for each unfinished task before its
@@ -39,27 +46,31 @@ HOTLOOP_INLINE int64_t counters_size(const Tiles& tiles) {
   return round_up(sector + int64_t{tiles.halves} * tiles.tile_rows, sector);
 }
 
+// A warp keeps this in shared memory, which leaves its registers to the tile.
+struct alignas(16) Assignment {
+  TileTask task;
+  TiledFront front;
+};
+
 template <class T>
 class TileMaker : Panels<T> {
   using Base = Panels<T>;
   using Base::job_, Base::matrix_, Base::is_hermitian, Base::panel, Base::schedule, Base::tiles;
 
  public:
-  __device__ TileMaker(const Solve& job, int64_t system, int32_t number, T* updates,
-                       int32_t* counters)
+  __device__ TileMaker(const Solve& job, int64_t system, int32_t number,
+                       const Assignment& assignment, T* updates, int32_t* counters)
       : Base(job, system),
         number_(number),
-        task_(schedule().tasks[number]),
-        front_(tiles().fronts[task_.front]),
+        task_(assignment.task),
+        front_(assignment.front),
         updates_(updates + system * tiles().updates_size),
         counters_(counters + system * counters_size(tiles())),
         tile_{gpu::dynamic_shared<T>() + gpu::Block::warp() * SharedTile<T>::size} {}
 
   __device__ void run() const {
     place_entries();
-    await_level();
-    for (int32_t child = task_.contributions.begin; child < task_.contributions.end; ++child)
-      add(schedule().contributions[child]);
+    add_updates();
     __syncwarp();
 
     const int32_t step = min_of(task_.i, task_.j);
@@ -88,7 +99,7 @@ class TileMaker : Panels<T> {
       if (own < SharedTile<T>::size) run_at(tile_.data + own) = {};
     }
     __syncwarp();
-    Column<T>::walk(
+    Column<T, 2>::walk(
         task_.entries.begin + lane(), task_.entries.end,
         [&](int32_t e) {
           const TileEntry entry = schedule().entries[e];
@@ -110,6 +121,20 @@ class TileMaker : Panels<T> {
       __nanosleep(min_of(number_ - finished, longest_sleep / sleep_per_task) * sleep_per_task);
     }
     __syncwarp();
+  }
+
+  // A lane loads each child's description, and need not wait for the level to do so.
+  __device__ void add_updates() const {
+    const auto [begin, end] = task_.contributions;
+    const auto load = [&](int32_t first) {
+      return first + lane() < end ? schedule().contributions[first + lane()] : Contribution{};
+    };
+    Contribution own = load(begin);
+    await_level();
+    for (int32_t child = 0; begin + child < end; ++child) {
+      if (child > 0 && child % gpu::warp_size == 0) own = load(begin + child);
+      add(gpu::shuffle(own, child % gpu::warp_size));
+    }
   }
 
   // A lane takes a row, so the warp reads each of the child's columns in one piece.
@@ -221,8 +246,8 @@ class TileMaker : Panels<T> {
   };
 
   const int32_t number_;
-  const TileTask task_;
-  const TiledFront front_;
+  const TileTask& task_;
+  const TiledFront& front_;
   T* const updates_;
   int32_t* const counters_;
   const SharedTile<T> tile_;
@@ -230,15 +255,24 @@ class TileMaker : Panels<T> {
 
 // The systems take each task in turn, so that by the time one comes to the next, it need not wait.
 template <class T>
-__global__ void __launch_bounds__(block_warps* gpu::warp_size, sizeof(T) < 16 ? 4 : 2)
+__global__ void __launch_bounds__(block_warps* gpu::warp_size, least_blocks<T>)
     factor(const __grid_constant__ Solve job, T* updates, int32_t* counters, uint32_t* tickets) {
+  __shared__ alignas(Assignment) char room[block_warps * sizeof(Assignment)];
+  auto* const assignments = reinterpret_cast<Assignment*>(room);
   const auto systems = static_cast<uint32_t>(job.systems);
   while (true) {
     const uint32_t ticket = gpu::shuffle(gpu::Warp::rank() == 0 ? atomicAdd(tickets, 1) : 0, 0);
     const auto number = static_cast<int32_t>(ticket / systems);
     if (number >= job.plan.tile_schedule.size) return;
     const uint32_t system = ticket % systems;
-    if (job.is_active(system)) TileMaker<T>(job, system, number, updates, counters).run();
+    if (!job.is_active(system)) continue;
+    Assignment& assignment = assignments[gpu::Block::warp()];
+    if (gpu::Warp::rank() == 0) {
+      const TileTask task = job.plan.tile_schedule.tasks[number];
+      assignment = {task, job.plan.tiles.fronts[task.front]};
+    }
+    __syncwarp();
+    TileMaker<T>(job, system, number, assignment, updates, counters).run();
   }
 }
 

@@ -24,28 +24,30 @@ class TileProduct {
   /// Starts to copy slab number `slab`, whose pivots begin at column `first` of these tiles.
   __device__ void start_loading(int32_t slab, PanelTile<T> left, PanelTile<T> right,
                                 int first) const {
-#pragma unroll
-    for (int k = 0; k < slab_pivots; ++k) {
-      left.copy_column(first + k, operand(slab, 0, k) + lane());
-      right.copy_column(first + k, operand(slab, 1, k) + lane());
-    }
+    left.template copy_columns<slab_pivots>(first, slab_pivots,
+                                            [&](int k) { return operand(slab, 0, k) + lane(); });
+    right.template copy_columns<slab_pivots>(first, slab_pivots,
+                                             [&](int k) { return operand(slab, 1, k) + lane(); });
   }
 
-  /// Multiplies a slab's right operand by D. Lane k gives column k of that, and its partner's
-  /// distance.
+  /// Multiplies a slab's right operand by D. Lane l takes 8 rows of column l % 8, and gives that
+  /// column of D, with its partner's distance. It starts at another row than its neighbours, for
+  /// another bank.
   __device__ void scale(int32_t slab, T own, T cross, int partner, bool is_hermitian) const {
-    const bool has_pairs = __any_sync(~0U, partner != 0);
+    T* const column = operand(slab, 1, lane() % slab_pivots) + lane() / slab_pivots * slab_pivots;
+    const auto row = [](int i) { return (lane() + i) % slab_pivots; };
+    __syncwarp();
     T weights[slab_pivots];
 #pragma unroll
-    for (int k = 0; k < slab_pivots; ++k) {
-      weights[k] = operand(slab, 1, k)[lane()] * gpu::shuffle(own, k);
-      if (has_pairs)
-        add_product(weights[k], operand(slab, 1, k + gpu::shuffle(partner, k))[lane()],
-                    gpu::shuffle(cross, k));
-    }
+    for (int i = 0; i < slab_pivots; ++i) weights[i] = column[row(i)] * own;
+    if (partner != 0) {
 #pragma unroll
-    for (int k = 0; k < slab_pivots; ++k)
-      operand(slab, 1, k)[lane()] = conjugate_if(is_hermitian, weights[k]);
+      for (int i = 0; i < slab_pivots; ++i)
+        add_product(weights[i], column[partner * tile_side + row(i)], cross);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < slab_pivots; ++i) column[row(i)] = conjugate_if(is_hermitian, weights[i]);
   }
 
   __device__ void subtract(int32_t slab) {

@@ -98,8 +98,7 @@ class TileSubstitution : Panels<T> {
 
   __device__ void start_loading(PanelTile<T> tile) const {
     __syncwarp();
-#pragma unroll 4
-    for (int k = 0; k < tile.columns; ++k) tile.copy_column(k, &tile_(lane(), k));
+    tile.template copy_columns<4>(0, tile.columns, [&](int k) { return &tile_(lane(), k); });
     gpu::commit_copies();
   }
 
@@ -216,6 +215,7 @@ class TiledFactors : public Panels<T> {
   static constexpr int most_threads = gpu::usual_block;
   static constexpr int least_threads = 2 * gpu::warp_size;
   static constexpr int least_blocks = sizeof(T) < 16 ? 2 : 1;
+  static constexpr int in_flight = 6;
 
   static bool repays_width(const Cuda&, int64_t) { return true; }
 

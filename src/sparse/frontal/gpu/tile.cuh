@@ -43,10 +43,15 @@ struct PanelTile {
 
   __device__ T& operator()(int row, int column) const { return data[column * rows + row]; }
 
-  /// Each lane starts copying its element of a column, or a zero if the tile has none there.
-  __device__ void copy_column(int column, T* to) const {
-    const bool exists = gpu::Warp::rank() < rows && column < columns;
-    gpu::copy_async_cached(to, exists ? &(*this)(gpu::Warp::rank(), column) : data, exists);
+  /// Each lane starts copying its elements of `count` columns to `place(k)`, where k counts from
+  /// the first. It gets zeros where the tile has none.
+  template <int Unrolled, class Place>
+  __device__ void copy_columns(int first, int count, Place place) const {
+    const int existing = gpu::Warp::rank() < rows ? columns - first : 0;
+    const T* source = &(*this)(gpu::Warp::rank(), first);
+#pragma unroll Unrolled
+    for (int k = 0; k < count; ++k, source += rows)
+      gpu::copy_async_cached(place(k), source, k < existing);
   }
 };
 
