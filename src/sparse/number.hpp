@@ -122,19 +122,6 @@ HOTLOOP_INLINE T conjugate_if(bool wanted, T value) {
   return value;
 }
 
-/// A complex number is divided by its larger part first, so that squaring cannot overflow.
-template <class T>
-HOTLOOP_INLINE T reciprocal(T value) {
-  if constexpr (is_complex<T>) {
-    const auto scale = 1 / max_of(magnitude(value.re), magnitude(value.im));
-    const T unit{value.re * scale, value.im * scale};
-    const auto factor = scale / fused(unit.re, unit.re, unit.im * unit.im);
-    return {unit.re * factor, -unit.im * factor};
-  } else {
-    return 1 / value;
-  }
-}
-
 template <class Real>
 HOTLOOP_INLINE auto first_lane(Real value) {
   if constexpr (std::is_arithmetic_v<Real>) {
@@ -144,33 +131,65 @@ HOTLOOP_INLINE auto first_lane(Real value) {
   }
 }
 
-/// |value|; NaN or infinity if either part is.
-template <class T>
-HOTLOOP_INLINE RealOf<T> modulus(T value) {
-  if constexpr (is_complex<T>) {
-    // Near either end of the range, a power of two keeps the squares within it.
-    using Real = RealOf<T>;
+/// A real value's magnitude, with no comparison. That would become a branch, on signs that are
+/// random.
+template <class Real>
+HOTLOOP_INLINE Real unsigned_part(Real value) {
+  if constexpr (std::is_floating_point_v<Real>) {
+    return std::abs(value);
+  } else {
+    return magnitude(value);
+  }
+}
+
+/// A complex number times a power of two that keeps its square within the range of its type. That
+/// is 1 unless the number is near an end of the range.
+template <class Real>
+struct Rescaled {
+  HOTLOOP_INLINE explicit Rescaled(Complex<Real> given) {
     using Scalar = decltype(first_lane(Real{}));
     constexpr bool is_single = sizeof(Scalar) == sizeof(float);
     constexpr Scalar far = is_single ? 0x1p50 : 0x1p480;
     constexpr Scalar step = is_single ? 0x1p90 : 0x1p600;
-    const Real size = modulus(value.re) + modulus(value.im);
-    const auto by_size = [&](Scalar if_large, Scalar if_small) {
-      return size > far ? if_large - Real{} : size < 1 / far ? if_small - Real{} : 1 - Real{};
-    };
-    const T near = scaled(value, by_size(1 / step, step));
-    Real root = fused(near.re, near.re, near.im * near.im);
+    const Real size = unsigned_part(given.re) + unsigned_part(given.im);
+    factor = size > far ? 1 / step - Real{} : size < 1 / far ? step - Real{} : 1 - Real{};
+    inverse_factor = size > far ? step - Real{} : size < 1 / far ? 1 / step - Real{} : 1 - Real{};
+    value = scaled(given, factor);
+    square = fused(value.re, value.re, value.im * value.im);
+  }
+
+  Real factor;
+  Real inverse_factor;
+  Complex<Real> value;
+  Real square;  ///< Of that value's modulus.
+};
+
+template <class T>
+HOTLOOP_INLINE T reciprocal(T value) {
+  if constexpr (is_complex<T>) {
+    const Rescaled near(value);
+    const T inverse = scaled(conjugate_if(true, near.value), 1 / near.square);
+    return {product_of(inverse.re, near.factor), product_of(inverse.im, near.factor)};
+  } else {
+    return 1 / value;
+  }
+}
+
+/// |value|; NaN or infinity if either part is.
+template <class T>
+HOTLOOP_INLINE RealOf<T> modulus(T value) {
+  if constexpr (is_complex<T>) {
+    const Rescaled near(value);
+    RealOf<T> root = near.square;
     if constexpr (std::is_arithmetic_v<RealOf<T>>) {
       root = square_root(root);
     } else {
       for (unsigned lane = 0; lane < sizeof root / sizeof root[0]; ++lane)
         root[lane] = square_root(root[lane]);
     }
-    return product_of(root, by_size(step, 1 / step));
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return std::abs(value);  // A comparison would become a branch, on signs that are random.
+    return product_of(root, near.inverse_factor);
   } else {
-    return magnitude(value);
+    return unsigned_part(value);
   }
 }
 
