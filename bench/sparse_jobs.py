@@ -49,6 +49,19 @@ def from_plan(bench: Bench, make: Make, kind: Any, batch: int = 1, sides: int = 
     return Timings(seconds, time_peer(matrix, values, rhs))
 
 
+def in_little_memory(bench: Bench, make: Make, kind: Any) -> Timings:
+    """The GPU's copy of the plan counts, and so does the workspace."""
+    matrix = scipy.sparse.csr_array(make())
+    plan = sparse.analyze(matrix.indptr, matrix.indices, matrix.data, kind=kind)
+    values, rhs = torch.tensor(matrix.data)[None], torch.randn(1, plan.stats.n, dtype=torch.float64)
+    free, _ = torch.cuda.mem_get_info()
+    result = plan.solve(values, rhs)
+    share = (free - torch.cuda.mem_get_info()[0]) / plan.stats_on("cuda").bytes_per_system
+    require(result.ok.all(), "the system is solved")
+    require(share <= 2, f"it took {share:.2f} times its factors' memory")
+    return Timings(bench.time(lambda: plan.solve(values, rhs, out=result.x)))
+
+
 def first_answer(bench: Bench, make: Make, ordering: str) -> Timings:
     """`ordering` is the one that suits SuperLU best."""
     matrix = scipy.sparse.csr_array(make())
@@ -72,6 +85,8 @@ def gpu_cases(bench: Bench) -> Iterator[Case]:
         for kind in ("general", "definite"):
             measure = partial(from_plan, bench, make, kind, batch)
             yield Case(f"sparse.solve {name} x {batch}, {kind}", measure)
+    measure = partial(in_little_memory, bench, generated(matrices.mesh_2d, 1000**2), "definite")
+    yield Case("sparse.solve 1000 x 1000 grid x 1, definite", measure)
     for name in ("300 x 300 grid", "20 x 20 x 20 grid"):
         yield Case(f"sparse.analyze {name}", partial(analyze, bench, heavy[name][0]))
     for batch in (1, 16) if bench.matrices is not None else ():

@@ -56,7 +56,7 @@ enum class Triangle : std::uint8_t { both, lower, upper };
 /// How a plan factors. Analysis chooses, from its counts of fill and arithmetic.
 enum class Engine : std::uint8_t {
   lockstep,  ///< Entry by entry, for many systems at once. It suits light fill.
-  frontal,   ///< In dense blocks, which all the threads can share. It is for the CPU only.
+  frontal,   ///< In dense blocks, which all the threads, or a whole GPU, can share.
 };
 
 /// Whether to solve with A, its transpose, or its conjugate transpose.

@@ -6,6 +6,8 @@
 namespace hotloop::python {
 namespace {
 
+Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
+
 sparse::Result result_of(const Arrays& out) { return {out.at(0), out.at(1), out.at(2)}; }
 
 sparse::SolveOptions solve_options(Call& call, const Named& given) {
@@ -35,7 +37,7 @@ void bind_sparse(nb::module_& module) {
            [](const sparse::Plan& plan, int gpu) {
              const sparse::Stats& stats = [&]() -> auto& {
                const WithoutGil unlocked;
-               return plan.stats(gpu < 0 ? Device::cpu() : Device::cuda(gpu));
+               return plan.stats(device_of(gpu));
              }();
              return nb::make_tuple(
                  stats.n, stats.nnz, stats.fill, stats.operations, stats.levels,
@@ -88,14 +90,19 @@ void bind_sparse(nb::module_& module) {
       });
   module.def("analyze", [](const Array& indptr, const Array& indices, const Array& values,
                            const Named& given, Call& call) {
+    sparse::Method method;
     sparse::AnalyzeOptions options;
     Keywords(call, given)
         .read("permutation", options.permutation)
         .read("kind", options.kind, {"general", "definite", "symmetric", "hermitian"})
         .read("triangle", options.triangle, {"both", "lower", "upper"})
+        .with("once_on",
+              [&](nb::handle gpu) {
+                if (!gpu.is_none()) method.once_on = device_of(nb::cast<int>(gpu));
+              })
         .finish();
     const WithoutGil unlocked;
-    return sparse::analyze(indptr.view, indices.view, values.view, options);
+    return sparse::Internals::make(indptr.view, indices.view, values.view, options, method);
   });
 }
 

@@ -1,9 +1,9 @@
 hotloop_sources(
   HOST factors.cpp plan.cpp solve.cpp
        analysis/analyze.cpp analysis/blocks.cpp analysis/elimination.cpp analysis/gpu_blocks.cpp
-       analysis/graph.cpp
-       analysis/layout.cpp analysis/matching.cpp analysis/minimum_degree.cpp analysis/ordering.cpp
-       analysis/pairing.cpp analysis/pattern.cpp analysis/repivoting.cpp
+       analysis/graph.cpp analysis/layout.cpp analysis/magnitudes.cpp
+       analysis/matching.cpp analysis/minimum_degree.cpp analysis/ordering.cpp analysis/pairing.cpp
+       analysis/pattern.cpp analysis/repivoting.cpp analysis/tearing.cpp
        checking/pivoted_lu.cpp checking/recovery.cpp
        frontal/amalgamation.cpp frontal/borders.cpp frontal/cpu/symbolic.cpp frontal/cpu/tasks.cpp
        frontal/gpu/layout.cpp frontal/gpu/scheduling.cpp gpu/slices.cpp

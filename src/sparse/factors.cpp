@@ -57,7 +57,7 @@ struct Factors::State {
   Buffer factors;
   Buffer memory;
   MutableView values;   // In `memory`.
-  Buffer scratch = {};  // For factoring on the CPU, so that refactor() needs no workspace.
+  Buffer scratch = {};  // For factoring, so that refactor() needs no workspace.
 
   static const State& of(const Call& call, const std::shared_ptr<State>& state) {
     if (state == nullptr) call.fail("these Factors have been moved from");

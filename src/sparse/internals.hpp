@@ -5,10 +5,17 @@
 
 namespace hotloop::sparse {
 
+/// How to analyse, where that is not as analyze() does.
+struct Method {
+  /// Tests choose it, so that small matrices can go through both.
+  std::optional<Engine> engine = {};
+  /// The plan is for one solve with one matrix, and serves no other device. Its pivots are untried.
+  std::optional<Device> once_on = {};
+};
+
 struct Internals {
-  /// analyze(), with a choice of the CPU's engine, so that small matrices can go through both.
   static Plan make(const View& indptr, const View& indices, const View& values,
-                   const AnalyzeOptions& options, std::optional<Engine> engine);
+                   const AnalyzeOptions& options, const Method& method);
 
   /// Factors in an array of the caller's, which autograd can save and free like any other. It is
   /// uint8 [factors_bytes], aligned to 64 bytes. The solve must be given the same values.

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "sparse/frontal/planning.hpp"
-#include "sparse/internals.hpp"
 #include "sparse/lockstep/planning.hpp"
 #include "sparse/placed.hpp"
 
@@ -40,22 +39,30 @@ void refuse_huge(const Call& call, const Stats& stats, Device device) {
   }
 }
 
+Candidate first_analysis(const Problem& problem, const Method& method) {
+  if (!method.once_on) return analyze_for_cpu(problem, method.engine);
+  return {{},
+          analyze_for_one_solve(problem, method.once_on->is_cuda() ? Target::gpu : Target::cpu)};
+}
+
 }  // namespace
 
-Plan::State::State(Problem given, std::optional<Engine> engine)
-    : problem(std::move(given)), engine(engine), for_cpu(analyze_for_cpu(problem, engine)) {}
+Plan::State::State(Problem given, const Method& method)
+    : problem(std::move(given)), method(method), first(first_analysis(problem, method)) {}
 
 const Analysis& Plan::State::analysis_for(Device device) {
-  if (!device.is_cuda()) return *for_cpu.analysis;
+  if (method.once_on && *method.once_on != device)
+    Call("sparse.Plan").fail("this plan is only for ", *method.once_on, ", got ", device);
+  if (method.once_on || !device.is_cuda()) return *first.analysis;
   const std::scoped_lock lock(mutex_);
   if (for_gpu_ == nullptr)
     for_gpu_ =
-        Call("sparse.Plan").on_heap([&] { return analyze_for_gpu(problem, for_cpu, engine); });
+        Call("sparse.Plan").on_heap([&] { return analyze_for_gpu(problem, first, method.engine); });
   return *for_gpu_;
 }
 
 const Uploaded& Plan::State::on_device(Device device, Stream stream) {
-  if (!device.is_cuda()) return for_cpu.analysis->on_host;
+  if (!device.is_cuda()) return analysis_for(device).on_host;
 
   const std::scoped_lock lock(mutex_);
   if (const auto found = uploads_.find(device.index); found != uploads_.end())
@@ -95,7 +102,7 @@ const Uploaded& Plan::State::on_device(Device device, Stream stream) {
   return uploads_.emplace(device.index, Upload{std::move(memory), plan}).first->second.plan;
 }
 
-const Stats& Plan::stats() const { return state_->for_cpu.analysis->stats; }
+const Stats& Plan::stats() const { return state_->first.analysis->stats; }
 
 const Stats& Plan::stats(Device device) const { return state_->analysis_for(device).stats; }
 
@@ -105,16 +112,16 @@ const Plan& Plan::to(Device device) const {
 }
 
 Plan Internals::make(const View& indptr, const View& indices, const View& values,
-                     const AnalyzeOptions& options, std::optional<Engine> engine) {
+                     const AnalyzeOptions& options, const Method& method) {
   return Call("sparse.analyze").on_heap([&] {
     return Plan(
-        std::make_shared<Plan::State>(read_problem(indptr, indices, values, options), engine));
+        std::make_shared<Plan::State>(read_problem(indptr, indices, values, options), method));
   });
 }
 
 Plan analyze(const View& indptr, const View& indices, const View& values,
              const AnalyzeOptions& options) {
-  return Internals::make(indptr, indices, values, options, std::nullopt);
+  return Internals::make(indptr, indices, values, options, {});
 }
 
 }  // namespace hotloop::sparse

@@ -5,11 +5,12 @@
 #include <mutex>
 
 #include "sparse/analysis/analysis.hpp"
+#include "sparse/internals.hpp"
 
 namespace hotloop::sparse {
 
 struct Plan::State {
-  State(Problem given, std::optional<Engine> engine);
+  State(Problem given, const Method& method);
 
   /// The first call for a GPU does that analysis.
   const Analysis& analysis_for(Device device);
@@ -19,8 +20,8 @@ struct Plan::State {
   const Uploaded& on_device(Device device, Stream stream);
 
   const Problem problem;
-  const std::optional<Engine> engine;  ///< Only tests choose it.
-  const Candidate for_cpu;
+  const Method method;
+  const Candidate first;  ///< For the CPU, unless the plan is for one solve on a GPU.
 
  private:
   struct Upload {

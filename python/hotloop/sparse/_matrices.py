@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotloop._arrays import NUMPY, Array, Call, to_host, upload
-from hotloop.sparse._plan import Kind, Triangle, analyze
+from hotloop.sparse._plan import Given, Kind, Triangle, core_plan
 from hotloop.sparse._results import Result, SolveOptions, Status, run_solve
 
 _SAMPLES = 4
@@ -105,16 +105,31 @@ def solve(
             )
         samples = typical_samples(values if hasattr(values, "__getitem__") else to_host(values))
 
-    plan = analyze(
-        matrix.indptr, matrix.indices[: matrix.nnz], samples, kind=kind, triangle=triangle
-    )
+    given: Given = {
+        "indptr": matrix.indptr,
+        "indices": matrix.indices[: matrix.nnz],
+        "values": samples,
+        "kind": kind,
+        "triangle": triangle,
+        "permutation": None,
+    }
     column = shape == (n, 1) and n != 1
     vector = column or len(shape) == 1
     sides = call.first.leading(1).batched() if vector else call.first
-    work = functools.partial(plan._plan.solve, batch)
-    options.setdefault("recover", True)
     alone = vector and values is None
-    return run_solve(call, work, batch.shape[:1], sides, options, alone=alone, column=column)
+
+    def attempt(once_on: int | None, chosen: SolveOptions) -> Result:
+        work = functools.partial(core_plan(given, once_on).solve, batch)
+        return run_solve(call, work, batch.shape[:1], sides, chosen, alone=alone, column=column)
+
+    # Trying the pivots on a single matrix would take as long as solving with them.
+    options.setdefault("recover", True)
+    if values is None:
+        call.choice("recover", options["recover"], (False, True))
+        result = attempt(call.gpu, options | {"recover": False})
+        if not np.isin(to_host(result.status), (Status.inaccurate, Status.singular)).any():
+            return result
+    return attempt(None, options)
 
 
 def typical_samples(values: Array) -> NDArray[Any]:

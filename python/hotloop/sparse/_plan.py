@@ -32,7 +32,7 @@ class Stats:
 
 
 class Given(TypedDict):
-    """The arguments of `analyze`, as copies on the host."""
+    """The arguments of `analyze`, on the host."""
 
     indptr: NDArray[Any]
     indices: NDArray[Any]
@@ -40,6 +40,21 @@ class Given(TypedDict):
     kind: Kind
     triangle: Triangle
     permutation: NDArray[Any] | None
+
+
+def core_plan(given: Given, once_on: int | None = None) -> _core.Plan:
+    """`once_on` is the GPU, or -1 for the CPU, where the plan is to solve with one matrix once."""
+    call = Call("sparse.analyze")
+    call.choice("triangle", given["triangle"], (None, "lower", "upper"))
+    order = given["permutation"]
+    options = {
+        "kind": given["kind"],
+        "triangle": given["triangle"] or "both",
+        "permutation": None if order is None else NUMPY.read(order),
+        "once_on": once_on,
+    }
+    indptr, indices = NUMPY.read(given["indptr"]), NUMPY.read(given["indices"])
+    return _core.analyze(indptr, indices, NUMPY.read(given["values"]), options, call)
 
 
 class Plan:
@@ -55,16 +70,7 @@ class Plan:
     _numbers = itertools.count()
 
     def __init__(self, given: Given) -> None:
-        call = Call("sparse.analyze")
-        call.choice("triangle", given["triangle"], (None, "lower", "upper"))
-        order = given["permutation"]
-        options = {
-            "kind": given["kind"],
-            "triangle": given["triangle"] or "both",
-            "permutation": None if order is None else NUMPY.read(order),
-        }
-        indptr, indices = NUMPY.read(given["indptr"]), NUMPY.read(given["indices"])
-        self._plan = _core.analyze(indptr, indices, NUMPY.read(given["values"]), options, call)
+        self._plan = core_plan(given)
         self._given = given
         self.stats = Stats(*self._plan.stats(-1))
         self._number = next(self._numbers)

@@ -1,10 +1,12 @@
 // Analysis does once, on the host, all the work that the systems of a batch have in common:
 //
 //   pattern.cpp         checks the caller's CSR arrays, and sorts them
-//   matching.cpp        chooses which entries are the pivots, from sample values
+//   magnitudes.cpp      reads the sample values
+//   matching.cpp        chooses from those which entries are the pivots
 //   pairing.cpp         for a symmetric matrix, turns those into 1 x 1 and 2 x 2 pivots
 //   blocks.cpp          finds the block triangular form
 //   ordering.cpp        chooses the order to eliminate the pivots in, from the pattern alone
+//   tearing.cpp         does that instead for a pattern that is nearly triangular
 //   layout.cpp          permutes the matrix, chooses the engine, and has that lay out its factors
 //   repivoting.cpp      solves the samples, and chooses other pivots if that fails
 //
@@ -12,6 +14,7 @@
 #pragma once
 
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <span>
 
@@ -39,6 +42,12 @@ struct Pattern {
   int32_t find(int32_t row, int32_t column) const;
 };
 
+inline std::vector<int32_t> identity(int32_t n) {
+  std::vector<int32_t> numbers(n);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
 /// The entries of a pivot's row, or of its column.
 inline std::span<const Entry> entries_of(const HostLines& lines, int32_t pivot) {
   const int32_t line = lines.line_of[pivot];
@@ -53,6 +62,7 @@ Pattern read_pattern(const Call& call, const View& indptr, const View& indices, 
 struct Graph {
   std::vector<int32_t> start{0};
   std::vector<int32_t> neighbours = {};
+  bool has_its_fill = false;  ///< It is the pattern of the factors, for one order of elimination.
 
   int32_t size() const { return static_cast<int32_t>(start.size()) - 1; }
 
@@ -69,13 +79,27 @@ struct Pivots {
   std::vector<int32_t> block_of = {};  ///< Empty if the matrix is taken as one block.
   std::vector<int32_t> partner = {};  ///< The other column of a 2 x 2 pivot, or none. May be empty.
   std::vector<int32_t> order = {};    ///< The columns, in the order to eliminate them.
+  /// The pattern of L and U together, if it is not that which a symmetric matrix would give.
+  std::shared_ptr<const Graph> filled = {};
 
   bool operator==(const Pivots&) const = default;
 };
 
-/// matching.cpp. An entry's cost is the mean of -log |a| over the samples. The matching gives, for
-/// each column, the row that holds its pivot.
+/// Visits the columns of a pivot's row that are in its own block.
+template <class Visit>
+void for_each_in_block(const Pattern& pattern, const Pivots& pivots, int32_t pivot, Visit visit) {
+  for (const int32_t column : pattern.columns_of(pivots.row_of[pivot])) {
+    if (pivots.block_of.empty() || pivots.block_of[column] == pivots.block_of[pivot]) visit(column);
+  }
+}
+
+/// magnitudes.cpp, for dense samples [count, nnz]. An entry's cost is the mean of -log |a| over
+/// them. Pivots are dominant if each outweighs the rest of its row, in every sample. Elimination is
+/// then stable in any order.
 std::vector<double> entry_costs(const Pattern& pattern, const View& samples);
+bool are_dominant(const Pattern& pattern, const View& samples, const std::vector<int32_t>& row_of);
+
+/// matching.cpp: for each column, the row that holds its pivot.
 std::vector<int32_t> match_pivots(const Call& call, const Pattern& pattern,
                                   std::vector<double> costs);
 
@@ -91,7 +115,8 @@ std::vector<int32_t> find_blocks(const Pattern& pattern, const std::vector<int32
 std::vector<int32_t> joined_blocks(const Pattern& pattern, const Pivots& pivots);
 
 /// graph.cpp: the pattern of the diagonal blocks plus its transpose, once the rows are permuted to
-/// put the pivots on the diagonal; and that graph with each group made one vertex.
+/// put the pivots on the diagonal, or else their `filled`; and a graph with each group made one
+/// vertex.
 Graph pivot_graph(const Pattern& pattern, const Pivots& pivots);
 Graph contracted(const Graph& graph, const Groups& groups);
 
@@ -102,13 +127,20 @@ std::vector<int32_t> minimum_degree_order(const Graph& graph);
 /// chooses those as it goes.
 std::vector<int32_t> order_for_any_pivots(const HostMatrix& matrix, bool transposed);
 
+/// tearing.cpp: sets the pivots' `order` and `filled`, and returns true, if that saves much of the
+/// work that their graph would take.
+bool order_by_tearing(const Pattern& pattern, const Graph& graph, Pivots& pivots);
+
 /// dissection.cpp: nothing, in a build without METIS.
 std::optional<std::vector<int32_t>> dissection_order(const Graph& graph);
 
 /// ordering.cpp: the vertices in an order of elimination with little fill; and from that one, the
-/// order that is quickest on a GPU.
+/// order that is quickest on a GPU. The last makes only the changes that are quick to find, and
+/// keeps partners together.
 std::vector<int32_t> sparsest_order(const Graph& graph);
 std::vector<int32_t> shortest_order(const Graph& graph, const std::vector<int32_t>& sparsest);
+std::vector<int32_t> short_enough_order(const Graph& graph, const std::vector<int32_t>& sparsest,
+                                        const std::vector<int32_t>& partner = {});
 
 /// Whether a GPU would spend its time waiting for one level of the elimination tree after another.
 bool is_too_tall(int64_t n, int64_t levels, double operations);
@@ -134,7 +166,8 @@ std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern
 struct Problem {
   Pattern pattern;
   Buffer memory = {};
-  std::optional<View> samples = {};  ///< [count, nnz], in `memory`. A definite kind needs none.
+  /// [count, nnz], in `memory`. There are none if the pivots are sure to suit them.
+  std::optional<View> samples = {};
   std::optional<std::vector<int32_t>> order = {};
   std::vector<int32_t> matched = {};
   Groups groups = {};
@@ -147,9 +180,10 @@ struct Candidate {
   std::optional<std::vector<int64_t>> misses = {};  ///< The samples that it fails, once tried.
 };
 
-/// gpu_blocks.cpp: whether a GPU should use the blocks that the CPU does. If not, it takes the
-/// matrix as one block.
-bool are_blocks_quicker_on_gpu(const Pattern& pattern, const Candidate& for_cpu);
+/// gpu_blocks.cpp: the pivots as one block, in an order with little fill, if a GPU is quicker with
+/// that than with their blocks. `graph` is theirs.
+std::optional<Pivots> as_one_block(const Pattern& pattern, const Pivots& pivots, const Graph& graph,
+                                   bool is_alone);
 
 /// analyze.cpp. The CPU and a GPU are bound by different things, so each has its own analysis. A
 /// GPU's takes over what it can from the CPU's.
@@ -158,5 +192,9 @@ Problem read_problem(const View& indptr, const View& indices, const View& values
 Candidate analyze_for_cpu(const Problem& problem, std::optional<Engine> engine = {});
 std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu,
                                                 std::optional<Engine> engine = {});
+
+/// For one solve with one matrix, where analysis is most of the time. Its pivots are not tried
+/// first, and a GPU gets the frontal engine, which is the quicker to schedule.
+std::shared_ptr<const Analysis> analyze_for_one_solve(const Problem& problem, Target target);
 
 }  // namespace hotloop::sparse

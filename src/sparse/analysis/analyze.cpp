@@ -1,6 +1,5 @@
 // The course of an analysis. analysis.hpp lists its stages.
 #include <algorithm>
-#include <numeric>
 
 #include "core/strided.hpp"
 #include "sparse/analysis/analysis.hpp"
@@ -26,57 +25,84 @@ std::vector<int32_t> read_permutation(Call& call, const View& permutation, int32
   return order;
 }
 
-void keep_samples(const View& values, Problem& problem) {
-  problem.memory = Buffer(Device::cpu(), values.size() * size_of(values.dtype));
-  copy(values, problem.memory.view(values.dtype, values.shape));
-  problem.samples = problem.memory.view(
-      values.dtype, {values.rank() == 1 ? 1 : values.shape[0], values.shape.back()});
+// Chooses the pivots' rows and pairs, and keeps the samples if those must be tried on them.
+void read_samples(const Call& call, const View& values, Problem& problem) {
+  const Pattern& pattern = problem.pattern;
+  Buffer memory(Device::cpu(), values.size() * size_of(values.dtype));
+  copy(values, memory.view(values.dtype, values.shape));
+  const View samples =
+      memory.view(values.dtype, {values.rank() == 1 ? 1 : values.shape[0], values.shape.back()});
+  problem.matched = identity(pattern.n);
+  if (are_dominant(pattern, samples, problem.matched)) return;
+
+  const std::vector<double> costs = entry_costs(pattern, samples);
+  problem.matched = match_pivots(call, pattern, costs);
+  if (pattern.kind != Kind::general) {
+    problem.groups = group_pivots(pattern, costs, problem.matched);
+  } else if (are_dominant(pattern, samples, problem.matched)) {
+    return;
+  }
+  problem.memory = std::move(memory);
+  problem.samples = samples;
 }
+
+/// Pivots, with the graph that their order was chosen for.
+struct Choice {
+  Pivots pivots;
+  Graph graph;
+};
 
 class Planner {
  public:
-  /// For the CPU.
+  /// For the least fill, which suits the CPU.
   Planner(const Problem& problem, std::optional<Engine> engine)
       : problem_(problem), engine_(engine) {}
 
-  /// For a GPU.
+  /// For a GPU. It keeps the blocks of `sparsest`, and starts from its order.
   Planner(const Problem& problem, std::optional<Engine> engine, const Candidate& for_cpu,
-          bool keeps_blocks)
-      : problem_(problem), engine_(engine), for_cpu_(&for_cpu), keeps_blocks_(keeps_blocks) {}
+          const Pivots& sparsest)
+      : problem_(problem), engine_(engine), for_cpu_(&for_cpu), sparsest_(&sparsest) {}
+
+  Choice first() const { return pattern_.kind == Kind::general ? on_matching() : on_diagonal(); }
 
   Candidate best() const {
-    // Any order of a definite matrix's diagonal is stable, so there is nothing to try.
-    if (!problem_.samples) return on_diagonal();
+    Candidate usual = laid_out(first());
+    if (!problem_.samples) return usual;
     const Trials trials(call_, pattern_, *problem_.samples, engine_);
-    if (pattern_.kind == Kind::general) return trials.repivoted(on_matching(), !problem_.order);
+    if (pattern_.kind == Kind::general) return trials.repivoted(usual, !problem_.order);
 
     // Pivots off the diagonal double the work and hide the inertia, so they come second.
-    Candidate symmetric = on_diagonal();
-    const std::size_t missed = trials.misses_of(symmetric).size();
-    if (missed == 0) return symmetric;
-    Candidate general = trials.repivoted(on_matching(), !problem_.order);
-    return trials.misses_of(general).size() < missed ? general : symmetric;
+    const std::size_t missed = trials.misses_of(usual).size();
+    if (missed == 0) return usual;
+    Candidate general = trials.repivoted(laid_out(on_matching()), !problem_.order);
+    return trials.misses_of(general).size() < missed ? general : usual;
   }
 
  private:
   bool is_for_gpu() const { return for_cpu_ != nullptr; }
 
-  Candidate on_matching() const {
+  Choice on_matching() const {
     Pivots pivots{problem_.matched};
     if (is_for_gpu()) {
-      if (keeps_blocks_) pivots.block_of = for_cpu_->pivots.block_of;
+      pivots.block_of = sparsest_->block_of;
     } else if (pattern_.kind == Kind::general && !problem_.order) {
       pivots.block_of = find_blocks(pattern_, pivots.row_of);  // A caller's order would mix them.
     }
-    const Graph graph = pivot_graph(pattern_, pivots);
-    pivots.order = problem_.order ? *problem_.order : order_of(graph, pivots);
-    return laid_out(std::move(pivots), graph);
+    Graph graph = pivot_graph(pattern_, pivots);
+    if (problem_.order) {
+      pivots.order = *problem_.order;
+    } else if (!is_for_gpu() && engine_ != Engine::frontal &&
+               order_by_tearing(pattern_, graph, pivots)) {
+      graph = *pivots.filled;
+    } else {
+      pivots.order = order_of(graph, pivots);
+    }
+    return {std::move(pivots), std::move(graph)};
   }
 
-  Candidate on_diagonal() const {
-    Pivots pivots{std::vector<int32_t>(pattern_.n)};
-    std::iota(pivots.row_of.begin(), pivots.row_of.end(), 0);
-    const Graph graph = pivot_graph(pattern_, pivots);
+  Choice on_diagonal() const {
+    Pivots pivots{identity(pattern_.n)};
+    Graph graph = pivot_graph(pattern_, pivots);
     const Groups& groups = problem_.groups;
     if (problem_.order) {
       pivots.order = *problem_.order;
@@ -87,8 +113,8 @@ class Planner {
         std::ranges::remove_copy(groups[group], std::back_inserter(pivots.order), none);
     }
     // Only the frontal engine has 2 x 2 pivots. The other takes a pair's two one after the other.
-    if (engine_ != Engine::lockstep) pair_neighbours(pivots);
-    return laid_out(std::move(pivots), graph);
+    if (engine_ != Engine::lockstep && !groups.empty()) pair_neighbours(pivots);
+    return {std::move(pivots), std::move(graph)};
   }
 
   std::vector<int32_t> order_of(const Graph& graph) const {
@@ -96,9 +122,8 @@ class Planner {
   }
 
   std::vector<int32_t> order_of(const Graph& graph, const Pivots& pivots) const {
-    const bool has_same_graph = is_for_gpu() && for_cpu_->pivots.row_of == pivots.row_of &&
-                                for_cpu_->pivots.block_of == pivots.block_of;
-    return has_same_graph ? shortest_order(graph, for_cpu_->pivots.order) : order_of(graph);
+    const bool has_same_graph = is_for_gpu() && sparsest_->row_of == pivots.row_of;
+    return has_same_graph ? shortest_order(graph, sparsest_->order) : order_of(graph);
   }
 
   // Makes partners of the pairs that the order has side by side. A caller's order may part some.
@@ -113,10 +138,10 @@ class Planner {
     }
   }
 
-  Candidate laid_out(Pivots pivots, const Graph& graph) const {
-    if (is_for_gpu() && for_cpu_->pivots == pivots) return *for_cpu_;
-    auto analysis = lay_out(call_, pattern_, pivots, graph, engine_);
-    return {std::move(pivots), std::move(analysis)};
+  Candidate laid_out(Choice choice) const {
+    if (is_for_gpu() && for_cpu_->pivots == choice.pivots) return *for_cpu_;
+    auto analysis = lay_out(call_, pattern_, choice.pivots, choice.graph, engine_);
+    return {std::move(choice.pivots), std::move(analysis)};
   }
 
   const Call call_{"sparse.analyze"};
@@ -124,8 +149,15 @@ class Planner {
   const Pattern& pattern_ = problem_.pattern;
   const std::optional<Engine> engine_ = {};
   const Candidate* const for_cpu_ = nullptr;
-  const bool keeps_blocks_ = false;
+  const Pivots* const sparsest_ = nullptr;
 };
+
+// Joining blocks that do not touch leaves the graph as it is.
+std::shared_ptr<const Analysis> in_tiles(const Pattern& pattern, Pivots pivots,
+                                         const Graph& graph) {
+  pivots.block_of = joined_blocks(pattern, pivots);
+  return lay_out(Call("sparse.Plan"), pattern, pivots, graph, Engine::frontal, Target::gpu);
+}
 
 }  // namespace
 
@@ -146,12 +178,8 @@ Problem read_problem(const View& indptr, const View& indices, const View& values
   Problem problem{read_pattern(call, indptr, indices, options.kind, options.triangle)};
   const Pattern& pattern = problem.pattern;
   if (options.permutation) problem.order = read_permutation(call, *options.permutation, pattern.n);
-  if (options.kind == Kind::definite) return problem;
-
-  keep_samples(values, problem);
-  const std::vector<double> costs = entry_costs(pattern, values);
-  problem.matched = match_pivots(call, pattern, costs);
-  if (options.kind != Kind::general) problem.groups = group_pivots(pattern, costs, problem.matched);
+  // Any order of a definite matrix's diagonal is stable.
+  if (options.kind != Kind::definite) read_samples(call, values, problem);
   return problem;
 }
 
@@ -162,20 +190,34 @@ Candidate analyze_for_cpu(const Problem& problem, std::optional<Engine> engine) 
 // The pivots are still tried on the CPU, so a candidate is laid out for that.
 std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu,
                                                 std::optional<Engine> engine) {
+  const Pattern& pattern = problem.pattern;
   const Stats& stats = for_cpu.analysis->stats;
-  const bool keeps_blocks =
-      for_cpu.pivots.block_of.empty() || are_blocks_quicker_on_gpu(problem.pattern, for_cpu);
+  const std::optional<Pivots> joined =
+      as_one_block(pattern, for_cpu.pivots, pivot_graph(pattern, for_cpu.pivots), false);
+  if (!joined && for_cpu.pivots.filled) return for_cpu.analysis;
   // Where the fill is heavy, both devices want the order with the least.
   const bool keeps_pivots =
-      keeps_blocks && stats.engine == Engine::frontal &&
+      !joined && stats.engine == Engine::frontal &&
       !is_too_tall(stats.n, stats.levels, static_cast<double>(stats.operations));
-  Candidate best = keeps_pivots ? for_cpu : Planner(problem, engine, for_cpu, keeps_blocks).best();
+  const Candidate best =
+      keeps_pivots ? for_cpu
+                   : Planner(problem, engine, for_cpu, joined ? *joined : for_cpu.pivots).best();
   if (best.analysis->stats.engine == Engine::lockstep) return best.analysis;
+  return in_tiles(pattern, best.pivots, pivot_graph(pattern, best.pivots));
+}
 
-  Pivots& pivots = best.pivots;
-  pivots.block_of = joined_blocks(problem.pattern, pivots);
-  return lay_out(Call("sparse.Plan"), problem.pattern, pivots, pivot_graph(problem.pattern, pivots),
-                 Engine::frontal, Target::gpu);
+std::shared_ptr<const Analysis> analyze_for_one_solve(const Problem& problem, Target target) {
+  const Pattern& pattern = problem.pattern;
+  auto [pivots, graph] = Planner(problem, std::nullopt).first();
+  if (auto joined =
+          target == Target::gpu ? as_one_block(pattern, pivots, graph, true) : std::nullopt) {
+    pivots = std::move(*joined);
+    graph = pivot_graph(pattern, pivots);
+  }
+  if (target == Target::cpu || pivots.filled)
+    return lay_out(Call("sparse.analyze"), pattern, pivots, graph, {});
+  pivots.order = short_enough_order(graph, pivots.order, pivots.partner);
+  return in_tiles(pattern, std::move(pivots), graph);
 }
 
 }  // namespace hotloop::sparse

@@ -1,5 +1,6 @@
 #include "sparse/analysis/elimination.hpp"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -7,6 +8,10 @@ namespace hotloop::sparse {
 
 Elimination::Elimination(const Graph& graph, const std::vector<int32_t>& order)
     : graph_(graph), vertex_of_(size()), step_of_(size()), parent_(size()), below_(size()) {
+  if (graph.has_its_fill) {
+    count_as_it_is(order);
+    return;
+  }
   const std::vector<int32_t> parents = tree_of(order);
   std::vector<int32_t> sizes(size(), 1);
   for (int32_t given = 0; given < size(); ++given) {
@@ -15,6 +20,7 @@ Elimination::Elimination(const Graph& graph, const std::vector<int32_t>& order)
   // From the roots down, each node takes the end of what is left of its parent's range.
   std::vector<int32_t> free_end(size());
   std::vector<int32_t> subtree_sizes(size());
+  std::vector<int32_t> depths(size());
   int32_t roots_end = size();
   for (int32_t given = size() - 1; given >= 0; --given) {
     const int32_t parent = parents[given];
@@ -26,8 +32,26 @@ Elimination::Elimination(const Graph& graph, const std::vector<int32_t>& order)
     step_of_[order[given]] = step;
     parent_[step] = parent == none ? none : step_of_[order[parent]];
     subtree_sizes[step] = sizes[given];
+    depths[given] = parent == none ? 1 : depths[parent] + 1;
+    height_ = max_of(height_, depths[given]);
   }
   count_columns(subtree_sizes);
+}
+
+void Elimination::count_as_it_is(const std::vector<int32_t>& order) {
+  vertex_of_ = order;
+  for (int32_t step = 0; step < size(); ++step) step_of_[order[step]] = step;
+  std::ranges::fill(parent_, none);
+  std::vector<int32_t> heights(size(), 1);
+  for_each_off_diagonal([&](int32_t row, int32_t column) {
+    ++below_[column];
+    heights[row] = max_of(heights[row], heights[column] + 1);
+  });
+  for (int32_t step = 0; step < size(); ++step) {
+    height_ = max_of(height_, heights[step]);
+    off_diagonals_ += below_[step];
+    operations_ += static_cast<double>(below_[step]) * below_[step];
+  }
 }
 
 // A step becomes the parent of the root of every tree that holds an earlier neighbour. Each climb
@@ -77,17 +101,6 @@ void Elimination::count_columns(const std::vector<int32_t>& subtree_sizes) {
     off_diagonals_ += below_[column];
     operations_ += static_cast<double>(below_[column]) * below_[column];
   }
-}
-
-int32_t Elimination::height() const {
-  std::vector<int32_t> heights(size(), 1);
-  int32_t tallest = 0;
-  for (int32_t node = 0; node < size(); ++node) {
-    if (const int32_t parent = parent_[node]; parent != none)
-      heights[parent] = max_of(heights[parent], heights[node] + 1);
-    tallest = max_of(tallest, heights[node]);
-  }
-  return tallest;
 }
 
 }  // namespace hotloop::sparse

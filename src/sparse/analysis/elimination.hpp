@@ -22,6 +22,7 @@ class Elimination {
  public:
   /// The order is rearranged into a postorder, which has the same tree and fill, and in which every
   /// subtree is one range of steps. Trees keep their order, and so do the children of a node.
+  /// A graph that has its fill already gets no more, keeps the order, and has no tree.
   Elimination(const Graph& graph, const std::vector<int32_t>& order);
 
   int32_t size() const { return graph_.size(); }
@@ -35,7 +36,9 @@ class Elimination {
 
   int64_t off_diagonals() const { return off_diagonals_; }
   double operations() const { return operations_; }  ///< The multiply-adds of an LU.
-  int32_t height() const;
+  int32_t height() const {
+    return height_;
+  }  ///< The longest chain of pivots that wait for each other.
 
   /// Visits every (row, column) of L, row by row. A row's columns are the nodes on the tree's paths
   /// from each of its entries in A up to the row itself.
@@ -46,7 +49,7 @@ class Elimination {
       if (row % 256 == 0) poll_interrupt();
       seen_in[row] = row;
       for (const int32_t vertex : graph_.around(vertex_of_[row])) {
-        for (int32_t node = step_of_[vertex]; node < row && seen_in[node] != row;
+        for (int32_t node = step_of_[vertex]; node != none && node < row && seen_in[node] != row;
              node = parent_[node]) {
           seen_in[node] = row;
           visit(row, node);
@@ -56,6 +59,7 @@ class Elimination {
   }
 
  private:
+  void count_as_it_is(const std::vector<int32_t>& order);
   std::vector<int32_t> tree_of(const std::vector<int32_t>& order);
   void count_columns(const std::vector<int32_t>& subtree_sizes);
 
@@ -64,8 +68,12 @@ class Elimination {
   std::vector<int32_t> step_of_;
   std::vector<int32_t> parent_;
   std::vector<int32_t> below_;
+  int32_t height_ = 0;
   int64_t off_diagonals_ = 0;
   double operations_ = 0;
 };
+
+/// layout.cpp: whether the fill suits the frontal engine.
+bool is_heavy(const Elimination& elimination);
 
 }  // namespace hotloop::sparse

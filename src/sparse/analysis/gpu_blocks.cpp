@@ -2,7 +2,7 @@
 // on, and a GPU pays a barrier for every step of the longest such chain. Taken as one block, with
 // its pattern made symmetric, the matrix may be put in any order. A bidiagonal one then takes log n
 // steps and not n, for little fill; but a triangle with entries at random fills in almost
-// completely.
+// completely. An order from tearing.cpp saves fill at the same price, and is judged alike.
 #include <algorithm>
 
 #include "sparse/analysis/elimination.hpp"
@@ -10,35 +10,47 @@
 namespace hotloop::sparse {
 namespace {
 
-// What a step and a stored entry cost, in multiply-adds, in a batch of moderate size.
-constexpr double step_cost = 2000;
+// What a stored entry costs, in multiply-adds; and a step, in a batch of moderate size and for one
+// system that has the GPU to itself.
 constexpr double entry_cost = 4;
+constexpr double step_cost_in_batch = 2000;
+constexpr double step_cost_alone = 1e6;
 
-// Steps that have this many entries each keep a block of threads busy.
-constexpr int64_t entries_to_fill_a_step = 512;
+// For one solve, finding another order counts too: this much for each entry of A.
+constexpr double ordering_cost = 2e4;
+
+double cost_of(const Elimination& elimination) {
+  const int64_t fill = 2 * elimination.off_diagonals() + elimination.size();
+  return elimination.operations() + entry_cost * static_cast<double>(fill);
+}
 
 }  // namespace
 
-bool are_blocks_quicker_on_gpu(const Pattern& pattern, const Candidate& for_cpu) {
-  const Stats& stats = for_cpu.analysis->stats;
-  const int64_t chain = std::ranges::max(joined_blocks(pattern, for_cpu.pivots)) + 1;
+std::optional<Pivots> as_one_block(const Pattern& pattern, const Pivots& pivots, const Graph& graph,
+                                   bool is_alone) {
+  if (pivots.block_of.empty() && !pivots.filled) return std::nullopt;
+  const Elimination by_blocks(graph, pivots.order);
+  const int64_t chain =
+      pivots.block_of.empty() ? 1 : std::ranges::max(joined_blocks(pattern, pivots)) + 1;
+  const int64_t steps = min_of(chain * (2 * by_blocks.height() - 1), 2 * int64_t{pattern.n});
+  const double waiting =
+      static_cast<double>(steps) * (is_alone ? step_cost_alone : step_cost_in_batch);
+  const int64_t couplings =
+      max_of<int64_t>(std::ssize(pattern.columns) - std::ssize(graph.neighbours), 0);
+  const double work = cost_of(by_blocks) + entry_cost * static_cast<double>(couplings);
 
   // Where the waiting is slight and there is much to lose, no other order need be found.
-  const bool is_mostly_couplings =
-      2 * std::ssize(for_cpu.analysis->matrix.rows.couplings) > stats.fill;
-  if (chain * entries_to_fill_a_step <= stats.fill &&
-      (is_mostly_couplings || stats.engine == Engine::frontal))
-    return true;
+  const bool has_much_to_lose = couplings > by_blocks.off_diagonals() || is_heavy(by_blocks);
+  if (waiting <= work && has_much_to_lose) return std::nullopt;
+  if (is_alone && waiting <= ordering_cost * static_cast<double>(pattern.columns.size()))
+    return std::nullopt;
 
-  const Graph graph = pivot_graph(pattern, {for_cpu.pivots.row_of});
-  const Elimination whole(graph, minimum_degree_order(graph));
-  const int64_t steps = min_of(chain * (2 * stats.levels - 1), 2 * stats.n);
-  const auto cost = [](auto operations, int64_t fill) {
-    return static_cast<double>(operations) + entry_cost * static_cast<double>(fill);
-  };
-  // As one block, a system has the fused kernels, which take about half the time.
-  return 2 * cost(stats.operations, stats.fill) + step_cost * static_cast<double>(steps) <
-         cost(whole.operations(), 2 * whole.off_diagonals() + stats.n);
+  Pivots joined{pivots.row_of};
+  const Graph whole = pivot_graph(pattern, joined);
+  joined.order = minimum_degree_order(whole);
+  // As one block, a batch has the fused kernels, which take about half the time.
+  if (2 * work + waiting < cost_of(Elimination(whole, joined.order))) return std::nullopt;
+  return joined;
 }
 
 }  // namespace hotloop::sparse

@@ -8,11 +8,9 @@
 namespace hotloop::sparse {
 
 Graph pivot_graph(const Pattern& pattern, const Pivots& pivots) {
+  if (pivots.filled) return *pivots.filled;
   const auto for_each_edge = [&](int32_t vertex, auto visit) {
-    for (const int32_t column : pattern.columns_of(pivots.row_of[vertex])) {
-      if (pivots.block_of.empty() || pivots.block_of[column] == pivots.block_of[vertex])
-        visit(column);
-    }
+    for_each_in_block(pattern, pivots, vertex, visit);
   };
   // `mirror` is the transpose, made by a counting sort. Each `start` begins as its list's end and
   // is counted down as the list fills, which leaves it at the beginning and the list sorted.

@@ -16,7 +16,7 @@ namespace {
 // each entry of the factors, and does not put small systems side by side in vectors. It is chosen
 // where there are this many multiply-adds for each entry, and this many in all.
 constexpr double least_frontal_intensity = 16;
-constexpr double least_frontal_operations = 5e5;
+constexpr double least_frontal_operations = 1e5;
 
 bool is_odd(const std::vector<int32_t>& permutation) {
   std::vector<bool> seen(permutation.size());
@@ -58,6 +58,7 @@ void list_entries(const Pattern& pattern, HostLines& rows, HostLines& columns) {
 void list_couplings(const std::vector<int32_t>& block_start, HostLines& lines) {
   lines.coupling_start.reserve(lines.start.size());
   lines.coupling_start.push_back(0);
+  lines.couplings.reserve(lines.entries.size() - lines.line_of.size());
   for (std::size_t block = 0; block + 1 < block_start.size(); ++block) {
     const int32_t begin = block_start[block];
     const int32_t end = block_start[block + 1];
@@ -115,19 +116,24 @@ std::vector<int32_t> block_by_block(const Pivots& pivots) {
 
 }  // namespace
 
+bool is_heavy(const Elimination& elimination) {
+  const auto fill = static_cast<double>(2 * elimination.off_diagonals() + elimination.size());
+  return elimination.operations() >=
+         max_of(least_frontal_intensity * fill, least_frontal_operations);
+}
+
 std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern,
                                         const Pivots& pivots, const Graph& graph,
                                         std::optional<Engine> engine, Target target) {
   const Elimination elimination(graph, block_by_block(pivots));
   const int64_t fill = 2 * elimination.off_diagonals() + pattern.n;
   double operations = elimination.operations();
-  const bool is_heavy = operations >= least_frontal_intensity * static_cast<double>(fill) &&
-                        operations >= least_frontal_operations;
-  const Engine suited = is_heavy || !pivots.partner.empty() ? Engine::frontal : Engine::lockstep;
+  const Engine suited =
+      is_heavy(elimination) || !pivots.partner.empty() ? Engine::frontal : Engine::lockstep;
 
   auto analysis = std::make_shared<Analysis>();
   auto& [stats, matrix, structure, fronts, tiles, on_host] = *analysis;
-  stats.engine = engine.value_or(suited);
+  stats.engine = graph.has_its_fill ? Engine::lockstep : engine.value_or(suited);
   if (stats.engine == Engine::lockstep) {
     structure = find_slots(call, elimination);
     matrix = permuted(pattern, pivots, elimination.order());

@@ -15,50 +15,13 @@
 // MC64 also scales the matrix by the search's dual variables. Scaling rows or columns changes
 // neither this choice nor the accuracy of elimination with fixed pivots, so they are not kept here.
 #include <algorithm>
-#include <cmath>
 #include <functional>
 
 #include "core/interrupt.hpp"
-#include "core/strided.hpp"
 #include "sparse/analysis/analysis.hpp"
 
 namespace hotloop::sparse {
 namespace {
-
-// The cost of an entry that is zero: far above any double's, so it is a pivot only if it must be.
-constexpr double cost_of_zero = 1e4;
-
-// This is log 2, so a diagonal entry counts as twice its size. A pivot off the diagonal breaks a
-// symmetric pattern and adds fill, which a slightly larger pivot does not repay.
-constexpr double diagonal_bonus = 0.693;
-
-// The costs are averaged over the samples, so that a pivot must be large in all of them. Values
-// that are not finite are left out.
-template <class T>
-std::vector<double> costs_of(const Pattern& pattern, const View& samples) {
-  const Source values = elements_of(samples);
-  const int64_t nnz = std::ssize(pattern.next_repeat);
-  const int64_t count = samples.rank() == 1 ? 1 : samples.shape[0];
-  std::vector<double> costs(pattern.columns.size());
-  for (int32_t row = 0; row < pattern.n; ++row) {
-    for (int32_t entry = pattern.row_start[row]; entry < pattern.row_start[row + 1]; ++entry) {
-      double total = 0;
-      int64_t finite = 0;
-      for (int64_t sample = 0; sample < count; ++sample) {
-        T sum = 0;
-        for (int32_t i = position_of(pattern.sources[entry]); i != none; i = pattern.next_repeat[i])
-          sum += *values.at<T>(sample * nnz + i);
-        const double value = std::abs(sum);
-        if (!std::isfinite(value)) continue;
-        total += value == 0 ? cost_of_zero : -std::log(value);
-        ++finite;
-      }
-      costs[entry] = (finite > 0 ? total / static_cast<double>(finite) : cost_of_zero) -
-                     (pattern.columns[entry] == row ? diagonal_bonus : 0);
-    }
-  }
-  return costs;
-}
 
 // Dijkstra's search cannot take negative costs, so each row and column has a price (its dual
 // variable), and the search runs on each entry's slack: its cost less the two prices. No slack is
@@ -188,13 +151,6 @@ class Assignment {
 };
 
 }  // namespace
-
-std::vector<double> entry_costs(const Pattern& pattern, const View& samples) {
-  std::vector<double> costs;
-  with_dtype<float, double, std::complex<float>, std::complex<double>>(
-      samples.dtype, [&]<class T>(T) { costs = costs_of<T>(pattern, samples); });
-  return costs;
-}
 
 std::vector<int32_t> match_pivots(const Call& call, const Pattern& pattern,
                                   std::vector<double> costs) {

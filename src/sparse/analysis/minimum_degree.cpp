@@ -25,7 +25,6 @@ Columns pattern_of(const std::vector<int32_t>& start, const std::vector<int32_t>
 }  // namespace
 
 std::vector<int32_t> minimum_degree_order(const Graph& graph) {
-  if (std::ssize(graph.neighbours) == graph.size()) return graph.neighbours;  // It has no edges.
   const Columns matrix = pattern_of(graph.start, graph.neighbours);
   Permutation order;
   Eigen::AMDOrdering<int32_t>()(matrix.selfadjointView<Eigen::Lower>(), order);

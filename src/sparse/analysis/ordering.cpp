@@ -16,9 +16,11 @@
 //
 // The rounds are the multiple elimination of Liu, "Modification of the minimum-degree algorithm by
 // multiple elimination" (1985), with a wide tolerance on the degree. Neither way always wins, so
-// the orders are compared by an estimate of their arithmetic, storage and levels. Where the tree is
-// tall even so, as that of a wide band is, nested dissection is the last resort.
+// the orders are compared by an estimate of their arithmetic, storage and levels. A wide band's
+// tree is tall even so. It is then cut at even intervals, and the vertices that cross each cut are
+// put off, again as in cyclic reduction. Nested dissection is the last resort.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <optional>
@@ -62,6 +64,10 @@ std::optional<int64_t> cost_of(const Elimination& elimination, int64_t limit) {
                       static_cast<double>(off_diagonal_cost * elimination.off_diagonals());
   if (work > static_cast<double>(limit)) return std::nullopt;
   return static_cast<int64_t>(work) + level_cost * elimination.height();
+}
+
+bool is_too_tall(const Elimination& elimination) {
+  return sparse::is_too_tall(elimination.size(), elimination.height(), elimination.operations());
 }
 
 class Rounds {
@@ -152,9 +158,13 @@ class Rounds {
 };
 
 std::vector<int32_t> shortened_by_rounds(const Graph& graph, const std::vector<int32_t>& sparsest) {
-  const std::optional<int64_t> first_cost = cost_of(Elimination(graph, sparsest), most_work(graph));
+  constexpr int64_t wide_column = 8;
+  const Elimination first(graph, sparsest);
+  const std::optional<int64_t> first_cost = cost_of(first, most_work(graph));
+  const bool is_wide_band =
+      is_too_tall(first) && first.off_diagonals() > wide_column * first.size();
   std::vector<int32_t> best = sparsest;
-  if (!first_cost) return best;
+  if (!first_cost || is_wide_band) return best;
 
   // These trials are most of the analysis, so they run side by side once that repays the threads.
   constexpr int64_t least_parallel_cost = 100'000;
@@ -177,9 +187,59 @@ std::vector<int32_t> shortened_by_rounds(const Graph& graph, const std::vector<i
   return best;
 }
 
+// A vertex crosses the cuts between its earliest neighbour and itself. The cuts form a binary tree,
+// and the higher the highest that it crosses, the later it comes.
+std::vector<int32_t> shortened_by_cuts(const Graph& graph, const Elimination& elimination,
+                                       const std::vector<int32_t>& partner) {
+  // A cut takes about as many vertices as a column has entries, so the pieces must be a few times
+  // that. None need be shorter than fills a tile.
+  const int64_t length = max_of<int64_t>(4 * elimination.off_diagonals() / graph.size(), 28);
+  std::vector<uint32_t> piece_of(graph.size());
+  for (int32_t step = 0; step < graph.size(); ++step)
+    piece_of[elimination.order()[step]] = static_cast<uint32_t>(step / length);
+  const auto height_of = [&](int32_t vertex) {
+    uint32_t earliest = piece_of[vertex];
+    for (const int32_t other : graph.around(vertex)) earliest = min_of(earliest, piece_of[other]);
+    return std::bit_width(earliest ^ piece_of[vertex]);
+  };
+  std::vector<int32_t> by_height[33];
+  for (const int32_t vertex : elimination.order()) {
+    const bool is_single = partner.empty() || partner[vertex] == none;
+    by_height[is_single ? height_of(vertex) : max_of(height_of(vertex), height_of(partner[vertex]))]
+        .push_back(vertex);
+  }
+  std::vector<int32_t> order;
+  order.reserve(graph.size());
+  for (const auto& vertices : by_height)
+    order.insert(order.end(), vertices.begin(), vertices.end());
+  return order;
+}
+
+double cost_if_large(const Elimination& elimination) {
+  return elimination.operations() + large_system_level_cost * elimination.height();
+}
+
+// Whether the vertices are in an order with no fill already, as a band's are: each one's later
+// neighbours are all neighbours of the first of them.
+bool has_no_fill(const Graph& graph) {
+  for (int32_t vertex = 0; vertex < graph.size(); ++vertex) {
+    const auto around = graph.around(vertex);
+    const std::span later(std::ranges::upper_bound(around, vertex), around.end());
+    if (later.size() < 2) continue;
+    const auto next = graph.around(later[0]);
+    // A hub's list is too long to read for each of its neighbours.
+    const auto is_next_to = [&](int32_t other) { return std::ranges::binary_search(next, other); };
+    if (!(next.size() > 8 * later.size() ? std::ranges::all_of(later, is_next_to)
+                                         : std::ranges::includes(next, later)))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 std::vector<int32_t> sparsest_order(const Graph& graph) {
+  if (has_no_fill(graph)) return identity(graph.size());
   const Elimination first(graph, minimum_degree_order(graph));
   if (first.operations() < least_work_to_dissect * static_cast<double>(graph.neighbours.size()))
     return first.order();
@@ -197,15 +257,22 @@ bool is_too_tall(int64_t n, int64_t levels, double operations) {
   return height > 200 + 16 * std::sqrt(n) && operations < most_operations_per_level * height;
 }
 
+std::vector<int32_t> short_enough_order(const Graph& graph, const std::vector<int32_t>& sparsest,
+                                        const std::vector<int32_t>& partner) {
+  const Elimination first(graph, sparsest);
+  if (!is_too_tall(first)) return sparsest;
+  std::vector<int32_t> cut = shortened_by_cuts(graph, first, partner);
+  return cost_if_large(Elimination(graph, cut)) < cost_if_large(first) ? cut : sparsest;
+}
+
 std::vector<int32_t> shortest_order(const Graph& graph, const std::vector<int32_t>& sparsest) {
-  std::vector<int32_t> order = shortened_by_rounds(graph, sparsest);
+  std::vector<int32_t> order = short_enough_order(graph, shortened_by_rounds(graph, sparsest));
   const Elimination first(graph, order);
-  if (!is_too_tall(graph.size(), first.height(), first.operations())) return order;
-  const auto cost = [](const Elimination& each) {
-    return each.operations() + large_system_level_cost * each.height();
-  };
+  if (!is_too_tall(first)) return order;
   const std::optional<std::vector<int32_t>> dissected = dissection_order(graph);
-  return dissected && cost(Elimination(graph, *dissected)) < cost(first) ? *dissected : order;
+  const bool gains =
+      dissected && cost_if_large(Elimination(graph, *dissected)) < cost_if_large(first);
+  return gains ? *dissected : order;
 }
 
 }  // namespace hotloop::sparse

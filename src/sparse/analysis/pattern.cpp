@@ -29,6 +29,27 @@ void check_offsets(const Call& call, const Indices& starts, int64_t nnz) {
   }
 }
 
+// Each of an entry's repeats is linked to the next, and only the first stays in the row.
+void sort_last_row(Pattern& pattern, std::vector<std::pair<int32_t, int32_t>>& stored) {
+  const int32_t begin = pattern.row_start.back();
+  stored.clear();
+  for (std::size_t i = begin; i < pattern.columns.size(); ++i)
+    stored.emplace_back(pattern.columns[i], pattern.sources[i]);
+  std::ranges::sort(stored);
+  pattern.columns.resize(begin);
+  pattern.sources.resize(begin);
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    const auto [column, source] = stored[i];
+    if (i > 0 && column == stored[i - 1].first) {
+      pattern.next_repeat[stored[i - 1].second] = source;
+      pattern.has_repeats = true;
+    } else {
+      pattern.columns.push_back(column);
+      pattern.sources.push_back(source);
+    }
+  }
+}
+
 Pattern stored_pattern(const Call& call, const Indices& starts, const Indices& columns) {
   Pattern pattern;
   pattern.n = static_cast<int32_t>(starts.count - 1);
@@ -37,25 +58,22 @@ Pattern stored_pattern(const Call& call, const Indices& starts, const Indices& c
   pattern.columns.reserve(columns.count);
   pattern.sources.reserve(columns.count);
   pattern.row_start.push_back(0);
-  std::vector<std::pair<int64_t, int32_t>> stored;  // A row's columns, each with its position.
+  std::vector<std::pair<int32_t, int32_t>> unsorted;  // A row's columns, each with its position.
   for (int32_t row = 0; row < pattern.n; ++row) {
-    stored.clear();
-    for (int64_t i = starts[row]; i < starts[row + 1]; ++i) stored.emplace_back(columns[i], i);
-    if (!std::ranges::is_sorted(stored)) std::ranges::sort(stored);
-    for (std::size_t i = 0; i < stored.size(); ++i) {
-      const auto [column, source] = stored[i];
+    const auto begin = static_cast<int32_t>(starts.listed(row));
+    const auto end = static_cast<int32_t>(starts.listed(row + 1));
+    bool ascends = true;
+    for (int32_t source = begin; source < end; ++source) {
+      const int64_t column = columns.listed(source);
       if (column < 0 || column >= pattern.n) {
         call.fail("row ", row, " has column ", column, " at indices[", source,
                   "], but the matrix is ", pattern.n, " by ", pattern.n);
       }
-      if (i > 0 && column == stored[i - 1].first) {
-        pattern.next_repeat[stored[i - 1].second] = source;
-        pattern.has_repeats = true;
-      } else {
-        pattern.columns.push_back(static_cast<int32_t>(column));
-        pattern.sources.push_back(source);
-      }
+      ascends &= source == begin || column > pattern.columns.back();
+      pattern.columns.push_back(static_cast<int32_t>(column));
+      pattern.sources.push_back(source);
     }
+    if (!ascends) sort_last_row(pattern, unsorted);
     pattern.row_start.push_back(static_cast<int32_t>(pattern.columns.size()));
   }
   return pattern;

@@ -54,7 +54,6 @@ class Samples {
       : count_(shape[0]), nnz_(shape[1]), values_(values, values + shape.product()) {}
 
   std::vector<int64_t> misses_of(const Analysis& analysis) const {
-    if (are_dominant(analysis.matrix)) return {};
     const int64_t n = analysis.matrix.n;
     const std::vector<Wide> rhs = make_rhs(analysis.matrix);
     std::vector<Wide> x(rhs.size());
@@ -99,23 +98,6 @@ class Samples {
 
  private:
   const Wide* values_of(int64_t sample) const { return values_.data() + sample * nnz_; }
-
-  // Whether in every row of every sample, the pivot outweighs the other entries. Elimination is
-  // then stable, and a mesh is spared its costly factorisation.
-  bool are_dominant(const HostMatrix& matrix) const {
-    constexpr double slack = 1 + 1e-6;  // For a pivot that is its row's sum, rounded.
-    for (int64_t sample = 0; sample < count_; ++sample) {
-      for (int32_t row = 0; row < matrix.n; ++row) {
-        double pivot = 0;
-        double others = 0;
-        for (const auto [source, column] : entries_of(matrix.rows, row))
-          (column == row ? pivot : others) +=
-              std::abs(wide_entry(matrix, values_of(sample), source));
-        if (!(others <= slack * pivot)) return false;
-      }
-    }
-    return true;
-  }
 
   // The right-hand side is A x for a pseudo-random x between 1 and 2, which has no pattern that
   // could cancel. Choosing x keeps it small. Had the right-hand side been chosen, an

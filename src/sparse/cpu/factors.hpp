@@ -14,7 +14,11 @@ using FactorsInLanes = LockstepFactors<T, Lanes<T>>;
 /// Whether a batch is enough to be worth a whole vector. This decides how a Factors is laid out.
 template <class T>
 bool fills_lanes(const Uploaded& plan, int64_t matrices) {
-  return plan.engine == Engine::lockstep && matrices >= max_of(width_of<Lanes<T>> / 2, 2);
+  // While a vector's factors stay in the cache, it takes little longer than one system does.
+  constexpr int64_t cached_bytes = 1 << 20;
+  const bool is_small = plan.fill * int64_t{sizeof(Lanes<T>)} <= cached_bytes;
+  return plan.engine == Engine::lockstep &&
+         matrices >= (is_small ? 2 : max_of(width_of<Lanes<T>> / 2, 2));
 }
 
 /// One matrix's factors, from either engine.

@@ -49,6 +49,8 @@ class LockstepFactors {
         lower_[own] = entry(origin.lower);
         upper_[own] = entry(origin.upper);
       }
+      // Where a torn pattern has no slot for a term, the term is zero, and any place will do.
+      places[i] = 0;
       Value pivot = entry(structure_.origins[i].lower);
       for (const RowEntry* row_entry = begin; row_entry < end; ++row_entry) {
         const auto [k, own] = *row_entry;

@@ -29,6 +29,7 @@ constexpr int64_t terms_per_off_diagonal = 6;
 // slots start at each step, and a subtree is finished while its slots are still cached. Fewer would
 // leave a block's threads without work.
 constexpr int32_t slots_per_step = 256;
+constexpr int32_t substituted_slots_per_step = 1024;
 
 struct Instruction {
   Term<int32_t> terms[instruction_terms];
@@ -164,6 +165,12 @@ std::vector<bool> choose_listed(const HostStructure& structure) {
   return listed;
 }
 
+// A pivot with an empty row is a leaf, and j + column_start[j] slots belong to earlier pivots.
+void stagger(const HostStructure& structure, int32_t j, int32_t rate, Scheduler& scheduler) {
+  if (!is_narrow(structure.slots()) && row_entries_of(structure, j).empty())
+    scheduler.hold_back(j, (j + structure.column_start[j]) / rate);
+}
+
 // Diagonal j gets a term from each off-diagonal in row j of L.
 void list_row(std::span<const RowEntry> row, int32_t n, const Scheduler& scheduler,
               std::vector<Scheduler::Pending>& terms) {
@@ -181,11 +188,10 @@ BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure,
   const std::vector<bool> listed = choose_listed(structure);
   Scheduler scheduler(structure.slots());
   std::vector<std::vector<Scheduler::Pending>> terms(n);  // By row, within the column at hand.
+  std::vector<int32_t> listed_in(n, none);  // For each row, the last column with a slot in it.
   std::vector<int32_t> column_finished(n);
   for (int32_t j = 0; j < n; ++j) {
-    // A pivot with an empty row is a leaf, and j + column_start[j] slots belong to earlier pivots.
-    if (!is_narrow(structure.slots()) && row_entries_of(structure, j).empty())
-      scheduler.hold_back(j, (j + structure.column_start[j]) / slots_per_step);
+    stagger(structure, j, slots_per_step, scheduler);
     list_row(row_entries_of(structure, j), n, scheduler, terms[j]);
     Scheduler::sort(terms[j]);
     for (const auto& [_, term] : terms[j]) applied.push_back({term.diagonal, term.in_row - n});
@@ -193,11 +199,15 @@ BasicProgram<Owned, int32_t> schedule_factor(const HostStructure& structure,
     terms[j] = std::vector<Scheduler::Pending>();  // Unlike clear(), this frees the memory.
     // A merged instruction may read any of the columns k, so it waits until all are final.
     int32_t all_ready = 0;
+    for (int32_t own = structure.column_start[j]; own < structure.column_start[j + 1]; ++own)
+      listed_in[structure.row_of_off_diagonal[own]] = j;
     for (const RowEntry row_entry : row_entries_of(structure, j)) {
       all_ready = max_of(all_ready, column_finished[row_entry.column]);
       for (int32_t below = row_entry.off_diagonal + 1;
            listed[j] && below < structure.column_start[row_entry.column + 1]; ++below) {
-        terms[structure.row_of_off_diagonal[below]].push_back(
+        const int32_t i = structure.row_of_off_diagonal[below];
+        if (listed_in[i] != j) continue;  // The pattern is torn, and this term is zero.
+        terms[i].push_back(
             scheduler.pending(n + below, n + row_entry.off_diagonal, row_entry.column));
       }
     }
@@ -229,6 +239,8 @@ class Substitution {
   void forward(int32_t begin, int32_t end) {
     for (int32_t j = begin; j < end; ++j) {
       const auto row = std::span(applied_).first(structure_.row_start[j + 1]);
+      if (end - begin == structure_.n)
+        stagger(structure_, j, substituted_slots_per_step, scheduler_);
       list_row(row.subspan(structure_.row_start[j]), structure_.n, scheduler_, terms_);
       scheduler_.add(j, terms_, is_forward);
     }

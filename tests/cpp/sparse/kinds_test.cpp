@@ -127,6 +127,19 @@ TEST_P(SparseKinds, BitsDependNeitherOnTheBatchNorOnOtherRightHandSides) {
   });
 }
 
+// On a GPU, the first goes through one kernel and the second through three.
+TEST_P(SparseKinds, KeptFactorsGiveTheBitsOfAFreshSolve) {
+  const Matrix matrix = grid(40, 50);
+  const sparse::Plan plan = matrix.analyze({}, Engine::lockstep);
+  for (const DType dtype : dtypes) {
+    const Array values = batch_of(matrix, Kind::general, dtype, 2);
+    const auto by = [&](Route route) {
+      return run_once({device()}, solving(plan, values, sides_for(values, 1, 2000), {}, route));
+    };
+    EXPECT_TRUE(by(Route::fused) == by(Route::kept_factors)) << text(dtype);
+  }
+}
+
 TEST_P(SparseKinds, ASystemThatIsNotOfItsKindGetsItsOwnStatus) {
   for_each_method([&](Kind kind, Engine engine) {
     const Matrix matrix = cube(3, kind);
@@ -216,6 +229,34 @@ TEST_P(SparseKinds, BroadLayersOfBlocksHaveNoFill) {
   }
 }
 
+// The first layer depends on two unknowns that depend on the last, which makes nearly all one
+// block.
+TEST_P(SparseKinds, ANearlyTriangularPatternIsNotMadeSymmetric) {
+  const Matrix triangle = layered(5, 400, 1);
+  Matrix matrix;
+  for (int row = 0; row < triangle.n(); ++row) {
+    for (int32_t e = triangle.indptr[row]; e < triangle.indptr[row + 1]; ++e)
+      matrix.add(triangle.indices[e], triangle.values[e]);
+    for (int column = 1600 + row % 2; row >= 1998 && column < 1998; column += 2)
+      matrix.add(column, 0.01);
+    if (row < 400) matrix.add(1998 + row % 2, 1);
+    matrix.end_row();
+  }
+  const sparse::Plan plan = matrix.analyze();
+  EXPECT_LT(plan.stats(device()).fill, 4 * matrix.nnz());
+  EXPECT_GT(matrix.analyze({}, Engine::frontal).stats().fill, 20 * matrix.nnz());
+  for (const Route route : routes) {
+    for (const int64_t systems : {1, 9}) {
+      const Array values = batch_of(matrix, Kind::general, DType::complex128, systems);
+      const Array rhs = sides_for(values, 1, matrix.n());
+      const Transpose transpose = route == Route::fused ? Transpose::none : Transpose::conjugate;
+      const Scenario scenario =
+          solving(plan, values, rhs, {.transpose = transpose, .max_refinements = 0}, route);
+      expect_solved(run_once({device(), 0xFF}, scenario), matrix, values, rhs, transpose);
+    }
+  }
+}
+
 // The sizes fall on either side of the ends of strips and tiles, and the diagonal needs pairs.
 TEST_P(SparseKinds, DenseFrontsOfAnySizeSolveUnrefined) {
   for (const int n : {1, 31, 32, 33, 64, 70, 97}) {
@@ -244,6 +285,15 @@ TEST(Analysis, ChoosesTheEngineByTheFill) {
     EXPECT_EQ(cube(3, Kind::general).analyze().stats(device).engine, Engine::lockstep);
     EXPECT_EQ(cube(12, Kind::general).analyze().stats(device).engine, Engine::frontal);
   }
+}
+
+TEST(Analysis, GivesABandNoFillOnTheCpuAndAShortTreeOnAGpu) {
+  const Matrix band = tabulated(4000, [](int row, int column) -> std::optional<double> {
+    return std::abs(row - column) > 12 ? std::nullopt : std::optional(row == column ? 30 : 1);
+  });
+  const sparse::Plan plan = band.analyze();
+  EXPECT_EQ(plan.stats().fill, band.nnz());
+  EXPECT_LT(plan.stats(Device::cuda(0)).levels, 300);
 }
 
 TEST(Analysis, RefusesAPatternThatCannotBeOfItsKind) {

@@ -75,7 +75,7 @@ TEST_P(Sparse, SolvesSeveralRightHandSides) {
 
 TEST_P(Sparse, SolvesHeavyFillPastTheListsOfTerms) {
   const Matrix matrix = scrambled(700, 8);
-  const sparse::Plan plan = matrix.analyze();
+  const sparse::Plan plan = matrix.analyze({}, sparse::Engine::lockstep);
   ASSERT_GT(plan.stats().operations / 2, 2 * ((1 << 21) + 3 * plan.stats().fill));
   const Array values = matrix.batch(5, 0.1);
   const Array x = normal(DType::float64, {5, 700}, 3);
@@ -109,7 +109,7 @@ TEST_P(Sparse, SolvesAMatrixWithADenseRowAndColumn) {
 
 TEST_P(Sparse, TakesMoreLargeSystemsThanFitAtOnce) {
   const Matrix matrix = grid(40, 50);
-  const sparse::Plan plan = matrix.analyze();
+  const sparse::Plan plan = matrix.analyze({}, sparse::Engine::lockstep);
   ASSERT_GT(plan.stats().bytes_per_system, 228 << 10);  // More than any GPU's shared memory.
   const Array values = matrix.batch(300, 0.1);
   const Array x = normal(DType::float64, {300, 2000}, 3);

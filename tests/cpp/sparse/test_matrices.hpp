@@ -29,7 +29,7 @@ struct Matrix {
   sparse::Plan analyze(const sparse::AnalyzeOptions& options = {},
                        std::optional<sparse::Engine> engine = {}) const {
     return sparse::Internals::make({indptr.data(), {n() + 1}}, {indices.data(), {nnz()}},
-                                   {values.data(), {nnz()}}, options, engine);
+                                   {values.data(), {nnz()}}, options, {engine});
   }
 
   /// Copies of the values, each entry varied by up to this share.

@@ -126,6 +126,39 @@ def test_spsolve_has_scipys_conventions(random, shape):
     np.testing.assert_allclose(sparse.spsolve(matrix, b), expected, atol=1e-13, strict=True)
 
 
+@pytest.mark.parametrize("shape", ["band", "chain", "ring", "layers", "constraints"])
+def test_one_solve_needs_no_second_analysis(call, random, monkeypatch, shape):
+    """These are too tall for a GPU as they are, or have blocks, or pairs of pivots."""
+    n, diagonals = 3000, scipy.sparse.diags_array
+    if shape == "constraints":
+        chain, links = (
+            laplacian(n, 1) + diagonals(np.ones(n)),
+            scipy.sparse.eye_array(n).tocsr()[::2],
+        )
+        matrix = scipy.sparse.block_array([[chain, links.T], [links, None]])
+    elif shape == "layers":
+        feeds = scipy.sparse.random_array((n, n), density=0.01, rng=random)
+        matrix = scipy.sparse.block_array([[diagonals(np.ones(n)), None], [feeds, laplacian(n, 1)]])
+        matrix = matrix + scipy.sparse.eye_array(2 * n)
+    else:
+        offsets = {"band": range(-9, 10), "chain": [-7, -1, 0], "ring": [-7, -1, 0, n - 1]}[shape]
+        matrix = diagonals([1.0 + 30 * (k == 0) for k in offsets], offsets=offsets, shape=(n, n))
+    analyses, core_plan = [], sparse._matrices.core_plan
+    monkeypatch.setattr(
+        sparse._matrices, "core_plan", lambda *given: analyses.append(1) or core_plan(*given)
+    )
+    x = random.normal(size=matrix.shape[0])
+    kind = "symmetric" if shape == "constraints" else "general"
+    np.testing.assert_allclose(call(sparse.spsolve, matrix, matrix @ x, kind=kind), x, atol=1e-9)
+    assert len(analyses) == 1
+
+
+def test_one_solve_finds_other_pivots_where_the_first_cancel(call):
+    matrix = scipy.sparse.csr_array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])
+    x = call(lambda b: sparse.solve(matrix, b, recover=False).x, np.array([3.0, 6, 5]))
+    np.testing.assert_allclose(x, [1, 2, 3])
+
+
 def test_spsolve_gives_a_sparse_x_for_a_sparse_b():
     x = sparse.spsolve(laplacian(2, 1), scipy.sparse.eye_array(2, format="csc"))
     assert isinstance(x, scipy.sparse.csc_array)
@@ -198,3 +231,29 @@ def test_a_solid_is_dissected():
 def test_an_unknown_choice_is_refused_by_name(option):
     with pytest.raises(ValueError, match=f"{option} must be .*, got 'spd'"):
         analyze(laplacian(2, 1), **{option: "spd"})
+
+
+def test_a_batch_whose_factors_pass_the_workspace_takes_turns(device, call):
+    if device == "cpu":
+        pytest.skip("the CPU holds factors only for the systems that its threads are at")
+    matrix, systems = laplacian(16, 3), 1000
+    plan = analyze(matrix)
+    assert plan.stats_on(device).bytes_per_system * systems > 4 << 30
+    scales, active = np.arange(1.0, systems + 1)[:, None], np.arange(systems) % 7 > 0
+
+    def solve(values, rhs, active):
+        return plan.solve(values, rhs, active=active).x
+
+    x = call(solve, matrix.data * scales, matrix.sum(axis=1)[None], active)
+    np.testing.assert_allclose(x, np.broadcast_to(active[:, None] / scales, x.shape), rtol=1e-10)
+
+
+def test_a_gpu_refuses_one_system_that_cannot_fit(device):
+    if device == "cpu":
+        pytest.skip("the host's memory may be overcommitted")
+    n = 400_000
+    hub = scipy.sparse.coo_array((np.ones(n), (np.zeros(n, int), np.arange(n))), shape=(n, n))
+    matrix = scipy.sparse.csr_array(hub + hub.T + n * scipy.sparse.eye_array(n))
+    # With the hub first, the factors are dense.
+    with pytest.raises(MemoryError, match=r"need \d{13} bytes"):
+        analyze(matrix, permutation=np.arange(n)).to(device)

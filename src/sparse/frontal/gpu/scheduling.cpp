@@ -4,6 +4,8 @@
 // then those of every front's next ones, and so on. Warps start the tasks in this order, so a task
 // that must wait for another is seldom started long before it can go on.
 #include <algorithm>
+#include <numeric>
+#include <ranges>
 #include <tuple>
 
 #include "sparse/frontal/planning.hpp"
@@ -23,23 +25,26 @@ class Buckets {
  public:
   void add(int64_t bucket, const Item& item) { items_.emplace_back(bucket, item); }
 
-  /// Comes between the last add() and the first take(). Each bucket's items keep their order.
-  void sort() { std::ranges::stable_sort(items_, {}, &Keyed::first); }
-
-  /// Moves a bucket to the end of a list. They must all be taken, in order.
-  Items take(int64_t bucket, std::vector<Item>& list) {
-    const int32_t begin = count_of(list);
-    for (; taken_ < items_.size() && items_[taken_].first == bucket; ++taken_)
-      list.push_back(items_[taken_].second);
-    if (taken_ == items_.size()) items_.clear(), taken_ = 0;
-    return {begin, count_of(list)};
+  /// Moves them all to the end of a list, bucket by bucket. Each bucket's items keep their order.
+  void move_to(std::vector<Item>& list, int64_t buckets) {
+    // Filled from its end, each bucket's start comes to rest at its beginning.
+    start_.assign(buckets + 1, 0);
+    start_[0] = count_of(list);
+    for (const Keyed& each : items_) ++start_[each.first];
+    std::partial_sum(start_.begin(), start_.end(), start_.begin());
+    list.resize(start_.back());
+    for (const auto& [bucket, item] : items_ | std::views::reverse) list[--start_[bucket]] = item;
+    items_.clear();
   }
+
+  /// Where a bucket went.
+  Items operator[](int64_t bucket) const { return {start_[bucket], start_[bucket + 1]}; }
 
  private:
   using Keyed = std::pair<int64_t, Item>;
 
   std::vector<Keyed> items_;
-  std::size_t taken_ = 0;
+  std::vector<int32_t> start_;
 };
 
 class TileScheduler {
@@ -48,6 +53,7 @@ class TileScheduler {
       : matrix_(matrix), tiles_(tiles), row_of_(matrix.n) {}
 
   HostTileSchedule run() && {
+    result_.entries.reserve(matrix_.rows.entries.size());
     for_each_front(matrix_, tiles_.fronts, [&](int32_t number, auto children, int32_t block_end) {
       const TiledFront& front = tiles_.fronts[number];
       for (int32_t k = 0; k < front.pivots; ++k) row_of_[front.first + k] = k;
@@ -102,16 +108,16 @@ class TileScheduler {
 
   void add_tasks(int32_t number) {
     const TiledFront& front = tiles_.fronts[number];
-    entries_.sort();
-    contributions_.sort();
-    row_contributions_.sort();
+    const int64_t square = bucket(front, 0, front.tile_rows());
+    entries_.move_to(result_.entries, square);
+    contributions_.move_to(result_.contributions, square);
+    row_contributions_.move_to(result_.row_contributions, front.tile_rows());
     for (int32_t j = 0; j < front.tile_rows(); ++j) {
       for (int32_t i = tiles_.halves == 1 ? j : 0; i < front.tile_rows(); ++i) {
-        result_.tasks.push_back({number, i, j, 0,
-                                 entries_.take(bucket(front, i, j), result_.entries),
-                                 contributions_.take(bucket(front, i, j), result_.contributions)});
+        const int64_t own = bucket(front, i, j);
+        result_.tasks.push_back({number, i, j, 0, entries_[own], contributions_[own]});
       }
-      result_.forward.push_back({number, j, row_contributions_.take(j, result_.row_contributions)});
+      result_.forward.push_back({number, j, row_contributions_[j]});
       if (j < front.pivot_tiles()) result_.backward.push_back({number, j, {}});
     }
   }
