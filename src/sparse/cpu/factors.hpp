@@ -35,7 +35,7 @@ class FactorsOfOne {
   static int64_t factoring_size(const Uploaded& plan, int threads) {
     return round_up(plan.engine == Engine::frontal
                         ? FrontalFactors<T>::updates_size(plan.fronts, threads)
-                        : ceil_div<int64_t>(plan.matrix.n, sizeof(T) / sizeof(int32_t)),
+                        : 2 * int64_t{plan.matrix.n},
                     line);
   }
 
@@ -52,8 +52,7 @@ class FactorsOfOne {
   }
 
   void factor(int threads, T* scratch) const {
-    is_frontal_ ? frontal_.factor(threads, scratch)
-                : lockstep_.factor(reinterpret_cast<int32_t*>(scratch));
+    is_frontal_ ? frontal_.factor(threads, scratch) : lockstep_.factor(scratch);
   }
 
   template <class X>

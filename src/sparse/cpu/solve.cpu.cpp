@@ -42,8 +42,7 @@ void solve_in_lanes(int threads, const Solve& job, Arena& arena) {
           job, {job, first, mine + values_at},
           job.is_fresh() ? mine + factors_at : static_cast<Value*>(job.kept) + number * size);
       const Team team(job, factors, {first, job.systems}, mine);
-      if (job.task != Task::solve && team.any(team.is_active()))
-        factors.factor(reinterpret_cast<int32_t*>(mine));
+      if (job.task != Task::solve && team.any(team.is_active())) factors.factor(mine);
       if (job.task != Task::factor) CheckedSolve<Team>(team, job).run();
     }
   });

@@ -5,10 +5,23 @@
 namespace hotloop::sparse {
 namespace {
 
+// An inspection has many loops, and solves in three places. Unrolled and inlined, it would take
+// minutes to compile.
+template <class T, class Factors>
+struct Compact : Factors {
+  static constexpr int in_flight = 1;
+
+  using Factors::Factors;
+
+  __device__ __noinline__ void substitute(const Crew& crew, const CrewMemory<T>& memory) const {
+    Factors::substitute(crew, memory);
+  }
+};
+
 template <class T, class Factors>
 __global__ void __launch_bounds__(Factors::most_threads, Factors::least_blocks)
     inspect(const __grid_constant__ Inspect job, const __grid_constant__ Crews<T, Factors> crews) {
-  using Team = CrewTeam<T, Factors>;
+  using Team = CrewTeam<T, Compact<T, Factors>>;
   for (int64_t system = crews.number(); system < job.plain.systems; system += crews.count()) {
     const Team team(job.plain, crews.crew(1), crews.memory(1), {system});
     const Team transposed(job.transposed, crews.crew(1), crews.memory(1), {system});

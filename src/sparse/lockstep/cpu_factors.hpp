@@ -32,35 +32,36 @@ class LockstepFactors {
 
   Value inverse_pivot(int32_t j) const { return pivots_[j]; }
 
-  /// `places` is room for n numbers. For the row at hand, they give its slot in each column.
+  /// `room` is for 2n Values, which hold the row at hand and its mirror image, by column.
   //
   // Row i goes from left to right, so each (i, k) is final when it is reached. It then gives a term
-  // to diagonal i, and one to (i, j) for each (j, k) above it in column k.
-  [[gnu::noinline]] void factor(int32_t* places) const {
+  // to diagonal i, and one to (i, j) for each (j, k) above it in column k. If a torn pattern has no
+  // such slot, that term is zero, and nothing reads where it goes.
+  [[gnu::noinline]] void factor(Value* room) const {
+    auto* const row = reinterpret_cast<Slot<Value>*>(room);
     InterruptPoller poller;
     for (int32_t i = 0; i < structure_.n; ++i) {
       const RowEntry* const begin = structure_.row_entries + structure_.row_start[i];
       const RowEntry* const end = structure_.row_entries + structure_.row_start[i + 1];
       poller.did((end - begin + 1) * (end - begin + 1));  // At least what the row takes.
       for (const RowEntry* row_entry = begin; row_entry < end; ++row_entry) {
-        const auto [k, own] = *row_entry;
-        const Origin origin = structure_.origins[structure_.n + own];
-        places[k] = own;
-        lower_[own] = entry(origin.lower);
-        upper_[own] = entry(origin.upper);
+        const Origin origin = structure_.origins[structure_.n + row_entry->off_diagonal];
+        row[row_entry->column] = {entry(origin.lower), entry(origin.upper)};
       }
-      // Where a torn pattern has no slot for a term, the term is zero, and any place will do.
-      places[i] = 0;
       Value pivot = entry(structure_.origins[i].lower);
       for (const RowEntry* row_entry = begin; row_entry < end; ++row_entry) {
         const auto [k, own] = *row_entry;
-        const Value lower = lower_[own] * pivots_[k];
-        const Value upper = upper_[own] * pivots_[k];
-        subtract_product(pivot, lower, upper_[own]);
+        const Slot<Value> slot = row[k];
+        lower_[own] = slot.lower;
+        upper_[own] = slot.upper;
+        const Value lower = slot.lower * pivots_[k];
+        const Value upper = slot.upper * pivots_[k];
+        subtract_product(pivot, lower, slot.upper);
         for (int32_t above = structure_.column_start[k]; above < own; ++above) {
-          const int32_t target = places[structure_.row_of_off_diagonal[above]];
-          subtract_product(lower_[target], lower, upper_[above]);
-          subtract_product(upper_[target], upper, lower_[above]);
+          Slot<Value> target = row[structure_.row_of_off_diagonal[above]];
+          subtract_product(target.lower, lower, upper_[above]);
+          subtract_product(target.upper, upper, lower_[above]);
+          row[structure_.row_of_off_diagonal[above]] = target;
         }
       }
       pivots_[i] = reciprocal(pivot);
