@@ -8,6 +8,7 @@ and is judged by the median of its pairs' ratios.
 import os
 import statistics
 import sys
+import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -24,6 +25,8 @@ from bench.worker import Worker, WorkerDiedError, explain
 
 _GPU_TOLERANCE, _CPU_TOLERANCE = 0.03, 0.10
 _MOST_PAIRS = 7
+# The idle build's OpenMP threads spin for up to this long, on cores that the other needs.
+_SPIN_SECONDS = 0.25
 
 
 class CaseFailedError(Exception):
@@ -56,10 +59,11 @@ def serve(connection: Connection, device: str, only: str, matrices: Path | None)
 
 
 def measure(name: str, this: Worker, other: Worker, tolerance: float) -> Pairs:
-    pairs = Pairs()
+    pairs, pause = Pairs(), _SPIN_SECONDS if tolerance == _CPU_TOLERANCE else 0
     turns = [("the other build", other, pairs.other), ("this build", this, pairs.this)]
     for count in range(1, _MOST_PAIRS + 1):
         for build, worker, times in turns:
+            time.sleep(pause)
             worker.send(name)
             answer = worker.receive()
             if isinstance(answer, str):
