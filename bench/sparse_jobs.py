@@ -89,7 +89,9 @@ def gpu_cases(bench: Bench) -> Iterator[Case]:
     yield Case("sparse.solve 1000 x 1000 grid x 1, definite", measure)
     for name in ("300 x 300 grid", "20 x 20 x 20 grid"):
         yield Case(f"sparse.analyze {name}", partial(analyze, bench, heavy[name][0]))
-    for batch in (1, 16) if bench.matrices is not None else ():
+    if bench.matrices is None:
+        return
+    for batch in (1, 16):
         measure = partial(from_plan, bench, stored(bench.matrices, _JACOBIAN), "general", batch)
         yield Case(f"sparse.solve {_JACOBIAN} x {batch}", measure)
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "sparse/cpu/interleave.hpp"
-#include "sparse/frontal/pivot.hpp"
 #include "sparse/frontal/cpu/strip.hpp"
+#include "sparse/frontal/pivot.hpp"
 
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {
