@@ -50,7 +50,7 @@ using Warp = Lanes<warp_size>;
 template <class T, class Exchange>
 __device__ T by_words(T value, Exchange exchange) {
   struct Words {
-    uint32_t at[sizeof(T) / sizeof(uint32_t)];
+    uint32_t at[sizeof(T) / 4];
   };
   auto words = bits_as<Words>(value);
 #pragma unroll

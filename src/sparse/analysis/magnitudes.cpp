@@ -69,7 +69,8 @@ bool are_dominant(const Pattern& pattern, const View& samples, const std::vector
           pivot = pattern.columns[entry] == column ? value : pivot;
           others += pattern.columns[entry] == column ? 0 : value;
         }
-        if (!(pivot > 0 && others <= slack * pivot)) return false;
+        const bool outweighs = pivot > 0 && others <= slack * pivot;  // Never for a NaN.
+        if (!outweighs) return false;
       }
     }
     return true;

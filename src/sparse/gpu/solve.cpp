@@ -22,9 +22,9 @@ constexpr int64_t fill_to_share = 400'000;
 bool is_fused(const Cuda& gpu, const Solve& job) {
   if (job.plan.engine != Engine::lockstep || job.plan.matrix.blocks > 1) return false;
   if (fits_on_chip(gpu, job)) return job.sides <= few_sides || job.systems >= gpu.multiprocessors;
-  const bool has_blocks_to_spare = 2 * job.systems <= gpu.multiprocessors;
-  return job.is_fresh() && job.sides <= 1 && job.systems == job.matrices &&
-         !(has_blocks_to_spare && job.plan.fill >= fill_to_share);
+  const bool repays_sharing =
+      2 * job.systems <= gpu.multiprocessors && job.plan.fill >= fill_to_share;
+  return job.is_fresh() && job.sides <= 1 && job.systems == job.matrices && !repays_sharing;
 }
 
 void factor(const Cuda& gpu, Solve job, Arena& arena) {
