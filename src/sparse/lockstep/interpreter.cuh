@@ -34,6 +34,19 @@ class Instruction {
     }
   }
 
+  /// A copy whose uses the compiler cannot hoist out of a loop.
+  __device__ Instruction from_here() const {
+    Instruction copy = *this;
+#pragma unroll
+    for (Bits& bits : copy.bits_) {
+      bits = gpu::by_words(bits, [](uint32_t word) {
+        asm volatile("" : "+r"(word));
+        return word;
+      });
+    }
+    return copy;
+  }
+
   __device__ int32_t word(Header header) const { return term(header).header; }
   __device__ bool has(Flag flag) const { return (word(flags_word) & flag) != 0; }
 
@@ -81,24 +94,28 @@ __device__ void execute(const Program<Index>& program, const Runners& runners, B
         (part & (runners.width() - 1)) * runners.members_in_warp() + runners.member_in_warp());
     part = min_of(part + runners.warps(), end);
     const int32_t next = gpu::load_early(program.step_of + (part >> shift));
-    // A return follows each wait. It also keeps the compiler from moving a use of what is in flight
-    // up past the barriers, where it would stall them.
-    const auto ends_by = [&](int32_t last) {
-#pragma unroll 1
-      for (; step < last; ++step) runners.sync();
-      return step == program.steps;
-    };
     const auto run = [&](const auto&... fetched) {
       if (const int32_t target = instruction.word(target_word); target != none)
         body(instruction, target, fetched...);
     };
+    // The return also keeps the compiler from moving a use of what is in flight up past the
+    // barriers, where it would stall them.
     if constexpr (std::is_same_v<Fetch, FetchesNothing>) {
-      if (ends_by(own)) return;
+#pragma unroll 1
+      for (; step < own; ++step) runners.sync();
+      if (step == program.steps) return;
       run();
     } else {
-      if (ends_by(own - (own - step) / 2)) return;
-      const auto fetched = fetch(instruction);
-      if (ends_by(own)) return;
+      // All the warps must wait at the same barrier instruction, so this is one loop and not two.
+      const int32_t halfway = own - (own - step) / 2;
+      decltype(fetch(instruction)) fetched{};
+#pragma unroll 1
+      for (;; ++step) {
+        if (step == halfway) fetched = fetch(instruction.from_here());
+        if (step == own) break;
+        runners.sync();
+      }
+      if (step == program.steps) return;
       run(fetched);
     }
     own = next;
