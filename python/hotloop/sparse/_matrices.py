@@ -122,10 +122,9 @@ def solve(
         work = functools.partial(core_plan(given, once_on).solve, batch)
         return run_solve(call, work, batch.shape[:1], sides, chosen, alone=alone, column=column)
 
-    # Trying the pivots on a single matrix would take as long as solving with them.
-    options.setdefault("recover", True)
-    if values is None:
-        call.choice("recover", options["recover"], (False, True))
+    # Trying the pivots on a single matrix would take as long as solving with them. A `recover` that
+    # is not a bool is left for the full attempt to judge.
+    if isinstance(options.setdefault("recover", True), bool) and values is None:
         result = attempt(call.gpu, options | {"recover": False})
         if not np.isin(to_host(result.status), (Status.inaccurate, Status.singular)).any():
             return result

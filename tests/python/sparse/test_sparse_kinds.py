@@ -159,6 +159,11 @@ def test_one_solve_finds_other_pivots_where_the_first_cancel(call):
     np.testing.assert_allclose(x, [1, 2, 3])
 
 
+def test_one_solve_refuses_a_recover_that_it_would_not_need():
+    with pytest.raises(TypeError, match="recover must be True or False"):
+        sparse.solve(laplacian(2, 1), np.ones(2), recover="yes")
+
+
 def test_spsolve_gives_a_sparse_x_for_a_sparse_b():
     x = sparse.spsolve(laplacian(2, 1), scipy.sparse.eye_array(2, format="csc"))
     assert isinstance(x, scipy.sparse.csc_array)
