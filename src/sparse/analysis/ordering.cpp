@@ -187,8 +187,9 @@ std::vector<int32_t> shortened_by_rounds(const Graph& graph, const std::vector<i
   return best;
 }
 
-// A vertex crosses the cuts between its earliest neighbour and itself. The cuts form a binary tree,
-// and the higher the highest that it crosses, the later it comes.
+// Cuts the order into equal pieces. Every second cut has a height of 2 or more, every fourth 3 or
+// more, and so on. A vertex crosses the cuts between its earliest neighbour and itself, and the
+// vertices are sorted by the highest that each crosses.
 std::vector<int32_t> shortened_by_cuts(const Graph& graph, const Elimination& elimination,
                                        const std::vector<int32_t>& partner) {
   // A cut takes about as many vertices as a column has entries, so the pieces must be a few times

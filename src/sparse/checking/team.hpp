@@ -1,9 +1,10 @@
 // What the checks are written in terms of, so that they are written once for both back ends.
 //
-// A team works on a few systems together. A GPU's is a block with one system. The CPU's is a thread
-// with one in each vector lane, which is why conditions are masks and statuses are held as Reals.
-// Those systems all take the same steps, but one that is finished writes no more, so its bits never
-// depend on its neighbours. A Team supplies:
+// A team works on a few systems together. A GPU's is a block with one system, or a crew of blocks
+// with a few right-hand sides (see gpu/crew.cuh). The CPU's is a thread with one in each vector
+// lane, which is why conditions are masks and statuses are held as Reals. Those systems all take
+// the same steps, but one that is finished writes no more, so its bits never depend on its
+// neighbours. A Team supplies:
 //
 //   Scalar, Value                an element of the caller's arrays; one of those for each system
 //   lanes(), system(lane)        how many systems it has, and their numbers

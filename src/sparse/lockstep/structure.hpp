@@ -1,10 +1,11 @@
 // The layout of the lockstep engine's factors. That engine serves matrices with light fill, such as
 // those of grids and circuits, and works on many systems at once.
 //
-// The pattern of each diagonal block (see matrix.hpp) is padded until it is symmetric, though after
-// analysis/tearing.cpp the padding causes no fill. The factors are kept as A = (D + L) D^-1 (D +
-// U), where D is diagonal, and L and U are strictly triangular and not divided by the pivots. For i
-// > j, with each sum over k < j:
+// The pattern of each diagonal block (see matrix.hpp) is padded until it is symmetric. That is done
+// before the fill is found, or for a pattern that analysis/tearing.cpp has ordered, after.
+//
+// The factors are kept as A = (D + L) D^-1 (D + U), where D is diagonal, and L and U are strictly
+// triangular and not divided by the pivots. For i > j, with each sum over k < j:
 //
 //   D(j)    = A(j, j) - sum of L(j, k) U(k, j) / D(k)
 //   L(i, j) = A(i, j) - sum of L(i, k) U(k, j) / D(k)
