@@ -106,6 +106,8 @@ struct BagOptions {
   /// -1 where none did.
   std::optional<MutableView> winners = {};
   IdRules ids = {};
+  /// `offsets` has only the bags' starts, as PyTorch's has, and the last bag ends with the ids.
+  bool last_offset_implied = false;
 };
 
 /// out[b] pools the rows table[ids[offsets[b] : offsets[b + 1]]], in float32 unless the table or

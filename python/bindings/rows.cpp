@@ -49,6 +49,7 @@ rows::BagOptions bag_options(Call& call, const Named& given) {
       .read("mode", options.mode, {"sum", "mean", "max"})
       .read("weights", options.weights)
       .read("winners", options.winners)
+      .read("last_offset_implied", options.last_offset_implied)
       .finish();
   return options;
 }

@@ -104,8 +104,9 @@ def scatter_add(
     call.changed(table)
 
 
-def bag_output(table: Described, offsets: Described) -> Output:
-    return (max(sum(offsets.shape[:1]) - 1, 0), *table.shape[-1:]), table.dtype
+def bag_output(table: Described, offsets: Described, last_is_implied: bool = False) -> Output:
+    bags = sum(offsets.shape[:1]) - (0 if last_is_implied else 1)
+    return (max(bags, 0), *table.shape[-1:]), table.dtype
 
 
 def bag(

@@ -1,4 +1,7 @@
-"""Row lookups as PyTorch operators. `padding` is an id that gets no gradient, or -1."""
+"""Row lookups as PyTorch operators.
+
+`padding` is an id that gets no gradient, or -1. With `starts`, the offsets lack the last bag's end.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,8 +23,10 @@ def _gather(table: Tensor, ids: Tensor, strict: bool, padding: int, sparse: bool
     return out
 
 
-def _bag_outputs(table: Described, offsets: Described, wants_winners: bool) -> list[Output]:
-    shape, dtype = bag_output(table, offsets)
+def _bag_outputs(
+    table: Described, offsets: Described, wants_winners: bool, starts: bool = False
+) -> list[Output]:
+    shape, dtype = bag_output(table, offsets, starts)
     return [(shape, dtype), (shape if wants_winners else (0,), "int64")]
 
 
@@ -34,16 +39,18 @@ def _bag(
     wants_winners: bool,
     padding: int,
     sparse: bool,
+    starts: bool = False,
 ) -> tuple[Tensor, Tensor]:
     call = Call("torch.EmbeddingBag", "weight", with_contiguous_rows(table))
     bounds = call.read("offsets", offsets)
-    (out, winners), views = call.outputs(_bag_outputs(call.first, bounds, wants_winners))
+    (out, winners), views = call.outputs(_bag_outputs(call.first, bounds, wants_winners, starts))
     options = {
         "mode": mode,
         "weights": call.read_optional("per_sample_weights", weights),
         "winners": views[1] if wants_winners else None,
         "strict": True,
         "padding_id": padding,
+        "last_offset_implied": starts,
     }
     _core.bag(call.first, call.read("input", ids), bounds, views[0], options, call)
     return out, winners
@@ -59,6 +66,7 @@ def _sums(
     dtype: torch.dtype,
     offsets: Maybe = None,
     mode: str = "sum",
+    starts: bool = False,
 ) -> Tensor:
     """scatter_add, into a table of zeros. With `offsets`, the source has a row for each bag."""
     table = source.new_zeros((rows, source.shape[-1]), dtype=dtype)
@@ -68,8 +76,8 @@ def _sums(
     if offsets is None:
         _core.scatter_add(call.first, indices, terms, {**options, "source_ids": source_ids}, call)
     else:
-        bounds = call.read("offsets", offsets)
-        _core.bag_backward(call.first, indices, bounds, terms, {**options, "mode": mode}, call)
+        bags = {**options, "mode": mode, "last_offset_implied": starts}
+        _core.bag_backward(call.first, indices, call.read("offsets", offsets), terms, bags, call)
     return table
 
 
@@ -82,7 +90,7 @@ class Table(NamedTuple):
     sparse: bool
 
     def gradient(self, source: Tensor, ids: Tensor, weights: Maybe = None, *bags: Any) -> Tensor:
-        """`bags` are the offsets and the mode, if the rows were pooled."""
+        """`bags` are the offsets, the mode and `starts`, if the rows were pooled."""
         if not self.sparse:
             return _sums_operator(
                 source, ids, weights, None, self.rows, self.padding, self.dtype, *bags
@@ -115,8 +123,8 @@ def _gather_backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
 
 
 def _save_bag(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    table, ids, offsets, weights, ctx.mode, has_winners = inputs[:6]
-    ctx.table = Table(table.shape[0], table.dtype, *inputs[-2:])
+    table, ids, offsets, weights, ctx.mode, has_winners, padding, sparse, ctx.starts = inputs
+    ctx.table = Table(table.shape[0], table.dtype, padding, sparse)
     ctx.mark_non_differentiable(output[1])
     # Under vmap, or in an exported program, the caller may not have foreseen a gradient.
     lacks_winners = ctx.mode == "max" and not has_winners
@@ -137,7 +145,7 @@ def _bag_backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
     table, ids, offsets, weights, winners = ctx.saved_tensors
     if ctx.mode == "max":
         if winners is None:
-            options = "max", True, ctx.table.padding, False
+            options = "max", True, ctx.table.padding, False, ctx.starts
             winners = bag_operator(table.detach(), ids, offsets, None, *options)[1]
         return (_max_gradient(ctx.table, upstream, winners),)
 
@@ -150,7 +158,7 @@ def _bag_backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
         counts = (bags >= 0) & (bags < upstream.shape[0]) & (ids != ctx.table.padding)
         ids = torch.where(counts, ids, -1)
     if ctx.needs_input_grad[0]:
-        for_table = ctx.table.gradient(upstream, ids, weights, offsets, ctx.mode)
+        for_table = ctx.table.gradient(upstream, ids, weights, offsets, ctx.mode, ctx.starts)
     if table is not None:
         rows = gather_operator(table, ids, False, -1, False)
         pulls = gather_operator(upstream, torch.where(counts, bags, -1), False, -1, False)
@@ -166,15 +174,15 @@ gather_operator = define(
 )
 bag_operator = define(
     "embedding_bag(Tensor table, Tensor ids, Tensor offsets, Tensor? weights, str mode, "
-    "bool wants_winners, SymInt padding, bool sparse) -> (Tensor, Tensor)",
+    "bool wants_winners, SymInt padding, bool sparse, bool starts=False) -> (Tensor, Tensor)",
     _bag,
-    lambda table, _, offsets, *rest: _bag_outputs(table, offsets, rest[2]),
+    lambda table, _, offsets, *rest: _bag_outputs(table, offsets, rest[2], *rest[5:]),
     Gradient(_save_bag, _bag_backward),
 )
 _sums_operator = define(
     "embedding_gradient(Tensor source, Tensor ids, Tensor? weights, Tensor? source_ids, "
-    "SymInt rows, SymInt padding, ScalarType dtype, Tensor? offsets=None, str mode='sum')"
-    " -> Tensor",
+    "SymInt rows, SymInt padding, ScalarType dtype, Tensor? offsets=None, str mode='sum', "
+    "bool starts=False) -> Tensor",
     _sums,
     lambda source, *rest: ((rest[3], source.shape[-1]), rest[5]),
 )

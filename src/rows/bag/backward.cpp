@@ -7,7 +7,7 @@ namespace {
 
 struct BagBackward {
   ScatterAdd add;  ///< With the caller's ids, and no picks yet.
-  Indices offsets;
+  Offsets offsets;
   Mode mode;
 };
 
@@ -45,7 +45,8 @@ void bag_backward(const MutableView& table, const View& ids, const View& offsets
   require_real({call.operation(), "table", table});
   Argument{call.operation(), "ids", ids}.rank(1, "[ids]");
   call.reads("offsets", offsets).indices().rank(1, "[bags + 1]");
-  const int64_t bags = offsets.size() - 1;
+  const Offsets bounds(offsets, ids, options.last_offset_implied);
+  const int64_t bags = bounds.bags();
   require_real(call.reads("upstream", upstream)).shape({bags, to.dim}).contiguous_rows();
   if (options.mode == Mode::max) call.fail("the gradient of mode max goes by its winners");
   if (options.weights && options.mode != Mode::sum) call.fail("weights go only with mode sum");
@@ -60,7 +61,7 @@ void bag_backward(const MutableView& table, const View& ids, const View& offsets
                        .alpha = 1,
                        .may_use_atomics = false,
                        .packing = check_packing(call, table.shape[0], 1, ids.size())};
-  call.run(context, BagBackward{add, Indices(offsets), options.mode});
+  call.run(context, BagBackward{add, bounds, options.mode});
 }
 
 }  // namespace hotloop::rows

@@ -6,6 +6,7 @@
 // then overlap, but whichever writes last leaves a bag that exists.
 #pragma once
 
+#include "rows/bag/offsets.hpp"
 #include "rows/scatter_add/scatter_add.hpp"
 
 namespace hotloop::rows {
@@ -18,7 +19,7 @@ void bag_backward(const MutableView& table, const View& ids, const View& offsets
 /// The first pass. Each member of a team calls its functions with its own rank.
 struct BagListing {
   Lookup lookup;
-  Indices offsets;
+  Offsets offsets;
   int64_t* ids;    ///< -1 for one that adds nothing.
   int64_t* bags;   ///< Any bag, for one that adds nothing.
   double* shares;  ///< For a mean, one over the number of ids that count in the bag. Or else null.
@@ -28,7 +29,7 @@ struct BagListing {
   HOTLOOP_INLINE int64_t start(int64_t segment) const {
     if (segment == 0) return 0;
     if (segment == segments()) return lookup.count();
-    return min_of(max_of<int64_t>(offsets.listed(segment - 1), 0), lookup.count());
+    return min_of(max_of<int64_t>(offsets[segment - 1], 0), lookup.count());
   }
 
   /// Writes this member's part of a segment's `ids` and `bags`, and returns how many of them count.

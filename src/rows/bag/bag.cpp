@@ -11,18 +11,19 @@ Bag check(Call& call, const View& table, const View& ids, const View& offsets,
   require_real({call.operation(), "table", table});
   Argument{call.operation(), "ids", ids}.rank(1, "[ids]");
   call.reads("offsets", offsets).indices().rank(1, "[bags + 1]");
-  if (offsets.size() == 0)
+  const Offsets bounds(offsets, ids, options.last_offset_implied);
+  if (bounds.count == 0)
     call.fail("offsets must have one entry more than there are bags, got none");
   if (options.weights && options.mode != Mode::sum) call.fail("weights go only with mode sum");
   if (options.winners && options.mode != Mode::max) call.fail("winners go only with mode max");
 
-  const Dims shape{offsets.size() - 1, from.dim};
+  const Dims shape{bounds.bags(), from.dim};
   require_real(call.writes("out", out)).shape(shape).contiguous_rows();
   if (options.winners)
     call.writes("winners", *options.winners).dtype({DType::int64}).shape(shape).contiguous_rows();
   return {.table = from.rows,
           .lookup = from.lookup,
-          .offsets = Indices(offsets),
+          .offsets = bounds,
           .weights = check_weights(call, options.weights, ids),
           .out = TypedSink(out),
           .winners = options.winners ? SpacedSink(*options.winners) : SpacedSink(),

@@ -65,7 +65,7 @@ struct Pooler {
     int64_t count = 0;
     int grouped = 0;
     Group<Real> group{};
-    for (int64_t i = job.offsets.listed(bag), end = job.offsets.listed(bag + 1); i < end; ++i) {
+    for (int64_t i = job.offsets[bag], end = job.offsets[bag + 1]; i < end; ++i) {
       const char* const next = prefetcher.advance(
           i, [&](int64_t later) { return job.table.even_row(lookup.row_to_prefetch(later)); });
       const int64_t id = lookup.ids.listed(i);
@@ -109,7 +109,7 @@ void pool(Cpu<simd::isa> cpu, const Bag& job, Arena& arena) {
       arena.take<Real>(workers_for(cpu.threads, job.bags(), grain) * scratch_stride);
   if (arena.sizing()) return;
 
-  const Indices& offsets = job.offsets;
+  const Offsets& offsets = job.offsets;
   const int64_t bad = find_first(cpu.threads, 0, offsets.count, [&](int64_t i) {
     return job.is_bad_offset(i, offsets[i], i > 0 ? offsets[i - 1] : 0);
   });

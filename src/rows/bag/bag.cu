@@ -154,8 +154,8 @@ __global__ void __launch_bounds__(Teams::block_threads, 4)
   Pool pool{};
   // With no bags there is still an offset to check.
   if (me.mask != 0 && bag < max_of<int64_t>(job.bags(), 1)) {
-    const int64_t begin = job.offsets.listed(bag);
-    const int64_t end = job.offsets.listed(min_of(bag + 1, job.bags()));
+    const int64_t begin = job.offsets[bag];
+    const int64_t end = job.offsets[min_of(bag + 1, job.bags())];
     const bool bad_begin = job.is_bad_offset(bag, begin, 0);
     pool.bad = bad_begin || job.is_bad_offset(bag + 1, end, begin);
     if (pool.bad) {

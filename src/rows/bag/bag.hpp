@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/arena.hpp"
+#include "rows/bag/offsets.hpp"
 #include "rows/convert.hpp"
 
 namespace hotloop::rows {
@@ -19,14 +20,14 @@ inline constexpr int rows_per_sum = 1024;
 struct Bag {
   TypedSource table;
   Lookup lookup;
-  Indices offsets;
+  Offsets offsets;
   TypedSource weights;
   TypedSink out;
   SpacedSink winners;  ///< May be null.
   int64_t dim;
   Mode mode;
 
-  HOTLOOP_INLINE int64_t bags() const { return offsets.count - 1; }
+  HOTLOOP_INLINE int64_t bags() const { return offsets.bags(); }
 
   template <class Real>
   HOTLOOP_INLINE Real weight(int64_t i) const {

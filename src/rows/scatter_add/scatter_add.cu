@@ -4,7 +4,8 @@
 // rows of the runs that end among them.
 //
 // The source is read once, and each named table row is read and written once, so bandwidth is the
-// bound. A small call that allows any order skips the sort, and uses atomics.
+// bound. A small call is bound by its launches instead. It sorts by counting, as it lists the ids;
+// or if it allows any order, it skips the sort and uses atomics.
 #include "core/cuda/fault.hpp"
 #include "rows/floats.cuh"
 #include "rows/scatter_add/scatter_add.hpp"
@@ -17,17 +18,31 @@ namespace {
 constexpr int64_t most_atomic_ids = 1 << 15;
 constexpr int64_t most_atomic_elements = 1 << 22;
 
+// Sorting by counting is quadratic, but up to here it is quicker than a radix sort's passes.
+constexpr int64_t most_counted_ids = 1024;
+
 struct Reporters {
   gpu::FaultReporter ids;
   gpu::FaultReporter picks;
 };
 
+struct Named {
+  int64_t id;
+  int64_t pick;
+
+  __device__ Named(const ScatterAdd& job, int64_t i)
+      : id(job.lookup.ids[i]), pick(job.picks.count > 0 ? job.picks[i] : i) {}
+
+  __device__ int64_t key(const ScatterAdd& job) const {
+    return job.lookup.names_row(id) && !job.is_bad_pick(pick) ? id : job.skipped();
+  }
+};
+
 __device__ int64_t checked_key(const ScatterAdd& job, int64_t i, const Reporters& faults) {
-  const int64_t id = job.lookup.ids[i];
-  const int64_t pick = job.picks.count > 0 ? job.picks[i] : i;
-  if (job.lookup.is_bad(id)) faults.ids.report(i, id, job.lookup.table_rows);
-  if (job.is_bad_pick(pick)) faults.picks.report(i, pick, job.source_rows);
-  return job.lookup.names_row(id) && !job.is_bad_pick(pick) ? id : job.skipped();
+  const Named named(job, i);
+  if (job.lookup.is_bad(named.id)) faults.ids.report(i, named.id, job.lookup.table_rows);
+  if (job.is_bad_pick(named.pick)) faults.picks.report(i, named.pick, job.source_rows);
+  return named.key(job);
 }
 
 __global__ void make_entries(const __grid_constant__ ScatterAdd job, uint64_t* entries, Term* terms,
@@ -36,6 +51,27 @@ __global__ void make_entries(const __grid_constant__ ScatterAdd job, uint64_t* e
   if (i >= job.lookup.count()) return;
   entries[i] = job.packing.entry(checked_key(job, i, faults), i);
   if (terms != nullptr) terms[i] = job.term(i);
+}
+
+// Every block lists all the entries. A warp then places one, by counting those that are less.
+__global__ void __launch_bounds__(gpu::largest_block)
+    make_sorted_entries(const __grid_constant__ ScatterAdd job, uint64_t* entries, Term* terms,
+                        Reporters faults) {
+  static_assert(most_counted_ids <= gpu::largest_block);
+  __shared__ uint64_t listed[most_counted_ids];
+  const auto count = static_cast<int>(job.lookup.count());
+  if (const int i = threadIdx.x; i < count)
+    listed[i] = job.packing.entry(Named(job, i).key(job), i);
+  __syncthreads();
+
+  const int64_t own = gpu::Warp::number();
+  if (own >= count) return;
+  int less = 0;
+  for (int i = gpu::Warp::rank(); i < count; i += gpu::warp_size) less += listed[i] < listed[own];
+  less = gpu::Warp::reduce(less, gpu::Sum{});
+  if (gpu::Warp::rank() > 0) return;
+  entries[less] = job.packing.entry(checked_key(job, own, faults), own);
+  if (terms != nullptr) terms[own] = job.term(own);
 }
 
 template <class Real>
@@ -142,12 +178,18 @@ void run(const Cuda& gpu, const ScatterAdd& job, Arena& arena) {
                        gpu::grid_for(count * job.dim), job, reporters());
   }
 
-  SortBuffers sorted = take_sort_buffers(gpu, arena, count);
+  const bool counts = count <= most_counted_ids;
+  SortBuffers sorted = counts ? SortBuffers(arena, count) : take_sort_buffers(gpu, arena, count);
   const Partials partials(arena, job);
   Term* const terms = job.lists_terms() ? arena.take<Term>(sorted.count) : nullptr;
   if (arena.sizing()) return;
-  gpu::launch(gpu, make_entries, gpu::grid_for(count), job, sorted.words, terms, reporters());
-  sort(gpu, sorted, job.packing.key_bits);
+  if (counts) {
+    gpu::launch(gpu, make_sorted_entries, gpu::grid_for(count * gpu::warp_size, gpu::largest_block),
+                job, sorted.words, terms, reporters());
+  } else {
+    gpu::launch(gpu, make_entries, gpu::grid_for(count), job, sorted.words, terms, reporters());
+    sort(gpu, sorted, job.packing.key_bits);
+  }
   with_floats(job.source, job.table, job.dim, [&]<class Floats>(Floats) {
     const Teams teams(job.dim / Floats::width, rows_in_flight<Floats>);
     partials.sum(job, sorted, terms, [&](const List& list, const Slots& slots) {

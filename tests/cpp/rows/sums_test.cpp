@@ -70,6 +70,11 @@ TEST_P(ScatterAdd, TakesIdsOfAnyShape) {
   }
 }
 
+TEST_P(ScatterAdd, SortsFewIdsAndManyAlike) {
+  for (const int64_t count : {31, 33, 1023, 1024, 1025})
+    expect_scatter_add(device(), {40, 4}, integers(DType::int64, {count}, 1, -3, 40));
+}
+
 TEST_P(ScatterAdd, SumsRunsOfEveryLengthAcrossChunks) {
   std::vector<int32_t> ids;
   for (int32_t id = 0; const int length : {64, 64, 128, 1, 63, 65, 2048, 5000, 1, 1, 4097, 200}) {
@@ -198,13 +203,19 @@ struct Bags {
   rows::Mode mode = rows::Mode::sum;
   std::optional<Array> weights = {};
   DType out_type = DType::float32;
+  bool last_is_implied = false;  ///< The last of `offsets` is then not passed.
+
+  View offsets_in(Trial& trial) const {
+    const std::vector<int64_t> given(offsets.begin(), offsets.end() - (last_is_implied ? 1 : 0));
+    return trial.input(Array({std::ssize(given)}, given), Strides::any);
+  }
 
   void operator()(Trial& trial) const {
     const View from = trial.input(table);
     const View at = trial.input(ids, Strides::any);
-    const View bounds = trial.input(Array({std::ssize(offsets)}, offsets), Strides::any);
+    const View bounds = offsets_in(trial);
     const MutableView out = trial.output(out_type, {std::ssize(offsets) - 1, table.shape[1]});
-    rows::BagOptions options{mode};
+    rows::BagOptions options{.mode = mode, .last_offset_implied = last_is_implied};
     if (weights) options.weights = trial.input(*weights, Strides::any);
     if (mode == rows::Mode::max)
       options.winners = trial.output(DType::int64, {std::ssize(offsets) - 1, table.shape[1]});
@@ -329,13 +340,11 @@ TEST_P(Bag, ReportsBadOffsetsAndIds) {
 }
 
 Array gradient_of(Device device, const Bags& bags, const Array& upstream) {
-  const Array offsets({std::ssize(bags.offsets)}, bags.offsets);
   return run_once({device}, [&](Trial& trial) {
-    rows::BagOptions options{bags.mode};
+    rows::BagOptions options{.mode = bags.mode, .last_offset_implied = bags.last_is_implied};
     if (bags.weights) options.weights = trial.input(*bags.weights, Strides::any);
     rows::bag_backward(trial.in_place(bags.table), trial.input(bags.ids, Strides::any),
-                       trial.input(offsets, Strides::any), trial.input(upstream), options,
-                       {trial.stream()});
+                       bags.offsets_in(trial), trial.input(upstream), options, {trial.stream()});
   })[0];
 }
 
@@ -367,6 +376,21 @@ TEST_P(Bag, GivesEachIdItsBagsGradient) {
       const Array found = gradient_of(device(), bags, upstream);
       for (int64_t i = 0; i < length * dim; ++i) EXPECT_NEAR(found[i], expected[i], 1e-10);
     }
+  }
+}
+
+TEST_P(Bag, EndsTheLastBagWithTheIdsIfItsOffsetIsImplied) {
+  const Array table = normal(DType::float32, {9, 4}, 1);
+  const Array ids = integers(DType::int32, {70}, 2, -2, 9);
+  for (const std::vector<int64_t>& offsets : {std::vector<int64_t>{0, 3, 70}, {5, 70, 70}, {70}}) {
+    const Bags listed{table, ids, offsets, rows::Mode::mean};
+    Bags implied = listed;
+    implied.last_is_implied = true;
+    implied.expect_all(device());
+    const Array upstream = normal(DType::float32, {std::ssize(offsets) - 1, 4}, 3);
+    const Array found = gradient_of(device(), implied, upstream);
+    const Array expected = gradient_of(device(), listed, upstream);
+    for (int64_t i = 0; i < table.size(); ++i) EXPECT_EQ(found[i], expected[i]);
   }
 }
 

@@ -180,6 +180,7 @@ def test_opcheck(torch, ht, device):
     for given, mode in ((weights, "sum"), (None, "max")):
         arguments = table, ids, offsets, given, mode, mode == "max", 1, False
         torch.library.opcheck(operators.embedding_bag, arguments)
+        torch.library.opcheck(operators.embedding_bag, (*arguments, True))
 
 
 def model_of(torch, ht, device, sparse=False):
