@@ -92,9 +92,8 @@ def _backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Tensor]:
         return (_gradient_operator(logits, targets, scale, *options.values()),)
     out = early.data if plan == "early" else logits.detach()  # This leaves `early` unpackable.
     factor = 1.0 if scale is None else scale
-    return with_grad(logits, targets, out, factor, options, written=ctx.written, disposable=True)[
-        1:
-    ]
+    both = with_grad(logits, targets, out, factor, options, written=ctx.written, disposable=True)
+    return both[1:]
 
 
 _operator = define(

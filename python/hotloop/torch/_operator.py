@@ -63,7 +63,7 @@ def define(
     _library.impl(name, eager(run), "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
-    record = _recorder(name, run, save, backward) if save else operator
+    record = _recorder(name, run, gradient.save, backward) if gradient else operator
 
     def call(*arguments: Any) -> Any:
         if not is_plain_call(arguments):
@@ -121,6 +121,7 @@ def _describe(argument: Any) -> Any:
 
 def _completed(gradient: Gradient) -> Gradient:
     """The formula as autograd takes it, with a gradient or None for every argument."""
+    formula = gradient.backward
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.set_materialize_grads(False)
@@ -128,7 +129,7 @@ def _completed(gradient: Gradient) -> Gradient:
 
     def backward(ctx: Any, *upstream: Maybe) -> tuple[Maybe, ...]:
         wanted = upstream[0] is not None or any(each is not None for each in upstream)
-        found = gradient.backward(ctx, *upstream) if wanted else ()
+        found = formula(ctx, *upstream) if wanted else ()
         return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
     return Gradient(save, backward)
@@ -139,10 +140,12 @@ def _recorder(name: str, run: Callable[..., Any], save: Any, backward: Any) -> A
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         output = run(*arguments)
+        ctx.set_materialize_grads(False)
         save(ctx, arguments, output)
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"hotloop_{name}", (torch.autograd.Function,), methods)
+    function._backward_cls.apply = backward  # PyTorch's own would only look this up, and call it.
     # Function.apply only adds Python's share of the work for transforms, and none is active.
     return super(torch.autograd.Function, function).apply

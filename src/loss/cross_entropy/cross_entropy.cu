@@ -19,6 +19,9 @@ using Task = CrossEntropy::Task;
 // A block's static shared memory, and what the driver keeps for it.
 constexpr int64_t block_overhead = 2048;
 
+// With more rows, counting the targets again for each would take longer than a launch does.
+constexpr int64_t most_rows_counted_in_warps = 512;
+
 template <class Team, class T, bool General>
 __global__ void __launch_bounds__(most_threads)
     read_rows(const __grid_constant__ RowsLaunch launch) {
@@ -164,18 +167,23 @@ void launch_reduction(const Cuda& gpu, const CrossEntropy& job, const Totals* to
 
 void run(const Cuda& gpu, const CrossEntropy& job, Arena& arena) {
   // With no gradient to scale, the targets can be counted at the end, which saves a launch.
-  const bool first = job.sums_class_weights() || (job.counts_targets() && job.writes());
+  const bool needs_count = job.counts_targets() && job.writes();
+  const bool in_warps = needs_count && job.rows() <= most_rows_counted_in_warps &&
+                        job.weights == nullptr && job.targets.source.layout.is_even();
+  const bool first = job.sums_class_weights() || (needs_count && !in_warps);
   Totals* const totals = first ? arena.take<Totals>(1) : nullptr;
   float* const losses = arena.take<float>(job.kept_losses());
   if (arena.sizing()) return;
 
   const RowsLaunch launch{
-      job, totals, losses,
-      job.site != nullptr ? gpu::fault_reporter(gpu, *job.site) : gpu::FaultReporter{}, 0};
+      .job = job,
+      .totals = totals,
+      .losses = losses,
+      .faults = job.site != nullptr ? gpu::fault_reporter(gpu, *job.site) : gpu::FaultReporter{},
+      .counts_targets = in_warps};
   if (totals != nullptr || job.task == Task::divisor) launch_totals(gpu, job, totals);
   if (job.task == Task::divisor) return;
   with_gpu_type(job.dtype, [&]<class T>(T) { launch_rows<T>(gpu, launch); });
-  // The scale leaves the loss alone, so one that is already written is still right.
   if (!job.written_for_unit_scale) launch_reduction(gpu, job, totals, losses);
 }
 

@@ -101,15 +101,19 @@ struct CrossEntropy {
     return divisor == 0 ? 0 : 1 / divisor;
   }
 
+  /// The scale leaves the loss alone, so one that is already written is still right.
+  HOTLOOP_INLINE bool sets_losses() const {
+    return task != Task::nll_backward && !loss_from_output && !written_for_unit_scale;
+  }
+
   /// How many rows' losses must wait in the workspace to be reduced.
   HOTLOOP_INLINE int64_t kept_losses() const {
-    return reduction == Reduction::none || loss_from_output ? 0 : rows();
+    return reduction != Reduction::none && sets_losses() ? rows() : 0;
   }
 
   template <class Real>
   HOTLOOP_INLINE void set_loss(Real* kept, int64_t row, Real value) const {
-    if (task == Task::nll_backward || loss_from_output) return;
-    (reduction == Reduction::none ? *loss.at<Real>(row) : kept[row]) = value;
+    if (sets_losses()) (reduction == Reduction::none ? *loss.at<Real>(row) : kept[row]) = value;
   }
 };
 

@@ -46,11 +46,12 @@ inline int holding_threads(int64_t vectors) {
 /// A kernel's arguments.
 struct RowsLaunch {
   CrossEntropy job;
-  const Totals* totals;  ///< Null if none are needed.
+  const Totals* totals;  ///< Null if none are needed, or if `counts_targets`.
   float* losses;
   gpu::FaultReporter faults;
-  int64_t part_vectors;
-  int64_t teams = 0;  ///< Of those that hold rows. Each takes every so many.
+  int64_t part_vectors = 0;
+  int64_t teams = 0;            ///< Of those that hold rows. Each takes every so many.
+  bool counts_targets = false;  ///< They are so few that each warp counts them, to save a launch.
 };
 
 /// How many teams to launch: usually one for each row. A gradient that is already written for a
@@ -198,6 +199,16 @@ __device__ void write_gradient(const CrossEntropy& job, const Row<float>& row,
   });
 }
 
+__device__ inline Totals totals_of(const RowsLaunch& launch) {
+  if (!launch.counts_targets) return launch.totals != nullptr ? *launch.totals : Totals{};
+  const CrossEntropy& job = launch.job;
+  unsigned counted = 0;
+#pragma unroll 4
+  for (int row = gpu::Warp::rank(); row < job.rows(); row += gpu::warp_size)
+    counted += job.is_ignored(job.targets.listed(row)) ? 0 : 1;
+  return {static_cast<double>(__reduce_add_sync(~0U, counted)), 0};
+}
+
 template <class Team, class T, bool Held, bool General>
 __device__ void process_row(const RowsLaunch& launch, int64_t row) {
   const CrossEntropy& job = launch.job;
@@ -215,11 +226,11 @@ __device__ void process_row(const RowsLaunch& launch, int64_t row) {
     return;
   }
 
+  const Totals totals = totals_of(launch);
   const Slice<Team, T, Held> slice(logits, job.classes, launch.part_vectors);
   Team::begin();
   const SoftCap<General> cap(job);
   const float target_logit = cap(widen(logits[target]));
-  const Totals totals = launch.totals != nullptr ? *launch.totals : Totals{};
 
   const Partial mine = job.sums() ? sum_slice<General>(job, slice, 0) : Partial{};
   // In place, this also puts every read of the target's logit before any write.

@@ -147,6 +147,15 @@ TEST_P(CrossEntropy, ReducesScalesAndIgnores) {
   }
 }
 
+TEST_P(CrossEntropy, CountsFewTargetsAndManyAlike) {
+  for (const int64_t rows : {33, 512, 513}) {
+    for (const int64_t classes : {5, 1100}) {
+      expect_right(device(), normal(DType::float32, {rows, classes}, 1),
+                   integers(DType::int32, {rows}, 2, 0, 5), {.ignore_index = 2});
+    }
+  }
+}
+
 TEST_P(CrossEntropy, GivesZeroWhenNothingCounts) {
   expect_right(device(), normal(DType::float32, {2, 9}, 1), targets_of({-100, -100}));
   expect_right(device(), Array(DType::float32, {0, 9}), targets_of({}));
