@@ -25,6 +25,7 @@ add_subdirectory(src/loss)
 add_subdirectory(src/sparse)
 add_subdirectory(src/lbfgs)
 add_subdirectory(src/match)
+add_subdirectory(src/grid)
 
 if(HOTLOOP_PYTHON)
   add_subdirectory(python/bindings)

@@ -11,7 +11,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 # What `Timings.peers` holds besides PyTorch's ways to do the job: floors, our paths, and others.
-_NOT_PYTORCH = re.compile(r"copy|three products|\w+ path|NumPy|KLU|CHOLMOD|SciPy.*|Liger")
+_NOT_PYTORCH = re.compile(
+    r"copy|three products|\w+ path|NumPy|KLU|CHOLMOD|SciPy.*|Liger|lightsim2grid"
+)
 # The README's cases.
 _HEADLINE = (
     r"gather dim (32|128)$|scatter dim 128, unique|scatter_add dim 128, (distinct|skewed)|rows.bag"

@@ -5,11 +5,11 @@ import re
 import sys
 from pathlib import Path
 
-from bench import calls, lbfgs, loss, match, rows, sparse, sparse_jobs
+from bench import calls, grid, lbfgs, loss, match, rows, sparse, sparse_jobs
 from bench.harness import Bench, Case, Timings
 from bench.report import Report, duration
 
-_FAMILIES = (rows, loss, sparse, sparse_jobs, lbfgs, match, calls)
+_FAMILIES = (rows, loss, sparse, sparse_jobs, grid, lbfgs, match, calls)
 
 
 def cases(bench: Bench, only: str) -> list[Case]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hotloop/core.hpp"
+#include "hotloop/grid.hpp"
 #include "hotloop/lbfgs.hpp"
 #include "hotloop/lbfgs/functor.hpp"
 #include "hotloop/lbfgs/shifted.hpp"

@@ -38,6 +38,9 @@ inline std::optional<View> view_of(const Maybe& array) {
   return array ? std::optional<View>(array->view) : std::nullopt;
 }
 
+/// The reverse of Array::gpu.
+inline Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
+
 /// Null for what we do not support.
 std::optional<DType> dtype_from(nb::dlpack::dtype given);
 std::optional<Device> device_from(nb::dlpack::device given);

@@ -12,5 +12,6 @@ void bind_loss(nb::module_& module);
 void bind_sparse(nb::module_& module);
 void bind_lbfgs(nb::module_& module);
 void bind_match(nb::module_& module);
+void bind_grid(nb::module_& module);
 
 }  // namespace hotloop::python

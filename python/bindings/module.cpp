@@ -112,4 +112,5 @@ NB_MODULE(_core, module) {
   bind_sparse(module);
   bind_lbfgs(module);
   bind_match(module);
+  bind_grid(module);
 }

@@ -6,8 +6,6 @@
 namespace hotloop::python {
 namespace {
 
-Device device_of(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
-
 sparse::Result result_of(const Arrays& out) { return {out.at(0), out.at(1), out.at(2)}; }
 
 sparse::SolveOptions solve_options(Call& call, const Named& given) {

@@ -6,6 +6,15 @@
 
 namespace hotloop {
 
+/// A value that the word has had, though perhaps not its latest.
+HOTLOOP_INLINE uint64_t atomic_peek(const uint64_t* shared) {
+#ifdef __CUDA_ARCH__
+  return __ldcg(reinterpret_cast<const unsigned long long*>(shared));
+#else
+  return __atomic_load_n(shared, __ATOMIC_RELAXED);
+#endif
+}
+
 template <class T>
 HOTLOOP_INLINE T atomic_raise(T* shared, T value) {
 #ifdef __CUDA_ARCH__

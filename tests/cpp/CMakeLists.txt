@@ -21,7 +21,8 @@ add_executable(hotloop_tests
   sparse/lockstep/program_test.cpp sparse/number_test.cpp sparse/options_test.cpp sparse/solve_test.cpp
   lbfgs/history/history_test.cpp lbfgs/shifted/shifted_test.cpp lbfgs/solver/minimize_test.cpp
   lbfgs/solver/solver_test.cpp lbfgs/whole/functor_test.cu
-  match/search/rounding_test.cpp match/search/search_test.cpp match/tools_test.cpp)
+  match/search/rounding_test.cpp match/search/search_test.cpp match/tools_test.cpp
+  grid/power_flow_test.cpp)
 hotloop_internal(hotloop_tests)
 target_include_directories(hotloop_tests PRIVATE .)
 # The tests take longer to compile than to run.

@@ -74,7 +74,7 @@ def test_the_public_names_are_those_listed():
     page = (ROOT / "docs/api.md").read_text().partition("## C++")[0]
     listed = dict(re.findall(r"^\| `(hotloop[.\w]*)` \| (.*) \|$", page, re.MULTILINE))
     found = {module.name for module in pkgutil.walk_packages(hotloop.__path__, "hotloop.")}
-    assert {"hotloop"} | {n for n in found if not re.search(r"\.(_|cli|grid)", n)} == set(listed)
+    assert {"hotloop"} | {n for n in found if not re.search(r"\.(_|cli)", n)} == set(listed)
     for name, names in listed.items():
         assert set(importlib.import_module(name).__all__) == set(re.findall(r"`(\w+)`", names))
 

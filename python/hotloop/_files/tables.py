@@ -55,8 +55,7 @@ def shown(line: str) -> str:
 
 def read_rows(text: str) -> NDArray[Any]:
     """Rows of numbers, separated by spaces, tabs, commas or semicolons, below any headings."""
-    lines = [(n, line) for n, line in numbered_lines(text, _COMMENT) if line.strip('",; \t')]
-    lines = _without_words(lines, text)
+    lines = _lines_of_numbers(text)
     if re.search(r"(?m)^\t+\S", text) and re.search(r"(?m)^[-+.\d].*\t$", text):
         raise ValueError("it has empty cells at the ends of its rows")
     doubtful = next((each for each in lines if _is_doubtful(each[1])), None)
@@ -77,6 +76,28 @@ def read_rows(text: str) -> NDArray[Any]:
         doubt = f"may use a decimal comma or a thousands separator: {shown(doubtful[1])}"
         raise ValueError(f"line {doubtful[0]} {doubt}; write 1234.5, and separate with spaces")
     return readings[0]
+
+
+def read_lists(text: str) -> list[tuple[int, list[int]]]:
+    """The same for rows of whole numbers that differ in length, each with its line's number."""
+    lists = []
+    for number, line in _lines_of_numbers(text):
+        cells = re.sub(r'[,;"]|(?<=\d)\+', " ", line).split()
+        if _quotes_a_separator([(number, line)]) and re.search(r"\d[,\s]\d{3}\b", line):
+            raise ValueError(f"line {number} may use a thousands separator: {shown(line)}")
+        try:
+            values = [float(cell) for cell in cells]
+        except ValueError:
+            values = [np.nan]
+        if not all(value.is_integer() for value in values) or re.search(r"\.\d{3}\b", line):
+            raise ValueError(f"line {number} is not all whole numbers: {shown(line)}")
+        lists.append((number, [int(value) for value in values]))
+    return lists
+
+
+def _lines_of_numbers(text: str) -> Lines:
+    lines = [(n, line) for n, line in numbered_lines(text, _COMMENT) if line.strip('",; \t')]
+    return _without_words(lines, text)
 
 
 def _without_words(lines: Lines, text: str) -> Lines:

@@ -15,7 +15,7 @@ _COMMANDS = (
     (demo, "demo", "do four real jobs and check the answers"),
     (info, None, "say what was built and what was found"),
     (solve, "cli", "solve sparse systems from files"),
-    (outages, "demo", "study every line outage of a power grid"),
+    (outages, "grid", "study the outages of a power grid"),
     (match, "cli", "rebuild a picture from another's patches"),
     (recolor, "cli", "give a picture another's colours"),
     (harmonize, "harmonize", "paint an object into a painting"),

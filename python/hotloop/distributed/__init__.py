@@ -7,6 +7,7 @@ with nothing of its own to give. A bad argument on one rank raises on all of the
 
 from hotloop.distributed._balance import load_balance_loss
 from hotloop.distributed._batches import minimize, solve
+from hotloop.distributed._contingencies import contingencies
 from hotloop.distributed._cross_entropy import cross_entropy
 from hotloop.distributed._embedding import ShardedEmbedding
 from hotloop.distributed._ranks import my_part
@@ -15,6 +16,7 @@ from hotloop.distributed._table import ShardedTable
 __all__ = [
     "ShardedEmbedding",
     "ShardedTable",
+    "contingencies",
     "cross_entropy",
     "load_balance_loss",
     "minimize",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hotloop import distributed, lbfgs, sparse
+from hotloop import distributed, grid, lbfgs, sparse
 
 N = 12
 
@@ -89,3 +89,30 @@ def test_a_failure_on_one_rank_raises_on_all(world):
     if world.size > 1:
         with pytest.raises(ValueError, match="called something else"):
             distributed.solve(plan, values, rhs[:, :1] if world.last else rhs)
+
+
+@pytest.mark.parametrize(
+    "scenarios",
+    [
+        {},
+        {"outages": []},
+        {"outages": [[9]]},
+        {"outages": [[9]], "generator_outages": [[1], [], [0]]},
+    ],
+)
+def test_a_study_equals_one_process(world, scenarios):
+    case = grid.load("case30")
+    case.bus[:, 2:4] *= 1.2
+    options = {"reactive_limits": True, "device": world.device, **scenarios}
+    got, expected = distributed.contingencies(case, **options), grid.contingencies(case, **options)
+    assert len(expected.violations)
+    np.testing.assert_equal(vars(got), vars(expected))
+    assert got.violations.kind[0] == "overload"
+
+
+def test_ranks_must_agree_on_the_study(world):
+    with pytest.raises(IndexError, match=r"outages\[2\] has row 9"):
+        distributed.contingencies("case9", [[0], [1], [9 if world.last else 2]])
+    if world.size > 1:
+        with pytest.raises(ValueError, match="called something else"):
+            distributed.contingencies("case9", [[world.rank]])
