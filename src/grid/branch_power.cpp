@@ -24,9 +24,9 @@ void branch_power(const Case& grid, const std::optional<Outages>& outages, const
     Memory memory(call.device(), stream);
     const Changes changes =
         changes_of(tables, network, Forest(network), {.outages = outages}, memory);
-    run_teams(call.device(), stream,
-              BranchPower{memory.upload(network.branches), network.branch_count, network.base_mva,
-                          changes, count, SpacedSource(voltage), elements_of(out)});
+    call.run({stream},
+             BranchPower{memory.upload(network.branches), network.branch_count, network.base_mva,
+                         changes, count, SpacedSource(voltage), elements_of(out)});
   });
 }
 

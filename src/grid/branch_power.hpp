@@ -16,16 +16,16 @@ struct BranchPower {
   SpacedSource voltage;
   Sink out;
 
-  int64_t items() const { return scenarios; }
-  int64_t widest() const { return branch_count; }
+  HOTLOOP_INLINE int64_t items() const { return scenarios; }
+  HOTLOOP_INLINE int64_t widest() const { return branch_count; }
 
   template <class Team>
-  HOTLOOP_INLINE void run(int64_t scenario) const {
-    const Phasor* const voltages = voltage.at<Phasor>(scenario);
+  HOTLOOP_INLINE void work(int64_t scenario) const {
+    const Complex128* const voltages = voltage.at<Complex128>(scenario);
     const auto set = [&](int32_t row, Branch::Powers powers, double scale) {
       const int64_t first = 2 * (scenario * branch_count + row);
-      *out.at<Phasor>(first) = powers.from * scale;
-      *out.at<Phasor>(first + 1) = powers.to * scale;
+      *out.at<Complex128>(first) = Complex128::of(powers.from * scale);
+      *out.at<Complex128>(first + 1) = Complex128::of(powers.to * scale);
     };
     each<Team>(branch_count,
                [&](int32_t row) { set(row, branches[row].powers(voltages), base_mva); });

@@ -62,7 +62,7 @@ Study contingencies(const Case& grid, const Scenarios& scenarios, const StudyOpt
     check_scenarios(call, tables, scenarios, options.flow);
     call.refuse_capture(stream);
 
-    Solver solver(tables, scenarios, options.flow, memory);
+    Solver solver(call, tables, scenarios, options.flow, memory);
     solver.screen = screen_of(tables, solver.network, options.rating, memory);
     solver.progress = options.progress;
     if (!solver.prepare_start()) call.fail("the power flow diverges even with no outage");

@@ -20,7 +20,7 @@ void power_flow(const Case& grid, const Scenarios& scenarios, const Flow& flow,
     if (count == 0) return;
 
     Memory memory(call.device(), stream);
-    Solver solver(tables, scenarios, options, memory);
+    Solver solver(call, tables, scenarios, options, memory);
     const Answers answers{SpacedSink(flow.voltage), SpacedSink(flow.status),
                           SpacedSink(flow.iterations), SpacedSink(flow.lost_load)};
     if (!scenarios.demand && !scenarios.generation && !scenarios.outages &&

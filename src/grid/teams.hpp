@@ -1,37 +1,25 @@
 // Work that is written once for both devices. A team takes one item, such as a scenario, and its
 // members share that item's buses and branches. A GPU's team is a block, and the CPU's is a thread.
 //
-// A job has `items()`, `widest()` for the length of its longest loop, and `run<Team>(item)`.
+// A job has `items()`, `widest()` for the length of its longest loop, and `work<Team>(item)`. A
+// Team has the functions of gpu::Block.
 #pragma once
 
-#include "core/config.hpp"
-#include "core/gpu.hpp"
-#include "core/interrupt.hpp"
+#include "core/arena.hpp"
+#include "core/backend.hpp"
 
 namespace hotloop::grid {
 
-/// A team of one, with the functions of gpu::Block.
-struct Alone {
-  static int size() { return 1; }
-  static int rank() { return 0; }
-  static void sync() {}
+struct Round;
+struct BranchPower;
 
-  template <class T, class Combine>
-  static T reduce(T value, Combine) {
-    return value;
-  }
+template <Isa isa>
+void run(Cpu<isa> cpu, const Round& job, Arena& arena);
+void run(const Cuda& gpu, const Round& job, Arena& arena);
 
-  template <class T>
-  struct RunningSum {
-    T before;
-    T all;
-  };
-
-  template <class T>
-  static RunningSum<T> running_sum(T value) {
-    return {0, value};
-  }
-};
+template <Isa isa>
+void run(Cpu<isa> cpu, const BranchPower& job, Arena& arena);
+void run(const Cuda& gpu, const BranchPower& job, Arena& arena);
 
 /// Calls `body(i)` for this member's share of the items. It is not a barrier.
 template <class Team, class Integer, class Body>
@@ -39,21 +27,15 @@ HOTLOOP_INLINE void each(Integer count, Body body) {
   for (Integer i = Team::rank(); i < count; i += Team::size()) body(i);
 }
 
-/// teams.cu has one for each job.
-template <class Job>
-void launch(const Cuda& gpu, const Job& job);
+/// These are barriers, and give every member the result.
+template <class Team, class T>
+HOTLOOP_INLINE T team_sum(T value) {
+  return Team::reduce(value, [](T a, T b) { return a + b; });
+}
 
-template <class Job>
-void run_teams(Device device, Stream stream, const Job& job) {
-  if (device.is_cuda()) {
-    const gpu::Scope scope(device.index);  // Throws in a build without CUDA.
-    if constexpr (config::cuda) launch(scope.backend(stream), job);
-    return;
-  }
-  constexpr int64_t bytes_each = 64;
-  interruptible_for(threads(), job.items(), grain_for(job.widest() * bytes_each), [&](Piece piece) {
-    for (int64_t item = piece.begin; item < piece.end; ++item) job.template run<Alone>(item);
-  });
+template <class Team, class T>
+HOTLOOP_INLINE T team_max(T value) {
+  return Team::reduce(value, [](T a, T b) { return max_of(a, b); });
 }
 
 }  // namespace hotloop::grid

@@ -231,7 +231,12 @@ Changes changes_of(const Tables& tables, const HostNetwork& network, const Fores
       const auto before = std::ssize(list);
       const Rows branches = distinct_rows(scenarios.outages, scenario);
       const Rows generators = distinct_rows(scenarios.generator_outages, scenario);
-      for (const int32_t row : branches) list.push_back({Kind::branch_out, row});
+      for (const int32_t row : branches) {
+        if (tables.from[row] == none) continue;
+        list.insert(list.end(), {{Kind::branch_out, row},
+                                 {Kind::end_out, tables.from[row]},
+                                 {Kind::end_out, tables.to[row]}});
+      }
       for (const int32_t row : generators) list.push_back({Kind::generator_out, row});
       Islands(survey, branches, generators).list_changes(list);
       start[scenario + 1] = std::ssize(list) - before;

@@ -10,6 +10,7 @@ namespace hotloop::grid {
 struct Change {
   enum class Kind : std::uint8_t {
     branch_out,
+    end_out,  ///< A bus at an end of such a branch.
     generator_out,
     dead,              ///< The buses at the forest's places from `first` up to `end`.
     island_reference,  ///< A bus leads a part that was split off, at the angle that it had.

@@ -1,7 +1,5 @@
 #include "grid/model/forest.hpp"
 
-#include "grid/model/tables.hpp"
-
 namespace hotloop::grid {
 
 Forest::Forest(const HostNetwork& network)

@@ -80,10 +80,28 @@ void add_buses(const Tables& tables, HostNetwork& network) {
     const Role role = kind == BusType::pq || network.generators_at(row).empty() ? Role::load
                       : kind == BusType::pv                                     ? Role::generator
                                                                                 : Role::reference;
-    network.buses.push_back(
-        {Phasor{cell(pd), cell(qd)}, Phasor{cell(gs), cell(bs)} * (1 / tables.base_mva), role});
+    const Phasor shunt = Phasor{cell(gs), cell(bs)} * (1 / tables.base_mva);
+    network.buses.push_back({Phasor{cell(pd), cell(qd)}, shunt, shunt, role});
     network.stored.push_back(Phasor::polar(cell(vm), cell(va) * radians_per_degree));
   }
+}
+
+void sum_admittances(HostNetwork& network) {
+  std::vector<Link>& links = network.links;
+  network.link_start.push_back(0);
+  for (int32_t bus = 0; bus < network.bus_count; ++bus) {
+    for (int32_t i = network.end_start[bus]; i < network.end_start[bus + 1]; ++i) {
+      const End& end = network.ends[i];
+      network.buses[bus].own += end.own;
+      if (end.other == bus) continue;
+      if (links.empty() || links.back().bus != bus || links.back().other != end.other)
+        links.push_back({{}, bus, end.other, i, 0});
+      links.back().mutual += end.mutual;
+      ++links.back().end_count;
+    }
+    network.link_start.push_back(static_cast<int32_t>(links.size()));
+  }
+  network.link_count = network.link_start.back();
 }
 
 // An isolated bus is an island with no generator.
@@ -120,6 +138,7 @@ HostNetwork::HostNetwork(const Tables& tables) {
   add_branches(tables, *this);
   add_generators(tables, *this);
   add_buses(tables, *this);
+  sum_admittances(*this);
   settle_islands(*this);
 }
 

@@ -1,7 +1,7 @@
 // A grid in per unit, as the iteration reads it. Every scenario shares it.
 //
-// The admittance matrix is never summed. Each bus lists the ends of its branches instead, so an
-// outage only has to skip two of those, and no scenario needs a matrix of its own.
+// No scenario has an admittance matrix of its own. Each bus also lists the ends of its branches,
+// and the few buses that have lost one sum their rows afresh from those.
 #pragma once
 
 #include <span>
@@ -12,6 +12,8 @@
 namespace hotloop::grid {
 
 class Tables;
+
+inline constexpr int32_t none = -1;
 
 /// Which of a bus's angle and magnitude are unknown, and so which of its powers are scheduled.
 enum class Role : std::uint8_t {
@@ -25,7 +27,8 @@ enum class Role : std::uint8_t {
 struct Bus {
   Phasor demand;  ///< In MVA, so that lost load is summed as it was given.
   Phasor shunt;
-  Role role;  ///< With no outage.
+  Phasor own;  ///< Its diagonal entry of the admittance matrix.
+  Role role;   ///< With no outage.
 };
 
 struct Generator {
@@ -37,7 +40,7 @@ struct Generator {
 };
 
 /// The current that enters a branch at one end is own * V(this bus) + mutual * V(other).
-struct alignas(8) End {
+struct End {
   Phasor own;
   Phasor mutual;
   int32_t other;
@@ -46,6 +49,15 @@ struct alignas(8) End {
   HOTLOOP_INLINE Phasor power(Phasor here, Phasor there) const {
     return here * (own * here + mutual * there).conjugate();
   }
+};
+
+/// An entry of the admittance matrix off its diagonal: the sum over parallel branches' ends.
+struct Link {
+  Phasor mutual;
+  int32_t bus;
+  int32_t other;
+  int32_t first_end;
+  int32_t end_count;
 };
 
 /// Out of service, it joins bus 0 to itself with no admittance.
@@ -58,7 +70,8 @@ struct Branch {
     Phasor to;
   };
 
-  HOTLOOP_INLINE Powers powers(const Phasor* voltage) const {
+  template <class Voltage>
+  HOTLOOP_INLINE Powers powers(const Voltage* voltage) const {
     const Phasor at_from = voltage[to.other];
     const Phasor at_to = voltage[from.other];
     return {from.power(at_from, at_to), to.power(at_to, at_from)};
@@ -77,11 +90,14 @@ struct BasicNetwork {
   int32_t bus_count = 0;
   int32_t generator_count = 0;  ///< The table's rows, in service or not; and so is the next.
   int32_t branch_count = 0;
+  int32_t link_count = 0;
 
   Array<Bus> buses;
-  Array<Phasor> stored;            ///< [buses] The case's voltages.
-  Array<int32_t> end_start;        ///< [buses + 1]
-  Array<End> ends;                 ///< Those in service, by bus and then by the other bus.
+  Array<Phasor> stored;       ///< [buses] The case's voltages.
+  Array<int32_t> end_start;   ///< [buses + 1]
+  Array<End> ends;            ///< Those in service, by bus and then by the other bus.
+  Array<int32_t> link_start;  ///< [buses + 1]
+  Array<Link> links;
   Array<int32_t> generator_start;  ///< [buses + 1]
   Array<Generator> generators;     ///< Those in service, by bus and then by row.
 };
@@ -94,6 +110,10 @@ struct HostNetwork : BasicNetwork<Owned> {
 
   std::span<const End> ends_at(int32_t bus) const {
     return {ends.begin() + end_start[bus], ends.begin() + end_start[bus + 1]};
+  }
+
+  std::span<const Link> links_at(int32_t bus) const {
+    return {links.begin() + link_start[bus], links.begin() + link_start[bus + 1]};
   }
 
   std::span<const Generator> generators_at(int32_t bus) const {

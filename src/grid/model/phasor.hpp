@@ -1,4 +1,4 @@
-// Complex numbers on either device, laid out as complex128 is.
+// Complex numbers on either device.
 #pragma once
 
 #include <cmath>
@@ -7,7 +7,8 @@
 
 namespace hotloop::grid {
 
-struct Phasor {
+/// Aligned, so that a GPU gathers one by a single load.
+struct alignas(16) Phasor {
   double re;
   double im;
 
@@ -28,6 +29,15 @@ struct Phasor {
   HOTLOOP_INLINE double squared_length() const { return re * re + im * im; }
   HOTLOOP_INLINE double length() const { return square_root(squared_length()); }
   HOTLOOP_INLINE Phasor direction() const { return *this * (1 / length()); }
+};
+
+/// An element of the caller's complex128 arrays, which may be aligned only to a double.
+struct Complex128 {
+  double re;
+  double im;
+
+  HOTLOOP_INLINE operator Phasor() const { return {re, im}; }
+  HOTLOOP_INLINE static Complex128 of(Phasor value) { return {value.re, value.im}; }
 };
 
 }  // namespace hotloop::grid

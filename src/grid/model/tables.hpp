@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/call.hpp"
+#include "grid/model/network.hpp"
 #include "hotloop/grid.hpp"
 
 namespace hotloop::grid {
@@ -77,7 +78,5 @@ class Tables {
   void check_generators(const Numbered& buses);
   void check_branches(const Numbered& buses);
 };
-
-inline constexpr int32_t none = -1;
 
 }  // namespace hotloop::grid

@@ -38,7 +38,7 @@ struct Answers {
 struct Batch {
   int64_t count = 1;
   Changes changes = {};
-  PerScenario<Phasor> demand = {};
+  PerScenario<Complex128> demand = {};
   PerScenario<double> generation = {};
   Answers answers = {};
   /// The case's own voltages, to start from. Null if they are not known, or are what is sought.
@@ -74,6 +74,7 @@ struct Slot {
   Phasor* scheduled;    ///< [buses] Generation less demand.
   Phasor* injected;     ///< [buses] What the voltages send into the network.
   Role* role;           ///< [buses]
+  bool* lacks_branch;   ///< [buses]
   bool* branch_out;     ///< [branches]
   bool* generator_out;  ///< [generators]
 
@@ -91,6 +92,7 @@ struct Slot {
             scheduled + buses,
             injected + buses,
             role + buses,
+            lacks_branch + buses,
             branch_out + number * model.network.branch_count,
             generator_out + number * model.network.generator_count,
             wants_step + number,
@@ -108,16 +110,5 @@ struct Counters {
   uint64_t violations_claimed;
   uint64_t violations_written;
 };
-
-/// These are barriers, and give every member the result.
-template <class Team, class T>
-HOTLOOP_INLINE T team_sum(T value) {
-  return Team::reduce(value, [](T a, T b) { return a + b; });
-}
-
-template <class Team, class T>
-HOTLOOP_INLINE T team_max(T value) {
-  return Team::reduce(value, [](T a, T b) { return max_of(a, b); });
-}
 
 }  // namespace hotloop::grid

@@ -5,7 +5,8 @@
 //   dS(i) / d log|V(k)| = T(i, k)         and for k = i,   S(i) + T(i, i)
 //   dS(i) / d angle(k)  = -j T(i, k)                     j (S(i) - T(i, i))
 //
-// so no trigonometry is needed but in the step. A member takes a bus, and writes only its rows.
+// so no trigonometry is needed but in the step. For the sums, a member takes a bus. For the
+// derivatives it takes a link, so that a warp's loads and stores are side by side.
 #pragma once
 
 #include "grid/newton/batch.hpp"
@@ -24,16 +25,12 @@ struct Equations {
     each<Team>(network.bus_count, [&](int32_t bus) {
       const Role role = slot.role[bus];
       if (role == Role::dead) return;
-      Phasor own = network.buses[bus].shunt;
-      Phasor current{};
-      for (int32_t i = network.end_start[bus]; i < network.end_start[bus + 1]; ++i) {
-        const End& end = network.ends[i];
-        if (slot.branch_out[end.branch]) continue;
-        own += end.own;
-        current += end.mutual * slot.voltage[end.other];
-      }
+      const bool lacks_branch = slot.lacks_branch[bus];
       const Phasor voltage = slot.voltage[bus];
-      const Phasor injected = slot.injected[bus] = voltage * (current + own * voltage).conjugate();
+      Phasor current = own(bus) * voltage;
+      for (int32_t i = network.link_start[bus]; i < network.link_start[bus + 1]; ++i)
+        current += mutual(network.links[i], lacks_branch) * slot.voltage[network.links[i].other];
+      const Phasor injected = slot.injected[bus] = voltage * current.conjugate();
       const Phasor miss = slot.scheduled[bus] - injected;
       const double size = max_of(role <= Role::generator ? std::abs(miss.re) : 0,
                                  role <= Role::limited ? std::abs(miss.im) : 0);
@@ -46,7 +43,8 @@ struct Equations {
 
   /// Writes the linear system for a step. `injected` must be up to date.
   HOTLOOP_INLINE void linearise() const {
-    each<Team>(model.network.bus_count, [&](int32_t bus) { linearise(bus); });
+    each<Team>(model.network.bus_count, [&](int32_t bus) { linearise_bus(bus); });
+    each<Team>(model.network.link_count, [&](int32_t link) { linearise_link(link); });
   }
 
   HOTLOOP_INLINE void take_step() const {
@@ -61,48 +59,64 @@ struct Equations {
   }
 
  private:
-  HOTLOOP_INLINE void linearise(int32_t bus) const {
+  HOTLOOP_INLINE Phasor own(int32_t bus) const {
     const Network& network = model.network;
-    const BusRows rows = model.jacobian.rows[bus];
-    if (rows.unknowns == 0) return;
-    const Role role = slot.role[bus];
-    const bool has_real = role <= Role::generator;
-    const bool has_reactive = role <= Role::limited;
-    double* const real = slot.derivatives + rows.first_value;
-    double* const reactive = real + rows.length;
-    const auto put = [&](int32_t column, int32_t count, Phasor by_angle, Phasor by_magnitude) {
-      real[column] = has_real ? by_angle.re : 0;
-      if (count > 1) real[column + 1] = has_real ? by_magnitude.re : 0;
-      if (rows.unknowns == 1) return;
-      reactive[column] = has_reactive ? by_angle.im : 0;
-      if (count > 1) reactive[column + 1] = has_reactive ? by_magnitude.im : 0;
-    };
-
-    const Phasor turn = has_reactive ? rows.turn : Phasor{1, 0};
-    const Phasor turned = turn * slot.voltage[bus];
-    Phasor own = network.buses[bus].shunt;
-    Phasor mutual{};  // Parallel branches share their entries.
-    int32_t column = rows.unknowns;
+    if (!slot.lacks_branch[bus]) return network.buses[bus].own;
+    Phasor sum = network.buses[bus].shunt;
     for (int32_t i = network.end_start[bus]; i < network.end_start[bus + 1]; ++i) {
-      const End& end = network.ends[i];
-      if (!slot.branch_out[end.branch]) own += end.own, mutual += end.mutual;
-      const int32_t count = model.jacobian.columns_after[i];
-      if (count == 0) continue;
-      const Phasor term = turned * (mutual * slot.voltage[end.other]).conjugate();
-      put(column, count, {term.im, -term.re}, term);
-      column += count;
-      mutual = {};
+      if (!slot.branch_out[network.ends[i].branch]) sum += network.ends[i].own;
     }
+    return sum;
+  }
 
-    const Phasor injected = has_real ? turn * slot.injected[bus] : Phasor{};
-    const Phasor term = turned * (own * slot.voltage[bus]).conjugate();
-    put(0, rows.unknowns, (injected - term).times_j(), injected + term);
-    const Phasor miss = turn * slot.scheduled[bus] - injected;
-    slot.mismatch[rows.first_unknown] = has_real ? miss.re : 0;
-    if (!has_real) real[0] = 1;
-    if (rows.unknowns == 1) return;
-    slot.mismatch[rows.first_unknown + 1] = has_reactive ? miss.im : 0;
-    if (!has_reactive) reactive[1] = 1;
+  HOTLOOP_INLINE Phasor mutual(const Link& link, bool lacks_branch) const {
+    if (!lacks_branch) return link.mutual;
+    Phasor sum{};
+    for (int32_t i = link.first_end; i < link.first_end + link.end_count; ++i) {
+      if (!slot.branch_out[model.network.ends[i].branch]) sum += model.network.ends[i].mutual;
+    }
+    return sum;
+  }
+
+  HOTLOOP_INLINE Phasor turn_of(int32_t bus, Role role) const {
+    return role <= Role::limited ? model.jacobian.rows[bus].turn : Phasor{1, 0};
+  }
+
+  /// A complex power's parts, with `otherwise` in place of those that the role leaves free.
+  HOTLOOP_INLINE static Phasor scheduled_parts(Role role, Phasor power, Phasor otherwise = {}) {
+    return {role <= Role::generator ? power.re : otherwise.re,
+            role <= Role::limited ? power.im : otherwise.im};
+  }
+
+  HOTLOOP_INLINE void put(Cells cells, Phasor by_angle, Phasor by_magnitude) const {
+    if (cells.columns == 0) return;
+    slot.derivatives[cells.real] = by_angle.re;
+    if (cells.columns == 2) slot.derivatives[cells.real + 1] = by_magnitude.re;
+    if (cells.reactive == none) return;
+    slot.derivatives[cells.reactive] = by_angle.im;
+    if (cells.columns == 2) slot.derivatives[cells.reactive + 1] = by_magnitude.im;
+  }
+
+  HOTLOOP_INLINE void linearise_link(int32_t number) const {
+    const Link link = model.network.links[number];
+    const Role role = slot.role[link.bus];
+    const Phasor current = mutual(link, slot.lacks_branch[link.bus]) * slot.voltage[link.other];
+    const Phasor term = turn_of(link.bus, role) * slot.voltage[link.bus] * current.conjugate();
+    put(model.jacobian.cells[number], scheduled_parts(role, {term.im, -term.re}),
+        scheduled_parts(role, term));
+  }
+
+  HOTLOOP_INLINE void linearise_bus(int32_t bus) const {
+    const BusRows& rows = model.jacobian.rows[bus];
+    const Role role = slot.role[bus];
+    const Phasor turn = turn_of(bus, role);
+    const Phasor injected = role == Role::dead ? Phasor{} : turn * slot.injected[bus];
+    const Phasor term = turn * own(bus).conjugate() * slot.voltage[bus].squared_length();
+    put(rows.own, scheduled_parts(role, (injected - term).times_j(), {1, 0}),
+        scheduled_parts(role, injected + term, {0, 1}));
+    const Phasor miss = scheduled_parts(role, turn * slot.scheduled[bus] - injected);
+    if (rows.own.columns > 0) slot.mismatch[rows.first_unknown] = miss.re;
+    if (rows.own.columns > 1) slot.mismatch[rows.first_unknown + 1] = miss.im;
   }
 };
 

@@ -17,6 +17,14 @@
 
 namespace hotloop::grid {
 
+/// Where a bus's derivatives by one bus's angle go among a system's values. If there are two
+/// columns, each is followed by that by the magnitude.
+struct alignas(16) Cells {
+  int32_t real;
+  int32_t reactive;  ///< None if the bus has only one row.
+  int32_t columns;   ///< 0 in a dead island.
+};
+
 /// A bus's rows.
 struct BusRows {
   /// A load's complex equation is multiplied by this, which does not change Newton's step. It turns
@@ -24,9 +32,7 @@ struct BusRows {
   Phasor turn;
   double rounding;  ///< The mismatch that rounding its neighbours' voltages may leave.
   int32_t first_unknown;
-  int32_t unknowns;
-  int32_t first_value;
-  int32_t length;  ///< Of each row.
+  Cells own;  ///< It has as many rows as columns.
 };
 
 template <template <class> class Array>
@@ -34,8 +40,7 @@ struct BasicJacobian {
   int32_t size = 0;
   int32_t entries = 0;
   Array<BusRows> rows = {};  ///< [buses]
-  /// For each end: its neighbour's unknowns, or 0 if it is not the last end that leads there.
-  Array<std::uint8_t> columns_after = {};
+  Array<Cells> cells = {};   ///< [links]
 };
 
 using Jacobian = BasicJacobian<Pointer>;

@@ -26,11 +26,11 @@ struct Round {
   Counters before = {};  ///< As the last round left them.
   bool is_first = true;
 
-  int64_t items() const { return slot_count; }
-  int64_t widest() const { return model.network.bus_count; }
+  HOTLOOP_INLINE int64_t items() const { return slot_count; }
+  HOTLOOP_INLINE int64_t widest() const { return model.network.bus_count; }
 
   template <class Team>
-  HOTLOOP_INLINE void run(int64_t number) const;
+  HOTLOOP_INLINE void work(int64_t number) const;
 };
 
 template <class Team>
@@ -134,8 +134,9 @@ class Turn {
       if (slot_.role[bus] == Role::dead)
         lost_load += scenario().demand_in_mva(bus).re, ++dead_buses;
       if (answers.voltage.data == nullptr) return;
-      answers.voltage.at<Phasor>(progress_.scenario)[bus] =
-          converged ? slot_.voltage[bus] : Phasor{not_a_number<double>, not_a_number<double>};
+      constexpr double unknown = not_a_number<double>;
+      answers.voltage.at<Complex128>(progress_.scenario)[bus] =
+          converged ? Complex128::of(slot_.voltage[bus]) : Complex128{unknown, unknown};
     });
     answer(answers.lost_load, team_sum<Team>(lost_load));
     answer(answers.dead_buses, team_sum<Team>(dead_buses));
@@ -157,7 +158,7 @@ class Turn {
 };
 
 template <class Team>
-HOTLOOP_INLINE void Round::run(int64_t number) const {
+HOTLOOP_INLINE void Round::work(int64_t number) const {
   Turn<Team>(*this, number).run();
 }
 

@@ -67,7 +67,7 @@ class Scenario {
   }
 
   HOTLOOP_INLINE Phasor demand_in_mva(int32_t bus) const {
-    return batch_.demand.data != nullptr ? batch_.demand(progress_.scenario, bus)
+    return batch_.demand.data != nullptr ? Phasor(batch_.demand(progress_.scenario, bus))
                                          : network().buses[bus].demand;
   }
 
@@ -90,12 +90,14 @@ class Scenario {
   }
 
   HOTLOOP_INLINE void take_out(ChangeList list) const {
+    each<Team>(network().bus_count, [&](int32_t bus) { slot_.lacks_branch[bus] = false; });
     each<Team>(network().branch_count, [&](int32_t row) { slot_.branch_out[row] = false; });
     each<Team>(network().generator_count, [&](int32_t row) { slot_.generator_out[row] = false; });
     Team::sync();
     each<Team>(list.count, [&](int64_t i) {
       const Change change = list.changes[i];
       if (change.kind == Kind::branch_out) slot_.branch_out[change.first] = true;
+      if (change.kind == Kind::end_out) slot_.lacks_branch[change.first] = true;
       if (change.kind == Kind::generator_out) slot_.generator_out[change.first] = true;
     });
     Team::sync();

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/interrupt.hpp"
+
 namespace hotloop::grid {
 namespace {
 
@@ -10,16 +12,17 @@ constexpr double step_tolerance = 1e-8;
 
 Model upload(const HostNetwork& network, const Forest& forest, const HostJacobian& jacobian,
              const Options& options, Memory& memory) {
-  return {
-      .network = {network.base_mva, network.bus_count, network.generator_count,
-                  network.branch_count, memory.upload(network.buses), memory.upload(network.stored),
-                  memory.upload(network.end_start), memory.upload(network.ends),
-                  memory.upload(network.generator_start), memory.upload(network.generators)},
-      .jacobian = {jacobian.size, jacobian.entries, memory.upload(jacobian.rows),
-                   memory.upload(jacobian.columns_after)},
-      .nodes = memory.upload(forest.nodes),
-      .flat_start = memory.upload(forest.flat_start),
-      .options = options};
+  return {.network = {network.base_mva, network.bus_count, network.generator_count,
+                      network.branch_count, network.link_count, memory.upload(network.buses),
+                      memory.upload(network.stored), memory.upload(network.end_start),
+                      memory.upload(network.ends), memory.upload(network.link_start),
+                      memory.upload(network.links), memory.upload(network.generator_start),
+                      memory.upload(network.generators)},
+          .jacobian = {jacobian.size, jacobian.entries, memory.upload(jacobian.rows),
+                       memory.upload(jacobian.cells)},
+          .nodes = memory.upload(forest.nodes),
+          .flat_start = memory.upload(forest.flat_start),
+          .options = options};
 }
 
 // The slots come in whole waves of what the solver works on at once: a vector of systems for each
@@ -38,7 +41,9 @@ int64_t slots_for(const Model& model, int64_t scenarios, Device device) {
     wanted_bytes = 256 * mebibyte;
     most_bytes = 2048 * mebibyte;
   }
-  const int64_t slots = max_of<int64_t>(wanted_bytes / (wave * bytes), 1) * wave;
+  const int64_t slots =
+      max_of<int64_t>(wanted_bytes / (wave * bytes), 1) *
+      wave;
   return max_of<int64_t>(min_of(min_of(slots, most_bytes / bytes), scenarios), 1);
 }
 
@@ -50,6 +55,7 @@ Slot take_slots(const Model& model, int64_t count, Memory& memory) {
           memory.take<Phasor>(buses),
           memory.take<Phasor>(buses),
           memory.take<Role>(buses),
+          memory.take<bool>(buses),
           memory.take<bool>(count * model.network.branch_count),
           memory.take<bool>(count * model.network.generator_count),
           memory.take<bool>(count),
@@ -103,9 +109,10 @@ void check_scenarios(Call& call, const Tables& tables, const Scenarios& scenario
   }
 }
 
-Solver::Solver(const Tables& tables, const Scenarios& scenarios, const Options& options,
-               Memory& memory)
+Solver::Solver(const Call& call, const Tables& tables, const Scenarios& scenarios,
+               const Options& options, Memory& memory)
     : network(tables),
+      call_(call),
       memory_(memory),
       forest_(network),
       jacobian_(network, options.reactive_limits || scenarios.generator_outages),
@@ -117,7 +124,7 @@ Solver::Solver(const Tables& tables, const Scenarios& scenarios, const Options& 
       statuses_(memory.take<sparse::Status>(slot_count_)),
       errors_(memory.take<double>(slot_count_)) {
   if (batch_.count > 0) batch_.changes = changes_of(tables, network, forest_, scenarios, memory);
-  if (scenarios.demand) batch_.demand = PerScenario<Phasor>(*scenarios.demand);
+  if (scenarios.demand) batch_.demand = PerScenario<Complex128>(*scenarios.demand);
   if (scenarios.generation) batch_.generation = PerScenario<double>(*scenarios.generation);
 }
 
@@ -161,7 +168,7 @@ void Solver::run(const Batch& batch, const std::function<void(int64_t)>& report)
                          plan_.solve_workspace(derivatives, mismatch, result, options),
                          memory_.stream);
   for (; std::cmp_less(round.before.finished, batch.count); round.is_first = false) {
-    run_teams(memory_.device, memory_.stream, round);
+    call_.run({memory_.stream}, round);
     const Counters now = memory_.download(round.counters, 1)[0];
     const Counters before = std::exchange(round.before, now);
     if (now.violations_written > before.violations_claimed) {

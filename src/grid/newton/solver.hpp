@@ -12,7 +12,8 @@ void check_scenarios(Call& call, const Tables& tables, const Scenarios& scenario
 
 class Solver {
  public:
-  Solver(const Tables& tables, const Scenarios& scenarios, const Options& options, Memory& memory);
+  Solver(const Call& call, const Tables& tables, const Scenarios& scenarios, const Options& options,
+         Memory& memory);
 
   const HostNetwork network;
 
@@ -40,6 +41,7 @@ class Solver {
   System system_of(int64_t slots) const;
   void run(const Batch& batch, const std::function<void(int64_t)>& report);
 
+  const Call& call_;
   Memory& memory_;
   const Forest forest_;
   const HostJacobian jacobian_;

@@ -198,6 +198,7 @@ std::size_t cross_entropy_workspace(const View& logits) {
   const View targets(static_cast<const int32_t*>(nullptr), leading(logits));
   CrossEntropy job{Task::gradient, nullptr, Indices(targets), logits.shape.back(), logits.dtype};
   job.reduction = Reduction::mean;
+  job.weights = &job;  // Class weights need the most room. Sizing never reads them.
   return call.workspace_bytes(job);
 }
 

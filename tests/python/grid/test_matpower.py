@@ -23,6 +23,9 @@ function found = solved(mpc, limits)
     options = mpoption('verbose', 0, 'out.all', 0, 'pf.enforce_q_lims', limits, 'pf.nr.max_it', 20);
     try
         result = runpf(mpc, options);
+        if ~result.success % Of MATPOWER's two implementations, the older converges more often.
+            result = runpf(mpc, mpoption(options, 'exp.use_legacy_core', 1));
+        end
         found = struct('success', result.success, 'bus', result.bus, 'branch', result.branch);
     end
 end

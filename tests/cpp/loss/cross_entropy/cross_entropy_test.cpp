@@ -409,8 +409,10 @@ TEST(Float16, EveryValueSurvivesAndTiesGoToEven) {
 }
 
 TEST_P(CrossEntropy, RefusesBadArguments) {
-  const Array logits = normal(DType::float32, {3, 9}, 1);
-  hold_to_refusals(device(), "loss.cross_entropy", training(logits, targets_of({0, 1, 2})));
+  // With fewer rows, a GPU would not miss the workspace's last byte.
+  const Array logits = normal(DType::float32, {513, 9}, 1);
+  hold_to_refusals(device(), "loss.cross_entropy",
+                   training(logits, integers(DType::int64, {513}, 2, 0, 9)));
 }
 
 TEST_P(CrossEntropy, ReportsATargetOutOfRange) {
