@@ -59,7 +59,7 @@ struct Options {
   /// On each bus's real and reactive mismatch, per unit, beyond what rounding alone may leave.
   double tolerance = 1e-8;
 
-  /// Newton steps from one start. A scenario that needs more is tried from one other start.
+  /// Newton steps from one start. A scenario that needs more is tried from up to two others.
   int max_iter = 20;
 };
 

@@ -65,7 +65,10 @@ Study contingencies(const Case& grid, const Scenarios& scenarios, const StudyOpt
     Solver solver(call, tables, scenarios, options.flow, memory);
     solver.screen = screen_of(tables, solver.network, options.rating, memory);
     solver.progress = options.progress;
-    if (!solver.prepare_start()) call.fail("the power flow diverges even with no outage");
+    if (!solver.prepare_start()) {
+      call.fail("the power flow diverges even with no outage",
+                options.flow.reactive_limits ? ", or cannot keep to the reactive limits" : "");
+    }
     const int64_t count = scenarios.count();
     auto* const status = memory.take<Status>(count);
     auto* const lost_load = memory.take<double>(count);

@@ -4,11 +4,11 @@ hotloop_sources(
        analysis/graph.cpp analysis/layout.cpp analysis/magnitudes.cpp
        analysis/matching.cpp analysis/minimum_degree.cpp analysis/ordering.cpp analysis/pairing.cpp
        analysis/pattern.cpp analysis/repivoting.cpp analysis/tearing.cpp
-       checking/pivoted_lu.cpp checking/recovery.cpp
+       band/band.cpp checking/pivoted_lu.cpp checking/recovery.cpp
        frontal/amalgamation.cpp frontal/borders.cpp frontal/cpu/symbolic.cpp frontal/cpu/tasks.cpp
        frontal/gpu/layout.cpp frontal/gpu/scheduling.cpp gpu/slices.cpp
        lockstep/scheduling.cpp lockstep/symbolic.cpp
-  CPU cpu/inspect.cpu.cpp cpu/solve.cpu.cpp
+  CPU band/band.cpu.cpp cpu/inspect.cpu.cpp cpu/solve.cpu.cpp
       frontal/cpu/factor.cpu.cpp frontal/cpu/substitute.cpu.cpp
   CUDA frontal/gpu/factor.cu gpu/check.cu gpu/inspect.cu gpu/solve.cpp lockstep/fused.cu)
 

@@ -17,6 +17,12 @@ struct Internals {
   static Plan make(const View& indptr, const View& indices, const View& values,
                    const AnalyzeOptions& options, const Method& method);
 
+  /// Solves one system with no plan, if it is a narrow band that this suits (see band/band.hpp).
+  /// Otherwise it returns false, and the result is unspecified.
+  static bool solve_as_band(const View& indptr, const View& indices, const View& values,
+                            const View& rhs, const Result& result, const SolveOptions& options,
+                            const Context& context);
+
   /// Factors in an array of the caller's, which autograd can save and free like any other. It is
   /// uint8 [factors_bytes], aligned to 64 bytes. The solve must be given the same values.
   static std::size_t factors_bytes(const Plan& plan, const View& values);

@@ -19,6 +19,7 @@ class Request {
           const SolveOptions& options, std::optional<void*> kept = {});
 
   Device device() const { return call_.device(); }
+  const Solve& job() const { return job_; }
 
   /// Sizing needs only the counts, so nothing is uploaded for it.
   std::size_t workspace_bytes(const Analysis& analysis);

@@ -35,6 +35,9 @@ _CONSTANTS["define_constants"] = {k: v for each in _CONSTANTS.values() for k, v 
 
 def read_fields(path: Path) -> dict[str, Any]:
     content = read_bytes(path)
+    if content.startswith(b"# Created by Octave"):
+        remedy = "save it as a .m file, or after save_default_options('-v7')"
+        raise ValueError(f"it is in Octave's own format for saved variables; {remedy}")
     return _saved(content) if content.startswith(b"MATLAB ") else _written(decode(content))
 
 

@@ -1,16 +1,17 @@
 """One call from a SciPy matrix to an answer."""
 
-import functools
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop import _core
 from hotloop._arrays import NUMPY, Array, Call, to_host, upload
 from hotloop.sparse._plan import Given, Kind, Triangle, core_plan
 from hotloop.sparse._results import Result, SolveOptions, Status, run_solve
 
 _SAMPLES = 4
+_RETRIED = frozenset((Status.inaccurate, Status.singular))
 
 _FAILURES = {
     Status.inaccurate: "the matrix is singular, or too nearly so for an accurate answer",
@@ -94,8 +95,8 @@ def solve(
             raise TypeError(
                 f"sparse.solve: rhs is {dtype}, which a {matrix.dtype} matrix cannot take"
             )
-        samples = matrix.data.astype(dtype)[None]
-        batch = upload(call, samples)
+        samples = matrix.data.astype(dtype, copy=False)[None]
+        batch = upload(call, samples) if call.gpu >= 0 else NUMPY.read(samples)
     else:
         batch = call.read("values", values)
         if len(batch.shape) != 2 or batch.shape[1] != matrix.nnz:
@@ -119,14 +120,19 @@ def solve(
     alone = vector and values is None
 
     def attempt(once_on: int | None, chosen: SolveOptions) -> Result:
-        work = functools.partial(core_plan(given, once_on).solve, batch)
+        def work(*arguments: Any) -> None:
+            may_be_band = once_on == -1 and kind == "general" and triangle is None
+            pattern = NUMPY.read(given["indptr"]), NUMPY.read(given["indices"])
+            if not (may_be_band and _core.solve_as_band(*pattern, batch, *arguments)):
+                core_plan(given, once_on).solve(batch, *arguments)
+
         return run_solve(call, work, batch.shape[:1], sides, chosen, alone=alone, column=column)
 
     # Trying the pivots on a single matrix would take as long as solving with them. A `recover` that
     # is not a bool is left for the full attempt to judge.
     if isinstance(options.setdefault("recover", True), bool) and values is None:
         result = attempt(call.gpu, options | {"recover": False})
-        if not np.isin(to_host(result.status), (Status.inaccurate, Status.singular)).any():
+        if _RETRIED.isdisjoint(to_host(result.status).ravel().tolist()):
             return result
     return attempt(None, options)
 

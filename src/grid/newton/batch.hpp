@@ -54,15 +54,24 @@ struct Model {
   Options options;
 };
 
+/// Where a try begins, in the order that they are made. The equations have other roots than the one
+/// that a grid runs at, and a start from which Newton's method wanders may end at any of them.
+enum class Start : std::uint8_t {
+  nearby,  ///< The intact flow, for an outage alone. It is given up unless every step gains.
+  stored,  ///< The case's voltages. These are MATPOWER's steps, and end where those do.
+  last,    ///< The intact flow with no such guard, or else a flat start.
+};
+
 /// How far a slot has got.
 struct Progress {
   enum class Phase : std::uint8_t { empty, starting, iterating, converged, diverged };
 
   int64_t scenario = 0;
   Phase phase = Phase::empty;
-  bool is_second_try = false;
+  Start start = Start::nearby;
   int32_t iterations = 0;
   int32_t steps_left = 0;
+  double mismatch = 0;            ///< Before the last step.
   int32_t sole_reference = none;  ///< The bus that began as that, or none if there are several.
   Phasor reference_direction = {};
 };

@@ -18,7 +18,8 @@ struct Equations {
   const Model& model;
   const Slot& slot;
 
-  /// Sets the slot's `injected`, and returns the greatest mismatch. It is infinite for a NaN.
+  /// Sets the slot's `injected`, and returns the greatest mismatch. It is infinite for a NaN, or
+  /// for a live bus with no voltage, which balances no power whatever current it takes.
   HOTLOOP_INLINE double greatest_mismatch() const {
     const Network& network = model.network;
     double greatest = 0;
@@ -36,7 +37,8 @@ struct Equations {
                                  role <= Role::limited ? std::abs(miss.im) : 0);
       const double excess =
           size - model.jacobian.rows[bus].rounding + zero_if_finite(miss.re + miss.im);
-      greatest = max_of(greatest, min_of(infinity<double>, excess));
+      const bool is_shorted = voltage.squared_length() < least_voltage * least_voltage;
+      greatest = max_of(greatest, is_shorted ? infinity<double> : min_of(infinity<double>, excess));
     });
     return team_max<Team>(greatest);
   }
@@ -59,6 +61,8 @@ struct Equations {
   }
 
  private:
+  static constexpr double least_voltage = 1e-4;
+
   HOTLOOP_INLINE Phasor own(int32_t bus) const {
     const Network& network = model.network;
     if (!slot.lacks_branch[bus]) return network.buses[bus].own;

@@ -7,7 +7,7 @@
 //   empty --> begin --> iterating --+--> converged --> screen --+--> report --> empty
 //               ^         |  ^      |                           |
 //               |         solve     +--> diverged --------------+
-//               +---- second try ---+
+//               +----- next try ----+
 #pragma once
 
 #include "grid/newton/equations.hpp"
@@ -92,11 +92,12 @@ class Turn {
   HOTLOOP_INLINE void iterate_afresh() {
     progress_.phase = Phase::iterating;
     progress_.steps_left = options().max_iter;
+    progress_.mismatch = infinity<double>;
   }
 
   HOTLOOP_INLINE void give_up_try() {
-    progress_.phase = progress_.is_second_try ? Phase::diverged : Phase::starting;
-    progress_.is_second_try = true;
+    progress_.phase = progress_.start == Start::last ? Phase::diverged : Phase::starting;
+    progress_.start = progress_.start == Start::nearby ? Start::stored : Start::last;
   }
 
   HOTLOOP_INLINE bool needs_step() {
@@ -109,10 +110,12 @@ class Turn {
       if (limits == Limits::cannot_hold) progress_.phase = Phase::diverged;
       return false;
     }
-    if (progress_.steps_left == 0 || mismatch > hopeless_mismatch) {
+    const bool wanders = progress_.start == Start::nearby && mismatch >= progress_.mismatch;
+    if (wanders || progress_.steps_left == 0 || mismatch > hopeless_mismatch) {
       give_up_try();
       return false;
     }
+    progress_.mismatch = mismatch;
     --progress_.steps_left;
     ++progress_.iterations;
     return true;

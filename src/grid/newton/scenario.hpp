@@ -103,13 +103,15 @@ class Scenario {
     Team::sync();
   }
 
-  // One of the two tries is always from the stored voltages, so whatever converges in MATPOWER does
-  // here. The intact flow is nearer, unless the reference is going back to a stored angle.
+  // The intact flow is of no use if the reference is going back to a stored angle.
   HOTLOOP_INLINE const Phasor* start_for(ChangeList changes) const {
-    bool is_near = batch_.intact != nullptr;
-    for (const Change change : changes) is_near &= change.kind != Kind::stand_in;
-    if (progress_.is_second_try) return is_near ? network().stored : model_.flat_start;
-    return is_near ? batch_.intact : network().stored;
+    bool has_intact = batch_.intact != nullptr;
+    for (const Change change : changes) has_intact &= change.kind != Kind::stand_in;
+    const bool is_nearby =
+        has_intact && batch_.demand.data == nullptr && batch_.generation.data == nullptr;
+    if (progress_.start == Start::nearby && !is_nearby) progress_.start = Start::stored;
+    if (progress_.start == Start::stored) return network().stored;
+    return has_intact ? batch_.intact : model_.flat_start;
   }
 
   HOTLOOP_INLINE void begin_bus(int32_t bus, Phasor start) const {

@@ -95,6 +95,7 @@ def test_a_list_of_contingencies_saved_many_ways(outages, text):
         ("1\n1-4", "line 2 is not all whole numbers"),
         ("1\n1.000", "line 2 is not all whole numbers"),
         ('"1,002"', "line 1 may use a thousands separator"),
+        ("contingency,branch\n1,5", "it has a column 'contingency'"),
         ("", "it is empty"),
     ],
 )

@@ -78,10 +78,13 @@ def test_code_means_what_it_does_in_matlab(case, load, code, expected):
 
 def test_code_may_edit_the_tables(case, load):
     code = """mpc.branch(mpc.branch(:, 1) == 4, 11) = 0;
-        MPC.BUS(:, [3, 4]) = mpc.bus(:, 3:4) ./ 1e3;
+        mpc.branch([2 3], :) = [];
+        mpc.branch(end + 1, :) = mpc.branch(1, :);
+        mpc.bus(:, [3, 4]) = mpc.bus(:, 3:4) ./ 1e3;
         mpc.gen = [mpc.gen; mpc.gen];"""
     loaded = load(as_matpower(case) + code)
     case.branch[case.branch[:, 0] == 4, 10] = 0
+    case.branch = case.branch[[0, *range(3, 41), 0]]
     case.bus[:, 2:4] /= 1e3
     case.gen = np.vstack([case.gen] * 2)
     np.testing.assert_equal(vars(loaded), vars(case))
@@ -97,9 +100,11 @@ def test_code_may_edit_the_tables(case, load):
         ("for i = 1:3, mpc.bus(i, 3) = 0; end", "'for i = 1:3' is not understood"),
         ("mpc.bus(:, 3) *= 2;", "is not understood"),
         ("mpc.bus(3) = 0;", "both rows and columns"),
-        ("mpc.bus(31, 3) = 0;", "the index 31 is not one of 1 to 30"),
+        ("x = mpc.bus(31, 3);", "the index 31 is not one of 1 to 30"),
         ("mpc.bus(1.5, 3) = 0;", "the index 1.5"),
-        ("mpc.branch(2, :) = [];", "values in (1, 13) places"),
+        ("mpc.branch(2, :) = [1 2];", "values in (1, 13) places"),
+        ("mpc.branch(:, 2) = [];", "only whole rows"),
+        ("mpc.Bus(5, 3) = 1;", "mpc.Bus differs from mpc.bus only in case"),
         ("x = mpc.bus * mpc.bus;", "* is not understood between"),
         ("x = sqrt(-1);", "invalid value"),
         ("x = [a - 1];", "'a' is not understood"),
@@ -136,6 +141,7 @@ def test_other_code_is_refused_with_its_line(case, load, code, cause):
         (lambda text: text + "mpc.gen(:, 8) = 0;", "no generator is in service"),
         (lambda text: text + "mpc.gen = mpc.gen(:, 1:9);", "has 9 columns, and needs 10"),
         (lambda text: text + "mpc.bus = 'none';", "mpc.bus must hold real numbers"),
+        (lambda _: "# Created by Octave 7\n# name: mpc\n100", "save_default_options('-v7')"),
         (lambda _: "hello", "line 1: 'hello' is not understood"),
         (lambda _: b"MATLAB 5.0 MAT-file", "truncated or damaged"),
         (lambda _: b"MATLAB 7.3".ljust(124) + b"\0\2IM" + bytes(99), "save it again with -v7"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from grids import after, by_pypower, made_of
 from pypower.idx_brch import BR_R, BR_STATUS, BR_X, SHIFT, T_BUS, TAP
-from pypower.idx_bus import BS, BUS_TYPE, GS, NONE, PD, PQ, PV, QD, REF, VA
+from pypower.idx_bus import BS, BUS_TYPE, GS, NONE, PD, PQ, PV, QD, REF, VA, VM
 from pypower.idx_gen import GEN_STATUS, PG, QG, QMAX, QMIN
 
 import hotloop
@@ -134,6 +134,23 @@ def test_a_scenario_that_diverges_says_so_and_spoils_no_other(device, random):
     np.testing.assert_equal(flow.voltage[flow.ok], clean.voltage[flow.ok])
     alone = grid.power_flow(case, demand=demand[[2999]], device=device)
     np.testing.assert_equal(alone.voltage[0], flow.voltage[2999])
+
+
+def test_light_loads_on_a_case_near_collapse_get_the_high_voltages(device):
+    case, shares = grid.load("case39"), np.linspace(0.41, 0.51, 11)
+    case.bus[:, [PD, QD]] *= 1.22
+    demand = np.outer(shares, case.bus[:, PD] + 1j * case.bus[:, QD])
+    flow = grid.power_flow(case, demand=demand, device=device)
+    for load, voltage in zip(demand, flow.voltage, strict=True):
+        case.bus[:, PD], case.bus[:, QD] = load.real, load.imag
+        assert_close(voltage, by_pypower(case)[0])
+
+
+def test_no_voltage_at_a_bus_with_no_load_is_not_a_solution(device):
+    case = made_of([REF, PQ], [(0, 1)], [(0, 9)])
+    case.bus[1, [PD, QD, VM]] = 0, 0, 0.1
+    assert abs(by_pypower(case)[0][1]) < 1e-6
+    assert_close(grid.power_flow(case, device=device).voltage, 1)
 
 
 def test_max_iter_and_tolerance_end_the_iteration(device):

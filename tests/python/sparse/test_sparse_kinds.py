@@ -150,7 +150,7 @@ def test_one_solve_needs_no_second_analysis(call, random, monkeypatch, shape):
     x = random.normal(size=matrix.shape[0])
     kind = "symmetric" if shape == "constraints" else "general"
     np.testing.assert_allclose(call(sparse.spsolve, matrix, matrix @ x, kind=kind), x, atol=1e-9)
-    assert len(analyses) == 1
+    assert len(analyses) <= 1
 
 
 def test_one_solve_finds_other_pivots_where_the_first_cancel(call):
@@ -262,3 +262,43 @@ def test_a_gpu_refuses_one_system_that_cannot_fit(device):
     # With the hub first, the factors are dense.
     with pytest.raises(MemoryError, match=r"need \d{13} bytes"):
         analyze(matrix, permutation=np.arange(n)).to(device)
+
+
+def band_of(random, n, below, above, dtype=float):
+    offsets = range(-below, above + 1)
+    diagonals = [random.normal(size=(n - abs(k), 2)) @ [1, 1j] for k in offsets]
+    matrix = scipy.sparse.diags_array(diagonals, offsets=offsets, shape=(n, n))
+    matrix += 3 * len(offsets) * scipy.sparse.eye_array(n)
+    return (matrix if np.dtype(dtype).kind == "c" else matrix.real).astype(dtype).tocsr()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "complex128", "complex64"])
+@pytest.mark.parametrize(("below", "above"), [(0, 0), (1, 1), (0, 3), (2, 0), (5, 17), (48, 48)])
+def test_a_band_is_solved_once_with_no_plan(random, monkeypatch, dtype, below, above):
+    monkeypatch.setattr("hotloop.sparse._matrices.core_plan", None)
+    matrix = band_of(random, 101, below, above, dtype)
+    b = random.normal(size=(101, 3)).astype(dtype)
+    result = sparse.solve(matrix, b.T[None])
+    x, dense = result.x[0].T, matrix.toarray().astype(complex)
+    epsilon = np.finfo(dtype).eps
+    np.testing.assert_allclose(x, np.linalg.solve(dense, b), atol=20 * epsilon)
+    assert result.ok.all()
+    assert 0 < result.backward_error[0] < 10 * epsilon
+
+
+def test_a_band_that_needs_more_gets_a_plan(random):
+    matrix, b = band_of(random, 50, 1, 1), random.normal(size=50)
+    np.testing.assert_allclose(matrix.T @ sparse.solve(matrix, b, transpose=True).x, b)
+    for pivot in (0, 1e-14):
+        matrix[0, 0] = pivot
+        np.testing.assert_allclose(matrix @ sparse.spsolve(matrix, b), b)
+    assert sparse.solve(matrix, np.where(np.arange(50) == 9, np.nan, b)).status == 3
+    neumann = scipy.sparse.csr_array([[0.1, -0.1, 0], [-0.1, 0.3, -0.2], [0, -0.2, 0.2]])
+    assert not sparse.solve(neumann, np.ones(3)).ok
+    matrix = band_of(random, 50, 2, 2)
+    for column in (7, 10, 30):  # Row 9's are then repeated, or unsorted, or outside the band.
+        matrix.indices[matrix.indptr[9] + 1] = column
+        np.testing.assert_allclose(matrix @ sparse.spsolve(matrix, b), b)
+    matrix.indices[-1] = 50
+    with pytest.raises(ValueError, match="row 49 has column 50"):
+        sparse.solve(matrix, b)

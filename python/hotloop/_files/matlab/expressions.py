@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop._files.limits import MOST_CELLS
 from hotloop._files.matlab.tables import Matrix, check_size, read_table
 
 _TOKEN = re.compile(
@@ -63,8 +64,8 @@ class Expression:
         return value
 
     def positions_in(self, array: Matrix) -> tuple[NDArray[np.intp], ...]:
-        """Takes the source for an index in parentheses, and gives it in NumPy's form."""
-        positions = self._index(array)
+        """Takes the source for an index to assign to, whose rows may be past the array's last."""
+        positions = self._index(array, most_rows=MOST_CELLS // max(array.shape[1], 1))
         self._expect("")
         return positions
 
@@ -131,9 +132,9 @@ class Expression:
         self._expect(")")
         return value
 
-    def _index(self, array: Matrix) -> tuple[NDArray[np.intp], ...]:
+    def _index(self, array: Matrix, most_rows: int = 0) -> tuple[NDArray[np.intp], ...]:
         self._expect("(")
-        rows = self._positions(array.shape[0])
+        rows = self._positions(array.shape[0], most_rows)
         if not self._accept(","):
             raise ValueError("an index must give both rows and columns")
         columns = self._positions(array.shape[1])
@@ -141,15 +142,16 @@ class Expression:
         check_size(len(rows) * len(columns))
         return np.ix_(rows, columns)
 
-    def _positions(self, length: int) -> NDArray[np.intp]:
+    def _positions(self, length: int, most: int = 0) -> NDArray[np.intp]:
         if self._accept(":"):
             return np.arange(length)
         outer, self._end = self._end, length
         given = self._operation(0)
         self._end = outer
         numbers = (_find(given) if given.dtype == bool else given).T.ravel()
-        if len(bad := numbers[(numbers < 1) | (numbers > length) | (numbers != numbers.round())]):
-            raise ValueError(f"the index {bad[0]:g} is not one of 1 to {length}")
+        most = max(length, most)
+        if len(bad := numbers[(numbers < 1) | (numbers > most) | (numbers != numbers.round())]):
+            raise ValueError(f"the index {bad[0]:g} is not one of 1 to {most}")
         return numbers.astype(np.intp) - 1
 
 

@@ -47,6 +47,7 @@ class _Script:
     def __init__(self, constants: Constants, tables: Mapping[str, Collection[int]]) -> None:
         self._constants, self._tables = constants, tables
         self._has_begun = False
+        self._spellings: dict[str, str] = {}
         self.result: str | None = None
         self.variables: dict[str, Matrix | Literal] = {}
         # For each open block: whether this branch is being "taken", an earlier one was ("over"), or
@@ -103,7 +104,7 @@ class _Script:
         self.variables |= {name: np.array([[float(value)]]) for name, value in constants.items()}
 
     def _assign(self, name: str, source: str) -> None:
-        key = _key(name)
+        key = self._key(name)
         # A structure is only its fields here, and they would outlive it.
         if any(each.startswith(f"{key.lower()}.") for each in self.variables):
             raise ValueError(f"it replaces the whole of {name}")
@@ -126,19 +127,24 @@ class _Script:
         if (array := self._look_up(name)) is None:
             raise ValueError(f"{name} is not defined")
         positions = Expression(index, self._look_up).positions_in(array)
-        shape = tuple(each.size for each in positions)
-        is_vector = 1 in shape and 1 in value.shape and value.size == np.prod(shape)
-        if value.size != 1 and value.shape != shape and not is_vector:
-            raise ValueError(f"it puts {value.shape} values in {shape} places")
-        changed = self.variables[self._known_as(name)] = array.astype(float, copy=False)
-        changed[positions] = value if value.size == 1 else value.reshape(shape)
+        deletes = Literal(source).is_empty
+        changed = _without(array, *positions) if deletes else _with(array, positions, value)
+        self._keep(self._known_as(name), changed)
 
     def _evaluate(self, source: str) -> Matrix:
         return Expression(source, self._look_up).value()
 
+    def _key(self, name: str) -> str:
+        """A field may be in any case, as in a file that was recased, but always in the same."""
+        if "." not in name:
+            return name
+        if (first := self._spellings.setdefault(name.lower(), name)) != name:
+            raise ValueError(f"{name} differs from {first} only in case")
+        return name.lower()
+
     def _known_as(self, name: str) -> str:
         """Case matters where it tells variables apart. Otherwise, a file may have been recased."""
-        forms = _key(name), name.upper(), name.lower()
+        forms = self._key(name), name.upper(), name.lower()
         return next((form for form in forms if form in self.variables), name)
 
     def _look_up(self, name: str) -> Matrix | None:
@@ -151,5 +157,18 @@ class _Script:
         return table
 
 
-def _key(name: str) -> str:
-    return name.lower() if "." in name else name
+def _with(array: Matrix, positions: tuple[Matrix, ...], value: Matrix) -> Matrix:
+    shape = tuple(each.size for each in positions)
+    is_vector = 1 in shape and 1 in value.shape and value.size == np.prod(shape)
+    if value.size != 1 and value.shape != shape and not is_vector:
+        raise ValueError(f"it puts {value.shape} values in {shape} places")
+    added = max(positions[0].max(initial=-1) + 1 - len(array), 0)
+    changed = np.pad(array.astype(float), ((0, added), (0, 0)))
+    changed[positions] = value if value.size == 1 else value.reshape(shape)
+    return changed
+
+
+def _without(array: Matrix, rows: Matrix, columns: Matrix) -> Matrix:
+    if len(np.unique(columns)) < array.shape[1] or (rows >= len(array)).any():
+        raise ValueError("only whole rows that are there can be deleted")
+    return np.delete(array, rows.ravel(), axis=0)

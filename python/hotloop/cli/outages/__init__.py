@@ -1,6 +1,7 @@
 """`hotloop outages`: a contingency study of a power grid."""
 
 import argparse
+import re
 import time
 import warnings
 from functools import partial
@@ -18,6 +19,10 @@ from hotloop.grid._columns import BR_STATUS
 from hotloop.grid._study import Rating
 
 _PICTURES = ".png", ".svg", ".pdf"
+# A first column's heading, if its numbers would not be those of branches.
+_LABELS = re.compile(
+    r'(?im)^"?(contingency|id|index|name|no\.?|number|f_?bus|from[ _]?(?:bus)?)"?[,;\t] *"?[a-z]'
+)
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -100,7 +105,10 @@ def _read_outages(path: Path | None, case: grid.Case) -> list[list[int]]:
     if path is None:
         return [[int(row)] for row in np.flatnonzero(case.branch[:, BR_STATUS])]
     with naming(path):
-        lists = read_lists(decode(read_bytes(path)))
+        text = decode(read_bytes(path))
+        if label := _LABELS.search(text):
+            raise ValueError(f"it has a column {label[1]!r}; keep only the branches' numbers")
+        lists = read_lists(text)
         for line, numbers in lists:
             if bad := [each for each in numbers if not 1 <= each <= len(case.branch)]:
                 limits = f"the case's branches are numbered from 1 to {len(case.branch)}"
