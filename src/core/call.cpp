@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "core/overlap.hpp"
-#include "core/pages.hpp"
 
 namespace hotloop {
 namespace {
@@ -105,7 +104,6 @@ void* Call::find_workspace(const Context& context, std::size_t bytes, Buffer& bo
     if (context.allocate) {
       void* memory = context.allocate(bytes);
       if (memory == nullptr) fail<MemoryError>("allocate gave no memory for ", bytes, " bytes");
-      if (!device_.is_cuda()) prefer_huge_pages(memory, bytes);
       return memory;
     }
     borrowed = Buffer(device_, bytes, context.stream);
