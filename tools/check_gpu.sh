@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: [STEPS="build test bench"] check_gpu.sh [RESULTS_FOLDER [benchmark arguments]]
+# Usage: [STEPS="build test memcheck bench"] check_gpu.sh [RESULTS_FOLDER [benchmark arguments]]
 # On a GPU machine, with no network: builds, runs every test with the C++ GPU tests again under
 # compute-sanitizer, and runs the benchmark. Given 16 cores, no step takes ten minutes.
 #
@@ -40,8 +40,6 @@ step_test() {
   # The checks spend most of their time on the host, so they all run at once.
   local pytest=("$python" -m pytest --quiet --tb=short -p no:cacheprovider) running=() failed=0
   local alone=tests/python/core/test_stress.py # It measures the GPU's free memory.
-  check memcheck tools/sanitize_gpu.sh build/gpu/cmake/tests/cpp/hotloop_tests "$results" memcheck &
-  running+=($!)
   check ctest ctest --test-dir build/gpu/cmake --parallel 4 --output-on-failure --no-tests=error &
   running+=($!)
   for tests in tests/released $(find tests/python -name 'test_*.py' ! -path $alone | sort); do
@@ -53,12 +51,18 @@ step_test() {
   return $failed
 }
 
+# Processes take turns on the GPU, and under the sanitizer more than a few are slower in all.
+step_memcheck() {
+  JOBS=${JOBS:-5} check memcheck tools/sanitize_gpu.sh build/gpu/cmake/tests/cpp/hotloop_tests \
+    "$results" memcheck
+}
+
 step_bench() {
   timeout 590 "$python" -m bench --device cuda --json "$results/bench.json" "$@" 2>&1 |
     tee "$results/bench.log"
 }
 
-for step in ${STEPS:-build test bench}; do
+for step in ${STEPS:-build test memcheck bench}; do
   start=$SECONDS
   "step_$step" "$@"
   echo "check_gpu: $step passed in $((SECONDS - start)) s"

@@ -38,7 +38,7 @@ Tables::Tables(const Call& call, const Case& grid)
       bus(call, "bus", grid.bus, BusColumn::vmin),
       gen(call, "gen", grid.gen, GenColumn::pmin),
       branch(call, "branch", grid.branch, BranchColumn::status) {
-  if (!(base_mva > 0 && is_finite(base_mva)))
+  if (base_mva <= 0 || !is_finite(base_mva))
     call.fail("mpc.baseMVA must be a positive number, got ", base_mva);
   const Numbered buses = check_buses();
   check_generators(buses);

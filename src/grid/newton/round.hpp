@@ -4,10 +4,10 @@
 // wait for its neighbours: when its scenario ends, it reports that and takes the next, and every
 // linear solve has a full batch until the last scenarios have begun.
 //
-//   empty --> begin --> iterating --+--> converged --> screen --+--> report --> empty
-//               ^         |  ^      |                           |
-//               |         solve     +--> diverged --------------+
-//               +----- next try ----+
+//   empty --> starting --> iterating --+--> converged --> screen --+--> report --> empty
+//                ^           |  ^      |                           |
+//                |           solve     +--> diverged --------------+
+//                +------ next try -----+
 #pragma once
 
 #include "grid/newton/equations.hpp"
@@ -34,9 +34,9 @@ struct Round {
 };
 
 template <class Team>
-class Turn {
+class SlotWorker {
  public:
-  HOTLOOP_INLINE Turn(const Round& round, int64_t number)
+  HOTLOOP_INLINE SlotWorker(const Round& round, int64_t number)
       : round_(round),
         slot_(round.slots(round.model, number)),
         progress_(round.is_first ? Progress{} : *slot_.progress) {}
@@ -105,9 +105,14 @@ class Turn {
     if (mismatch <= options().tolerance) {
       const Limits limits =
           options().reactive_limits ? scenario().enforce_reactive_limits() : Limits::hold;
-      iterate_afresh();
-      if (limits == Limits::hold) scenario().restore_angles(), progress_.phase = Phase::converged;
-      if (limits == Limits::cannot_hold) progress_.phase = Phase::diverged;
+      if (limits == Limits::moved) {
+        iterate_afresh();
+      } else if (limits == Limits::hold) {
+        scenario().restore_angles();
+        progress_.phase = Phase::converged;
+      } else {
+        progress_.phase = Phase::diverged;
+      }
       return false;
     }
     const bool wanders = progress_.start == Start::nearby && mismatch >= progress_.mismatch;
@@ -134,8 +139,10 @@ class Turn {
     double lost_load = 0;
     int32_t dead_buses = 0;
     each<Team>(network.bus_count, [&](int32_t bus) {
-      if (slot_.role[bus] == Role::dead)
-        lost_load += scenario().demand_in_mva(bus).re, ++dead_buses;
+      if (slot_.role[bus] == Role::dead) {
+        lost_load += scenario().demand_in_mva(bus).re;
+        ++dead_buses;
+      }
       if (answers.voltage.data == nullptr) return;
       constexpr double unknown = not_a_number<double>;
       answers.voltage.at<Complex128>(progress_.scenario)[bus] =
@@ -162,7 +169,7 @@ class Turn {
 
 template <class Team>
 HOTLOOP_INLINE void Round::work(int64_t number) const {
-  Turn<Team>(*this, number).run();
+  SlotWorker<Team>(*this, number).run();
 }
 
 }  // namespace hotloop::grid

@@ -26,7 +26,9 @@ class Scenario {
     int32_t references = 0;
     int32_t last = none;
     each<Team>(network().bus_count, [&](int32_t bus) {
-      if (slot_.role[bus] == Role::reference) ++references, last = bus;
+      if (slot_.role[bus] != Role::reference) return;
+      ++references;
+      last = bus;
     });
     last = team_max<Team>(last);
     if (last != none) progress_.reference_direction = slot_.voltage[last].direction();

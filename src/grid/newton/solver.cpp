@@ -31,8 +31,8 @@ Model upload(const HostNetwork& network, const Forest& forest, const HostJacobia
 int64_t slots_for(const Model& model, int64_t scenarios, Device device) {
   constexpr int64_t mebibyte = 1 << 20;
   const int64_t bytes = 8 * (model.jacobian.entries + 2 * int64_t{model.jacobian.size}) +
-                        50 * int64_t{model.network.bus_count} + model.network.branch_count +
-                        model.network.generator_count;
+                        (3 * int64_t{sizeof(Phasor)} + 2) * model.network.bus_count +
+                        model.network.branch_count + model.network.generator_count;
   int64_t wave = 8 * int64_t{threads()};
   int64_t wanted_bytes = threads() * mebibyte;
   int64_t most_bytes = 256 * mebibyte;
@@ -41,9 +41,7 @@ int64_t slots_for(const Model& model, int64_t scenarios, Device device) {
     wanted_bytes = 256 * mebibyte;
     most_bytes = 2048 * mebibyte;
   }
-  const int64_t slots =
-      max_of<int64_t>(wanted_bytes / (wave * bytes), 1) *
-      wave;
+  const int64_t slots = max_of<int64_t>(wanted_bytes / (wave * bytes), 1) * wave;
   return max_of<int64_t>(min_of(min_of(slots, most_bytes / bytes), scenarios), 1);
 }
 
@@ -99,7 +97,7 @@ void check_scenarios(Call& call, const Tables& tables, const Scenarios& scenario
   check_rows(call, "outages", scenarios.outages, tables.branch.rows(), "branches");
   check_rows(call, "generator_outages", scenarios.generator_outages, tables.gen.rows(),
              "generators");
-  if (!(options.tolerance >= 0 && is_finite(options.tolerance)))
+  if (options.tolerance < 0 || !is_finite(options.tolerance))
     call.fail("tolerance must be finite and 0 or more, got ", options.tolerance);
   if (options.max_iter < 0) call.fail("max_iter must be 0 or more, got ", options.max_iter);
   for (int32_t row = 0; options.reactive_limits && row < tables.gen.rows(); ++row) {

@@ -121,6 +121,7 @@ TEST_P(Grid, ListsWhatEachOutageViolatesWithTheWorstFirst) {
       star.tables(), {.outages = grid::Outages{{397}, {0, 1}, {4}}}, {.device = device()});
   EXPECT_THAT(study.dead_buses, testing::ElementsAre(0, 1, 0));
   std::vector<std::tuple<int64_t, Kind, int32_t>> found;
+  found.reserve(study.violations.size());
   for (const grid::Violation& each : study.violations)
     found.emplace_back(each.contingency, each.kind, each.element);
   const decltype(found) expected{{0, Kind::overload, 396},

@@ -19,7 +19,7 @@ def by_pypower(row: int, dead: NDArray[np.bool_]) -> NDArray[np.complex128]:
     case["bus"][dead, BUS_TYPE] = NONE
     solved, converged = pypower.runpf(case, pypower.ppoption(VERBOSE=0, OUT_ALL=0))
     voltages = solved["bus"][:, VM] * np.exp(1j * np.radians(solved["bus"][:, VA]))
-    return np.where(dead, 0, voltages) * (1 if converged else np.nan)
+    return np.where(dead, 0, voltages if converged else np.nan)
 
 
 def run(device: str) -> Report:
