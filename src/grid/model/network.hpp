@@ -16,6 +16,7 @@ class Tables;
 inline constexpr int32_t none = -1;
 
 /// Which of a bus's angle and magnitude are unknown, and so which of its powers are scheduled.
+/// Roles are compared: the real power is scheduled up to `generator`, the reactive up to `limited`.
 enum class Role : std::uint8_t {
   load,       ///< Both: a PQ bus.
   limited,    ///< Both, now that its generators are at their reactive limits.
