@@ -158,6 +158,9 @@ Output Call::empty(const Shape& shape, nb::handle dtype) const {
 }
 
 void* Call::scratch(std::size_t bytes) {
+  if (gpu_ < 0 && HostScratch::suits(bytes)) {
+    if (void* const kept = host_scratch_.take(bytes)) return kept;
+  }
   const WithGil lock;
   scratch_ = empty(nb::make_tuple(bytes), name_in_python(DType::uint8))[1];
   return nb::cast<const Array&>(scratch_).view.data;

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "array.hpp"
+#include "host_scratch.hpp"
 
 namespace hotloop::python {
 
@@ -88,6 +89,7 @@ class Call {
   const Framework* framework_ = nullptr;
   Viewed first_;
   nb::object scratch_;  // Lives as long as the call.
+  HostScratch host_scratch_;
   std::vector<nb::object> held_;
   int gpu_ = -1;
   Stream stream_ = nullptr;

@@ -142,6 +142,17 @@ HOTLOOP_INLINE Real unsigned_part(Real value) {
   }
 }
 
+#ifdef HOTLOOP_ISA
+template <class Condition>
+HOTLOOP_INLINE bool any_lane(Condition condition) {
+  if constexpr (std::is_same_v<Condition, bool>) {
+    return condition;
+  } else {
+    return simd::any(condition);
+  }
+}
+#endif
+
 /// A complex number times a power of two that keeps its square within the range of its type. That
 /// is 1 unless the number is near an end of the range.
 template <class Real>
@@ -152,6 +163,15 @@ struct Rescaled {
     constexpr Scalar far = is_single ? 0x1p50 : 0x1p480;
     constexpr Scalar step = is_single ? 0x1p90 : 0x1p600;
     const Real size = unsigned_part(given.re) + unsigned_part(given.im);
+#ifdef HOTLOOP_ISA
+    // Nearly every number is in range, and on a CPU one branch is much cheaper than the choices.
+    if (!any_lane(size > far || (size < 1 / far && size > 0))) [[likely]] {
+      factor = inverse_factor = 1 - Real{};
+      value = given;
+      square = fused(value.re, value.re, value.im * value.im);
+      return;
+    }
+#endif
     factor = size > far ? 1 / step - Real{} : size < 1 / far ? step - Real{} : 1 - Real{};
     inverse_factor = size > far ? step - Real{} : size < 1 / far ? 1 / step - Real{} : 1 - Real{};
     value = scaled(given, factor);

@@ -99,6 +99,10 @@ HOTLOOP_INLINE V fused(V a, V b, V c) {
   } else if constexpr (std::is_same_v<V, double>) {
     return __builtin_fma(a, b, c);
 #ifdef __FMA__
+  } else if constexpr (std::is_same_v<V, Vec<float, 16>>) {
+    return _mm_fmadd_ps(a, b, c);
+  } else if constexpr (std::is_same_v<V, Vec<double, 16>>) {
+    return _mm_fmadd_pd(a, b, c);
   } else if constexpr (std::is_same_v<V, Vec<float, 32>>) {
     return _mm256_fmadd_ps(a, b, c);
   } else if constexpr (std::is_same_v<V, Vec<double, 32>>) {
@@ -146,12 +150,16 @@ HOTLOOP_INLINE auto max(V value) {
 template <class Mask>
 HOTLOOP_INLINE uint32_t lane_bits(Mask mask) {
   constexpr bool wide = sizeof(mask[0]) == 8;
-#ifdef __AVX512F__
-  return wide ? _mm512_movepi64_mask(bits_as<__m512i>(mask))
-              : _mm512_movepi32_mask(bits_as<__m512i>(mask));
-#elif defined(__AVX2__)
-  return wide ? _mm256_movemask_pd(bits_as<__m256d>(mask))
-              : _mm256_movemask_ps(bits_as<__m256>(mask));
+#ifdef __x86_64__
+  if constexpr (sizeof mask == 64) {
+    return wide ? _mm512_movepi64_mask(bits_as<__m512i>(mask))
+                : _mm512_movepi32_mask(bits_as<__m512i>(mask));
+  } else if constexpr (sizeof mask == 32) {
+    return wide ? _mm256_movemask_pd(bits_as<__m256d>(mask))
+                : _mm256_movemask_ps(bits_as<__m256>(mask));
+  } else {
+    return wide ? _mm_movemask_pd(bits_as<__m128d>(mask)) : _mm_movemask_ps(bits_as<__m128>(mask));
+  }
 #else
   uint32_t bits = 0;
   for (int lane = 0; lane < (wide ? 2 : 4); ++lane) bits |= mask[lane] & 1 << lane;

@@ -8,17 +8,16 @@
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {
 
-template <class T>
-using FactorsInLanes = LockstepFactors<T, Lanes<T>>;
-
-/// Whether a batch is enough to be worth a whole vector. This decides how a Factors is laid out.
-template <class T>
-bool fills_lanes(const Uploaded& plan, int64_t matrices) {
-  // While a vector's factors stay in the cache, it takes little longer than one system does.
-  constexpr int64_t cached_bytes = 1 << 20;
-  const bool is_small = plan.fill * int64_t{sizeof(Lanes<T>)} <= cached_bytes;
-  return plan.engine == Engine::lockstep &&
-         matrices >= (is_small ? 2 : max_of(width_of<Lanes<T>> / 2, 2));
+/// Calls `in_lanes(Value{})` with the vector that a batch is held in, or else `one_by_one()`. This
+/// decides how a Factors is laid out.
+///
+/// Empty lanes cost as much of the cache as full ones. So a few systems take the narrowest vector,
+/// which is about as quick as a scalar.
+template <class T, class InLanes, class OneByOne>
+void with_layout(const Uploaded& plan, int64_t matrices, InLanes in_lanes, OneByOne one_by_one) {
+  using Narrow = Lanes<T, simd::Vec<RealOf<T>, 16>>;
+  if (plan.engine != Engine::lockstep || matrices < 2) return one_by_one();
+  2 * matrices <= width_of<Lanes<T>> ? in_lanes(Narrow{}) : in_lanes(Lanes<T>{});
 }
 
 /// One matrix's factors, from either engine.

@@ -36,12 +36,15 @@ template <>
 void run(Cpu<simd::isa> cpu, const Inspect& job, Arena& arena) {
   const Uploaded& plan = job.plain.plan;
   with_number(job.plain.dtype, [&]<class T>(T) {
-    if (fills_lanes<T>(plan, job.plain.matrices)) {
-      inspect<T, Lanes<T>, FactorsInLanes<T>>(cpu.threads, job,
-                                              FactorsInLanes<T>::size(plan.structure), arena);
-    } else {
-      inspect<T, T, FactorsOfOne<T>>(cpu.threads, job, FactorsOfOne<T>::size(plan), arena);
-    }
+    with_layout<T>(
+        plan, job.plain.matrices,
+        [&]<class Value>(Value) {
+          using Factors = LockstepFactors<T, Value>;
+          inspect<T, Value, Factors>(cpu.threads, job, Factors::size(plan.structure), arena);
+        },
+        [&] {
+          inspect<T, T, FactorsOfOne<T>>(cpu.threads, job, FactorsOfOne<T>::size(plan), arena);
+        });
   });
 }
 

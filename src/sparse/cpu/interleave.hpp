@@ -48,7 +48,7 @@ struct LaneRows {
       for (; stride == 1 && i + per_square <= count; i += per_square) {
         Vector square[width];
         for (int lane = 0; lane < width; ++lane)
-          square[lane] = simd::load(reinterpret_cast<const RealOf<T>*>(starts[lane] + offset + i));
+          __builtin_memcpy(square + lane, starts[lane] + offset + i, sizeof(Vector));
         transpose(square);
         for (int row = 0; row < width; ++row) reinterpret_cast<Vector*>(to + i)[row] = square[row];
       }
@@ -73,7 +73,7 @@ struct LaneRows {
 #pragma GCC unroll 16
         for (int lane = 0; lane < width; ++lane) {
           if ((lanes >> lane & 1) != 0)
-            simd::store(reinterpret_cast<RealOf<T>*>(starts[lane] + offset + i), square[lane]);
+            __builtin_memcpy(starts[lane] + offset + i, square + lane, sizeof(Vector));
         }
       }
     }

@@ -18,11 +18,11 @@ int affordable(int threads, const Solve& job, int64_t bytes_each) {
       min_of<int64_t>(threads, ceil_div(most_workspace_bytes, max_of<int64_t>(bytes_each, 1))));
 }
 
-template <class T>
+template <class T, class Value>
 void solve_in_lanes(int threads, const Solve& job, Arena& arena) {
-  using Value = Lanes<T>;
-  using Team = CpuTeam<T, Value, FactorsInLanes<T>>;
-  const int64_t size = FactorsInLanes<T>::size(job.plan.structure);
+  using Factors = LockstepFactors<T, Value>;
+  using Team = CpuTeam<T, Value, Factors>;
+  const int64_t size = Factors::size(job.plan.structure);
   const int64_t teams = ceil_div(job.systems, Team::width);
   const int64_t grain = grain_for((size + job.plan.matrix.n) * int64_t{sizeof(Value)});
   threads = affordable(threads, job, size * int64_t{sizeof(Value)});
@@ -38,7 +38,7 @@ void solve_in_lanes(int threads, const Solve& job, Arena& arena) {
     Value* const mine = scratch + piece.worker * own;
     for (int64_t number = piece.begin; number < piece.end; ++number) {
       const int64_t first = number * Team::width;
-      const FactorsInLanes<T> factors(
+      const Factors factors(
           job, {job, first, mine + values_at},
           job.is_fresh() ? mine + factors_at : static_cast<Value*>(job.kept) + number * size);
       const Team team(job, factors, {first, job.systems}, mine);
@@ -154,12 +154,13 @@ void solve_by_matrices(int threads, const Solve& job, Arena& arena) {
 // Without kept factors, there is a choice. Lanes of systems could leave threads idle that large
 // systems, or many right-hand sides, would keep busy.
 template <class T>
-bool is_in_lanes(int threads, const Solve& job) {
-  constexpr int64_t width = width_of<Lanes<T>>;
-  if (!fills_lanes<T>(job.plan, job.matrices)) return false;
-  if (!job.is_fresh() || job.matrices >= width * threads) return true;
+bool prefers_lanes(int threads, const Solve& job, int64_t width) {
+  constexpr int64_t full_width = width_of<Lanes<T>>;
+  if (!job.is_fresh() || job.matrices >= full_width * threads) return true;
   const bool is_small = grain_for(job.plan.fill * int64_t{sizeof(T)}) > 1;
-  return job.sides < width && (is_small || job.matrices > 2 * int64_t{threads});
+  // A full vector takes about as long as two systems, and a narrow one as one.
+  const int64_t turns = width == full_width ? 2 : 1;
+  return job.sides < full_width && (is_small || job.matrices > turns * threads);
 }
 
 }  // namespace
@@ -168,8 +169,13 @@ template <>
 void run(Cpu<simd::isa> cpu, const Solve& job, Arena& arena) {
   if (job.systems == 0) return;
   with_number(job.dtype, [&]<class T>(T) {
-    is_in_lanes<T>(cpu.threads, job) ? solve_in_lanes<T>(cpu.threads, job, arena)
-                                     : solve_by_matrices<T>(cpu.threads, job, arena);
+    const auto one_by_one = [&] { solve_by_matrices<T>(cpu.threads, job, arena); };
+    const auto in_lanes = [&]<class Value>(Value) {
+      prefers_lanes<T>(cpu.threads, job, width_of<Value>)
+          ? solve_in_lanes<T, Value>(cpu.threads, job, arena)
+          : one_by_one();
+    };
+    with_layout<T>(job.plan, job.matrices, in_lanes, one_by_one);
   });
 }
 
@@ -177,12 +183,13 @@ template <>
 void run(Cpu<simd::isa>, const KeptSize& size, Arena& arena) {
   const Solve& job = size.job;
   with_number(job.dtype, [&]<class T>(T) {
-    if (fills_lanes<T>(job.plan, job.matrices)) {
-      arena.take<Lanes<T>>(ceil_div(job.matrices, width_of<Lanes<T>>) *
-                           FactorsInLanes<T>::size(job.plan.structure));
-    } else {
-      arena.take<T>(job.matrices * FactorsOfOne<T>::size(job.plan));
-    }
+    with_layout<T>(
+        job.plan, job.matrices,
+        [&]<class Value>(Value) {
+          arena.take<Value>(ceil_div(job.matrices, width_of<Value>) *
+                            LockstepFactors<T, Value>::size(job.plan.structure));
+        },
+        [&] { arena.take<T>(job.matrices * FactorsOfOne<T>::size(job.plan)); });
   });
 }
 

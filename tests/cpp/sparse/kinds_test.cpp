@@ -120,7 +120,8 @@ TEST_P(SparseKinds, BitsDependNeitherOnTheBatchNorOnOtherRightHandSides) {
         x.resize(64 * size_of(dtype));
         return x;
       };
-      EXPECT_TRUE(first_x(35, 1) == first_x(1, 1)) << text(dtype);
+      for (const int64_t systems : {2, 3, 35})  // In narrow vectors, and in full ones.
+        EXPECT_TRUE(first_x(systems, 1) == first_x(1, 1)) << text(dtype, " among ", systems);
       for (const int64_t sides : {19, 150})
         EXPECT_TRUE(first_x(1, sides) == first_x(1, 1)) << text(dtype, " with ", sides);
     }
