@@ -97,10 +97,11 @@ build/venv/has-test build/venv/has-lint build/venv/has-chart: build/venv/has-%: 
 	@touch $@
 
 # With no GPU, PyTorch's CPU build saves some gigabytes, if its index can be reached.
-build/venv/has-torch: | build/venv/bin/pip
+build/venv/has-torch: pyproject.toml | build/venv/bin/pip
 	$(DEV)/python -c 'import torch' 2>/dev/null || { [ $(RUN_CUDA) = OFF ] && \
 		$(DEV)/pip install --quiet --retries 0 --timeout 10 --index-url https://download.pytorch.org/whl/cpu torch 2>/dev/null; } || \
 		$(DEV)/pip install --quiet torch
+	$(DEV)/pip install --quiet --group training
 	@touch $@
 
 # That release has wheels for Python 3.11 and 3.12 only.

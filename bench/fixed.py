@@ -5,11 +5,11 @@ import re
 import sys
 from pathlib import Path
 
-from bench import calls, grid, lbfgs, loss, match, rows, sparse, sparse_jobs
+from bench import calls, grid, head, lbfgs, loss, match, rows, sparse, sparse_jobs
 from bench.harness import Bench, Case, Timings
 from bench.report import Report, duration
 
-_FAMILIES = (rows, loss, sparse, sparse_jobs, grid, lbfgs, match, calls)
+_FAMILIES = (rows, loss, head, sparse, sparse_jobs, grid, lbfgs, match, calls)
 
 
 def cases(bench: Bench, only: str) -> list[Case]:
@@ -21,7 +21,8 @@ def table_row(name: str, timings: Timings) -> str:
         f"{peer} {duration(seconds)} ({timings.hotloop / seconds:.3g})"
         for peer, seconds in timings.peers.items()
     )
-    return f"{name:<46} {duration(timings.hotloop):>10}   {peers}"
+    peaks = "; ".join(f"{who} {size / 2**20:.0f}" for who, size in timings.peak_bytes.items())
+    return f"{name:<46} {duration(timings.hotloop):>10}   {peers}" + (peaks and f"   MiB: {peaks}")
 
 
 def run(device: str, only: str, json: Path, matrices: Path | None) -> int:

@@ -36,6 +36,8 @@ class Timings:
 
     hotloop: float
     peers: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    """Of hotloop and of each peer, for a case that is judged by its memory too."""
 
 
 @dataclass(frozen=True)

@@ -98,26 +98,6 @@ def with_autograd(bench: Bench, tokens: int, classes: int, dtype: str) -> Timing
     return Timings(bench.time(work, flush=True), bench.time_copy(logits.detach()))
 
 
-def with_linear(bench: Bench, tokens: int, width: int, classes: int) -> Timings:
-    hidden = torch.randn(tokens, width, dtype=torch.bfloat16, requires_grad=True)
-    weight = (torch.randn(classes, width, dtype=torch.bfloat16) / width**0.5).requires_grad_()
-    targets = torch.randint(classes, (tokens,))
-
-    def work() -> tuple[torch.Tensor, ...]:
-        value = hotloop.torch.linear_cross_entropy(hidden, weight, targets)
-        return tuple(torch.autograd.grad(value, (hidden, weight)))
-
-    plain = cross_entropy((hidden @ weight.T).float(), targets)
-    for got, wanted in zip(work(), torch.autograd.grad(plain, (hidden, weight)), strict=True):
-        require((got - wanted).float().norm() <= 0.01 * wanted.float().norm(), "gradients")
-
-    def products() -> tuple[torch.Tensor, ...]:
-        logits = hidden.detach() @ weight.detach().T
-        return logits @ weight.detach(), logits.T @ hidden.detach()
-
-    return Timings(bench.time(work), bench.time_peers({"three products": products}))
-
-
 def plain_balance(probs: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     shares = torch.zeros_like(probs).scatter_(1, experts, 1).mean(0)
     return probs.shape[1] * (shares * probs.mean(0)).sum()
@@ -157,10 +137,6 @@ def cases(bench: Bench) -> Iterator[Case]:
     # The shards of 128,256 classes on 1, 8 and 64 ranks.
     for shape in [(8192, 128_256 // n, "bfloat16") for n in (1, 8, 64)] if bench.on_gpu else shapes:
         yield Case("loss.shard {} x {} {}".format(*shape), partial(in_halves, bench, *shape))
-    if bench.on_gpu:
-        yield Case(
-            "loss.linear 8192 x 4096 x 128256", partial(with_linear, bench, 8192, 4096, 128_256)
-        )
     for count, k, fused in ((8, 2, False), (256, 8, False), (256, 8, True)):
         name = f"loss.{'router_loss' if fused else 'load_balance'} 16384 x {count}, top {k}"
         yield Case(name, partial(routing, bench, 16_384, count, k, fused))

@@ -7,6 +7,8 @@
 #include "hotloop/lbfgs/functor.hpp"
 #include "hotloop/lbfgs/shifted.hpp"
 #include "hotloop/loss.hpp"
+#include "hotloop/loss/divergence.hpp"
+#include "hotloop/loss/head.hpp"
 #include "hotloop/loss/router.hpp"
 #include "hotloop/loss/shards.hpp"
 #include "hotloop/match.hpp"

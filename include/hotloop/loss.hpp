@@ -68,6 +68,10 @@ struct CrossEntropyOptions {
 };
 
 /// `loss` is real: a scalar, or [...] with Reduction::none.
+///
+/// In this call and the next, `targets` may instead be probabilities q, of the logits' shape and of
+/// any type with the same real. Then w[target] log p[target] above becomes sum(q w log p), the mean
+/// divides by the number of rows, and `ignore_index` must be negative.
 void cross_entropy(const View& logits, const View& targets, const MutableView& loss,
                    const CrossEntropyOptions& options = {}, const Context& context = {});
 

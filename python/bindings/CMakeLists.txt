@@ -3,8 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
-  module.cpp array.cpp call.cpp host_scratch.cpp tensors.cpp rows.cpp loss.cpp sparse.cpp
-  lbfgs.cpp match.cpp grid.cpp)
+  module.cpp array.cpp call.cpp host_scratch.cpp tensors.cpp rows.cpp loss.cpp head.cpp
+  sparse.cpp lbfgs.cpp match.cpp grid.cpp)
 hotloop_internal(_core)
 
 # lbfgs.Objective compiles the solver's headers at run time. The module carries their text, so that

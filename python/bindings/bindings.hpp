@@ -9,6 +9,7 @@ namespace hotloop::python {
 void bind_array(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_loss(nb::module_& module);
+void bind_head(nb::module_& module);
 void bind_sparse(nb::module_& module);
 void bind_lbfgs(nb::module_& module);
 void bind_match(nb::module_& module);

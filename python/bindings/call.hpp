@@ -62,6 +62,9 @@ class Call {
     return invoke(nb::find(this).attr(method), nb::cast(arguments)...);
   }
 
+  /// The view of an array, converted to a type, or for "index" to int32 or int64.
+  Viewed read_as(nb::handle name, nb::handle array, std::string_view kind);
+
   /// The view of an Array, which then lives as long as the call.
   View hold(nb::object array) {
     return nb::cast<const Array&>(held_.emplace_back(std::move(array))).view;
@@ -81,7 +84,6 @@ class Call {
   nb::object view(nb::handle name, nb::handle array, bool written, const Framework*& its) const;
   void warn_if_tracked(nb::handle name, nb::handle array, const Framework& its, const Array& view);
   Viewed read(nb::handle name, nb::handle array, bool written);
-  Viewed read_as(nb::handle name, nb::handle array, std::string_view kind);
   Output empty(const Shape& shape, nb::handle dtype) const;
   void* scratch(std::size_t bytes);
 

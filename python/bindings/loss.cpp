@@ -1,8 +1,8 @@
-#include "bindings.hpp"
-#include "hotloop/loss/shards.hpp"
+#include "loss.hpp"
+
+#include "core/convert.hpp"
 
 namespace hotloop::python {
-namespace {
 
 loss::Number number_of(Call& call, const char* name, nb::handle value) {
   if (const Maybe scalar = call.usual_scalar(value)) return scalar->view;
@@ -12,7 +12,6 @@ loss::Number number_of(Call& call, const char* name, nb::handle value) {
   return nb::cast<double>(read);
 }
 
-// The type of the logits decides that of the weights.
 loss::CrossEntropyOptions loss_options(Call& call, const Named& given, DType logits) {
   const char* const real = logits == DType::float64 ? "float64" : "float32";
   loss::CrossEntropyOptions options;
@@ -31,6 +30,28 @@ loss::CrossEntropyOptions loss_options(Call& call, const Named& given, DType log
             })
       .finish();
   return options;
+}
+
+loss::Shard shard_of(Call& call, const Named& given) {
+  loss::Shard shard{};
+  Keywords(call, given)
+      .read("first_class", shard.first_class)
+      .read("classes", shard.classes)
+      .finish();
+  return shard;
+}
+
+namespace {
+
+// Probabilities are converted only if they are too wide for the logits' sums, or too narrow.
+View targets_for(Call& call, const Array& logits, nb::handle targets) {
+  static const nb::handle name = nb::str("targets").release();
+  const View given = call.hold(call.read_as(name, targets, "index"));
+  const bool wide = logits.view.dtype == DType::float64;
+  if (!is_real(given.dtype) || given.rank() != logits.view.rank() ||
+      wide == (given.dtype == DType::float64))
+    return given;
+  return call.hold(call.read_as(name, targets, wide ? "float64" : "float32"));
 }
 
 // The gradient's own options come apart, since the others are the user's keywords.
@@ -53,9 +74,13 @@ loss::RouterOptions router_options(Call& call, const Named& given) {
       .read("convention", options.balance.convention, {"switch", "megatron"})
       .read("mask", options.balance.mask, "bool")
       .read("sequences", options.balance.sequences)
-      .read("scores", options.scores, {"softmax", "sigmoid"})
+      .read("scores", options.scores, {"softmax", "sigmoid", "raw_sigmoid"})
       .read("normalize", options.normalize)
       .read("z_loss", options.z_loss)
+      .read("expert_bias", options.expert_bias)
+      .read("groups", options.groups)
+      .read("top_groups", options.top_groups)
+      .read("scaling_factor", options.scaling_factor)
       .finish();
   return options;
 }
@@ -63,17 +88,22 @@ loss::RouterOptions router_options(Call& call, const Named& given) {
 loss::Balance balance_of(const Arrays& out) { return {out.at(0), out.at(1), out.at(2), out.at(3)}; }
 
 void bind_cross_entropy(nb::module_& module) {
-  module.def("cross_entropy", [](const Array& logits, const Array& targets, const Array& value,
-                                 const Named& given, Call& call) {
-    call.perform(loss::cross_entropy, logits, targets, value,
-                 loss_options(call, given, logits.view.dtype));
-  });
-  module.def("cross_entropy_with_grad",
-             [](const Array& logits, const Array& targets, const Array& value, const Array& out,
-                const Named& given, const Named& for_gradient, Call& call) {
-               call.perform(loss::cross_entropy_with_grad, logits, targets, value, out,
-                            gradient_options(call, given, for_gradient, logits));
-             });
+  module.def(
+      "cross_entropy",
+      [](const Array& logits, nb::handle targets, const Array& value, const Named& given,
+         Call& call) {
+        call.perform(loss::cross_entropy, logits, targets_for(call, logits, targets), value,
+                     loss_options(call, given, logits.view.dtype));
+      },
+      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+  module.def(
+      "cross_entropy_with_grad",
+      [](const Array& logits, nb::handle targets, const Array& value, const Array& out,
+         const Named& given, const Named& for_gradient, Call& call) {
+        call.perform(loss::cross_entropy_with_grad, logits, targets_for(call, logits, targets),
+                     value, out, gradient_options(call, given, for_gradient, logits));
+      },
+      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("mean_divisor", [](const Array& targets, std::int64_t classes, const Array& out,
                                 const Named& given, Call& call) {
     const DType widest = targets.gpu() < 0 ? DType::float64 : DType::float32;
@@ -120,15 +150,6 @@ void bind_router(nb::module_& module) {
                                         view_of(for_gates)};
     call.perform(loss::router_loss_backward, logits, upstream, out, router_options(call, given));
   });
-}
-
-loss::Shard shard_of(Call& call, const Named& given) {
-  loss::Shard shard{};
-  Keywords(call, given)
-      .read("first_class", shard.first_class)
-      .read("classes", shard.classes)
-      .finish();
-  return shard;
 }
 
 void bind_shards(nb::module_& module) {

@@ -109,6 +109,7 @@ NB_MODULE(_core, module) {
   Call::bind(module);
   bind_rows(module);
   bind_loss(module);
+  bind_head(module);
   bind_sparse(module);
   bind_lbfgs(module);
   bind_match(module);

@@ -96,14 +96,15 @@ class Call {
   template <class Job>
   void run(const Context& context, const Job& job) const {
     if (device_.is_cuda()) gpu::release_kept();
-    with_backend(context.stream, [&](auto backend) {
-      if (device_.is_cuda()) warn_of_unreported_fault(device_.index);
-      Arena sizer;
-      run_backend(backend, job, sizer);
-      Buffer borrowed;
-      Arena arena(find_workspace(context, sizer.bytes(), borrowed));
-      run_backend(backend, job, arena);
-    });
+    with_backend(context.stream, [&](auto backend) { size_and_run(backend, context, job); });
+  }
+
+  /// The same for a job that has no other back end. The arrays must be on a GPU.
+  template <class Job>
+  void run_on_gpu(const Context& context, const Job& job) const {
+    gpu::release_kept();
+    const gpu::Scope scope(device_.index);
+    size_and_run(scope.backend(context.stream), context, job);
   }
 
   /// The context's workspace, checked; or else memory that lasts as long as `borrowed`.
@@ -118,6 +119,16 @@ class Call {
     Slot() {}
     Argument argument;
   };
+
+  template <class Backend, class Job>
+  void size_and_run(const Backend& backend, const Context& context, const Job& job) const {
+    if (device_.is_cuda()) warn_of_unreported_fault(device_.index);
+    Arena sizer;
+    run_backend(backend, job, sizer);
+    Buffer borrowed;
+    Arena arena(find_workspace(context, sizer.bytes(), borrowed));
+    run_backend(backend, job, arena);
+  }
 
   template <class Body>
   void with_backend(Stream stream, const Body& body) const {

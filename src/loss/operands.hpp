@@ -45,6 +45,13 @@ struct Operand {
 
 Operand check_number(Call& call, const char* name, const Number& number);
 
+inline bool is_within(double value, double low, double high) {
+  return value >= low && value <= high;
+}
+
+/// Refuses a scale or a cap that is out of range.
+void check_shaping(const Call& call, double logit_scale, std::optional<double> softcap);
+
 /// Refuses a type that the array's device does not take.
 void check_logit_type(const Call& call, const char* name, const View& array);
 

@@ -45,7 +45,8 @@ void load_balance_backward(const View& slope, const MutableView& out, const Numb
 
 enum class Scores : std::uint8_t {
   softmax,
-  sigmoid,  ///< Divided by their sum.
+  sigmoid,      ///< Divided by their sum.
+  raw_sigmoid,  ///< The same for the balance loss, but the gates are the sigmoids themselves.
 };
 
 struct RouterOptions {
@@ -53,6 +54,15 @@ struct RouterOptions {
   Scores scores = Scores::softmax;
   bool normalize = true;  ///< Divides each token's gates by their sum.
   double z_loss = 0;      ///< Adds this times the counted tokens' mean of logsumexp(logits)^2.
+
+  /// Real [E], contiguous. Experts are chosen by their softmax or their plain sigmoid plus this,
+  /// which leaves the gates and the probabilities alone.
+  std::optional<View> expert_bias = {};
+  /// The experts lie in this many equal runs. A token chooses only within its `top_groups` best,
+  /// ranked by the sum of the two best biased scores in each. By default that is all of them.
+  std::int64_t groups = 1;
+  std::optional<std::int64_t> top_groups = {};
+  double scaling_factor = 1;  ///< Multiplies the gates, after `normalize`.
 };
 
 /// Every token is routed, whether or not it counts.
@@ -67,7 +77,7 @@ struct Routing {
 void router_loss(const View& logits, const Routing& result, const RouterOptions& options = {},
                  const Context& context = {});
 
-/// About one real for each logit.
+/// About one real for each logit, or two with `expert_bias` or `top_groups`.
 std::size_t router_loss_workspace(const View& logits, const RouterOptions& options = {});
 
 /// What router_loss gave, and the gradients of something with respect to its loss and its gates.

@@ -10,6 +10,7 @@ from hotloop.distributed._batches import minimize, solve
 from hotloop.distributed._contingencies import contingencies
 from hotloop.distributed._cross_entropy import cross_entropy
 from hotloop.distributed._embedding import ShardedEmbedding
+from hotloop.distributed._linear_loss import linear_cross_entropy
 from hotloop.distributed._ranks import my_part
 from hotloop.distributed._table import ShardedTable
 
@@ -18,6 +19,7 @@ __all__ = [
     "ShardedTable",
     "contingencies",
     "cross_entropy",
+    "linear_cross_entropy",
     "load_balance_loss",
     "minimize",
     "my_part",

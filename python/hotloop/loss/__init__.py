@@ -1,7 +1,8 @@
 """Training losses, fused with their gradients. Autograd does not see these: see `hotloop.torch`.
 
 Logits are [..., V] in float32, bfloat16 or float16, or on the CPU float64; targets are [...], of
-any integer type. Losses are float32, or float64 with float64 logits, and weights become the same.
+any integer type. `cross_entropy` and `cross_entropy_with_grad` also take probabilities [..., V].
+Losses are float32, or float64 with float64 logits, and weights become the same.
 
 A logit of -inf is a masked class, and a row with NaN, +inf or only -inf gives NaN. A target out of
 range that is not ignored raises IndexError: at once on the CPU, with nothing written, and from

@@ -42,7 +42,7 @@ def cross_entropy(logits: Array, targets: Array, **options: Unpack[Options]) -> 
     """The loss alone, from one read of the logits."""
     call = Call("loss.cross_entropy", "logits", logits)
     loss, view = call.empty(*loss_output(call.first.shape[:-1], call.first.dtype, options))
-    _core.cross_entropy(call.first, call.read_as("targets", targets, "index"), view, options, call)
+    _core.cross_entropy(call.first, targets, view, options, call)
     return loss
 
 
@@ -79,9 +79,8 @@ def with_grad(
     rows, again = call.first, written is not None
     loss, loss_view = call.output(written, loss_output(rows.shape[:-1], rows.dtype, options))
     gradient, view = call.like_first(out)
-    classes = call.read_as("targets", targets, "index")
     for_gradient = {"scale": scale, "written_for_unit_scale": again, "disposable": disposable}
-    _core.cross_entropy_with_grad(rows, classes, loss_view, view, options, for_gradient, call)
+    _core.cross_entropy_with_grad(rows, targets, loss_view, view, options, for_gradient, call)
     call.changed(out)
     return loss, gradient
 

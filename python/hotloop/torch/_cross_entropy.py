@@ -14,8 +14,21 @@ from torch.compiler import is_compiling
 from hotloop import loss
 from hotloop._arrays import Described, Output
 from hotloop.loss._cross_entropy import loss_output, with_grad
-from hotloop.torch._common import Maybe, refuse_tangents, require_tensors, with_contiguous_rows
-from hotloop.torch._loss_options import SCHEMA, as_operands, as_options, fold, refuse_gradients
+from hotloop.torch._common import (
+    Maybe,
+    real_of,
+    refuse_tangents,
+    require_tensors,
+    with_contiguous_rows,
+)
+from hotloop.torch._loss_options import (
+    SCHEMA,
+    as_operands,
+    as_options,
+    fold,
+    inverse_or_zero,
+    refuse_gradients,
+)
 from hotloop.torch._operator import Gradient, define
 
 _OPERATION = "torch.cross_entropy"
@@ -26,11 +39,13 @@ def cross_entropy(
 ) -> Tensor:
     """`loss.cross_entropy`, with a gradient for the logits. Their class axis is the last.
 
+    Targets that are probabilities have a gradient too.
+
     With `overwrite`, the backward pass may write the gradient over the logits, and so needs no
     memory. Anything else that saved them then raises PyTorch's error about in-place changes.
     """
     require_tensors(_OPERATION, logits=logits, targets=targets)
-    refuse_tangents(_OPERATION, logits)
+    refuse_tangents(_OPERATION, logits, targets)
     plan = "late"
     if not is_compiling() and logits.requires_grad and torch.is_grad_enabled():
         if overwrite:
@@ -53,6 +68,8 @@ def can_overwrite(logits: Tensor) -> bool:
 
 def _forward(logits: Tensor, targets: Tensor, plan: str, *operands: Any) -> tuple[Tensor, Tensor]:
     logits, options = with_contiguous_rows(logits), as_options(*operands)
+    if targets.is_floating_point():
+        targets = targets.contiguous()
     if plan == "early":
         return with_grad(logits, targets, None, 1.0, options)
     return loss.cross_entropy(logits, targets, **options), logits.new_empty(0)
@@ -65,7 +82,25 @@ def _outputs(logits: Described, _: Described, plan: str, *operands: Any) -> list
 
 def _gradient(logits: Tensor, targets: Tensor, scale: Maybe, *operands: Any) -> Tensor:
     factor = 1.0 if scale is None else scale
+    targets = targets.contiguous() if targets.is_floating_point() else targets
     return with_grad(with_contiguous_rows(logits), targets, None, factor, as_options(*operands))[1]
+
+
+def _for_probabilities(logits: Tensor, scale: Maybe, options: loss.Options) -> Tensor:
+    """The loss is linear in them, so their gradient is -log p times what multiplies that."""
+    z = logits.to(real_of(logits.dtype)) * options.get("logit_scale", 1.0)
+    if cap := options.get("softcap"):
+        z = torch.where(z.isfinite(), cap * torch.tanh(z / cap), z)
+    gradient = z.log_softmax(-1) * (options.get("label_smoothing", 0.0) - 1)
+    if (weight := options.get("weight")) is not None:
+        gradient = gradient * weight
+    if (token_weight := options.get("token_weight")) is not None:
+        gradient = gradient * token_weight[..., None]
+    if options.get("reduction", "mean") == "mean":
+        divisor = options.get("denominator")
+        rows = z.new_ones(()) * z.shape[:-1].numel()
+        gradient = gradient * inverse_or_zero(rows if divisor is None else divisor)
+    return gradient if scale is None else gradient * scale
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -77,7 +112,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(inputs[0], inputs[1], early, *inputs[3:6])
 
 
-def _backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Tensor]:
+def _backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
     refuse_tangents(_OPERATION, upstream)
     logits, targets, early, *tensors = ctx.saved_tensors
     options: loss.Options = {}
@@ -86,14 +121,21 @@ def _backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Tensor]:
         refuse_gradients(_OPERATION, ctx.needs_input_grad[3:6])
         options = as_options(*tensors, *ctx.scalars)
         scale = fold(upstream, options)
+    for_targets = None
+    if targets.is_floating_point():
+        targets = targets.contiguous()
+        if ctx.needs_input_grad[1]:
+            for_targets = _for_probabilities(logits, scale, options).to(targets.dtype)
+        if not ctx.needs_input_grad[0]:
+            return None, for_targets
     # The buffer is handed on, so a second pass through a retained graph makes its own.
     plan, ctx.plan = ctx.plan, "late"
     if plan == "late" or torch.is_grad_enabled() or is_compiling() or type(upstream) is not Tensor:
-        return (_gradient_operator(logits, targets, scale, *options.values()),)
+        return _gradient_operator(logits, targets, scale, *options.values()), for_targets
     out = early.data if plan == "early" else logits.detach()  # This leaves `early` unpackable.
     factor = 1.0 if scale is None else scale
     both = with_grad(logits, targets, out, factor, options, written=ctx.written, disposable=True)
-    return both[1:]
+    return both[1], for_targets
 
 
 _operator = define(

@@ -81,3 +81,9 @@ def fold(upstream: torch.Tensor, options: loss.Options) -> Maybe:
     given = options["token_weight"]
     options["token_weight"] = upstream if given is None else upstream * given
     return None
+
+
+def inverse_or_zero(divisor: torch.Tensor) -> torch.Tensor:
+    """A float64 scalar, from a tensor of one element."""
+    divisor = divisor.reshape(()).double()
+    return divisor.reciprocal().masked_fill_(divisor == 0, 0)

@@ -77,6 +77,11 @@ def define(
     return call
 
 
+def define_former(schema: str, run: Callable[..., Any]) -> None:
+    """Keeps an operator that only programs exported by an earlier release call, in terms of others."""
+    _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
+
+
 def is_plain_call(arguments: tuple[Any, ...]) -> bool:
     """Whether no compiler, transform, mode or subclass needs to see a call with these."""
     if (

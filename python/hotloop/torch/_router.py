@@ -8,13 +8,22 @@ from torch import Tensor
 from hotloop import _core, loss
 from hotloop._arrays import Call, Described, Output
 from hotloop.loss._balance import Convention, balance_outputs
-from hotloop.torch._common import Maybe, refuse_tangents, require_tensors, with_contiguous_rows
+from hotloop.torch._common import (
+    Maybe,
+    real_of,
+    refuse_tangents,
+    require_tensors,
+    with_contiguous_rows,
+)
 from hotloop.torch._operator import Gradient, define
 
 # The options that end each operator's arguments.
 _BALANCE = "Tensor? mask, Tensor? sequences, float alpha, str convention"
-_ROUTER = f"{_BALANCE}, str scores, bool normalize, float z_loss"
-_NAMES = [each.split()[1] for each in _ROUTER.split(", ")]
+_ROUTER = (
+    f"{_BALANCE}, str scores, bool normalize, float z_loss, Tensor? expert_bias=None, "
+    "SymInt groups=1, SymInt? top_groups=None, float scaling_factor=1.0"
+)
+_NAMES = [each.split()[1].partition("=")[0] for each in _ROUTER.split(", ")]
 
 
 def load_balance_loss(
@@ -44,23 +53,35 @@ def router_loss(
     *,
     mask: Maybe = None,
     normalize: bool = True,
-    scores: Literal["softmax", "sigmoid"] = "softmax",
+    scores: Literal["softmax", "sigmoid", "raw_sigmoid"] = "softmax",
     alpha: float = 1.0,
     z_loss: float = 0.0,
     convention: Convention = "switch",
     sequences: Maybe = None,
+    expert_bias: Maybe = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scaling_factor: float = 1.0,
 ) -> Routing:
     """Routes each row of `router_logits` [T, E] to its k best experts, with gradients.
 
     The probabilities are a softmax, or sigmoids divided by their sum. `normalize` makes a token's
     gates sum to 1. The loss is `load_balance_loss`, plus `z_loss` times the mean of logsumexp^2.
     Tokens outside `mask` are routed, but count for neither.
+
+    As in DeepSeek-V3, experts may be chosen by their score plus `expert_bias` [E], and only within
+    the `top_groups` best of `groups`. With "raw_sigmoid" the gates start as plain sigmoids.
+    `scaling_factor` multiplies them last.
     """
     require_tensors("torch.router_loss", router_logits=router_logits)
     refuse_tangents("torch.router_loss", router_logits)
     logits = with_contiguous_rows(router_logits)
     options = mask, _offsets(sequences, logits), alpha, convention, scores, normalize, z_loss
-    return Routing(*_router_operator(logits, k, *options)[:3])
+    if expert_bias is not None:
+        require_tensors("torch.router_loss", expert_bias=expert_bias)
+        expert_bias = expert_bias.detach().to(real_of(logits.dtype))
+    steering = expert_bias, groups, top_groups, scaling_factor
+    return Routing(*_router_operator(logits, k, *options, *steering)[:3])
 
 
 def _offsets(sequences: Any, like: Tensor) -> Maybe:
@@ -71,6 +92,8 @@ def _offsets(sequences: Any, like: Tensor) -> Maybe:
 
 def _named(call: Call, *operands: Any) -> dict[str, Any]:
     options = dict(zip(_NAMES, operands, strict=False))
+    if options.get("expert_bias") is not None:
+        options["expert_bias"] = call.read("expert_bias", options["expert_bias"].contiguous())
     return options | {"sequences": call.read_option("sequences", options["sequences"], "index")}
 
 
@@ -152,16 +175,16 @@ def _route_gradient(
 
 
 def _save_routing(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.scalars = inputs[4:]
+    ctx.scalars, ctx.later = inputs[4:9], inputs[10:]
     ctx.mark_non_differentiable(output[1], *output[3:])
-    ctx.save_for_backward(inputs[0], output[1], *output[3:], *inputs[2:4])
+    ctx.save_for_backward(inputs[0], output[1], *output[3:], *inputs[2:4], *inputs[9:10])
 
 
 def _route_backward(
     ctx: Any, for_loss: Maybe, _: Maybe, for_gates: Maybe, *__: Maybe
 ) -> tuple[Tensor]:
-    logits, *kept, mask, sequences = ctx.saved_tensors
-    operands = mask, sequences, *ctx.scalars
+    logits, experts, slope, counted, mask, sequences, *bias = ctx.saved_tensors
+    kept, operands = [experts, slope, counted], (mask, sequences, *ctx.scalars, *bias, *ctx.later)
     return (_route_gradient_operator(logits, kept, for_loss, for_gates, *operands),)
 
 

@@ -50,6 +50,14 @@ __device__ inline void store_to_block(float4* shared, int rank, float4 value) {
                : "memory");
 }
 
+/// The reverse of load_matrices.
+__device__ inline void store_matrices(void* shared_row, uint4 parts) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared_row)),
+               "r"(parts.x), "r"(parts.y), "r"(parts.z), "r"(parts.w)
+               : "memory");
+}
+
 /// Bulk copies and a warpgroup's products see ordinary writes to shared memory only after this.
 __device__ inline void show_to_bulk_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -73,6 +81,15 @@ class BulkBarrier {
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// Arrives at the barrier that is in this one's place in a block of the cluster.
+  __device__ void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(address()),
+        "r"(rank)
+        : "memory");
   }
 
   /// This thread arrives once all that it gave to copy_async has landed.

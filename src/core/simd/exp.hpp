@@ -5,7 +5,7 @@
 // up to r^7 is off by under 1e-8, so nearly all of the error is float32's own rounding. There are
 // no tables or branches: every lane takes the same dozen or so multiply-adds.
 //
-// The float64 forms are the C library's, a lane at a time.
+// The float64 exp is the same with a longer series.
 #pragma once
 
 #include "core/simd/vec.hpp"
@@ -53,14 +53,32 @@ HOTLOOP_INLINE Vec<float> tanh(Vec<float> x) {
   return square < 0.3F ? x + x * square * series : x < 0 ? -far : far;
 }
 
-HOTLOOP_INLINE Vec<double> exp(Vec<double> x) {
-  for (int lane = 0; lane < lanes<double>; ++lane) x[lane] = __builtin_exp(x[lane]);
-  return x;
+/// e^r - 1 for |r| <= ln 2 / 2, by the Taylor series up to r^13, which is off by under 1e-17.
+HOTLOOP_INLINE Vec<double> small_exp_less_one(Vec<double> r) {
+  double coefficient = 1.0 / 6227020800;
+  Vec<double> series = broadcast(coefficient);
+#pragma GCC unroll 12
+  for (int power = 13; power > 1; --power) series = series * r + (coefficient *= power);
+  return series * r;
 }
 
+/// e^x, with a relative error under 1e-15. It is 0 below -708, and infinite above 709.
+HOTLOOP_INLINE Vec<double> exp(Vec<double> x) {
+  constexpr double rounder = 0x1.8p52 + 1023;
+  const Vec<double> shifted = x * 1.4426950408889634 + rounder;
+  const Vec<double> k = shifted - rounder;
+  const auto two_to_k = bits_as<Vec<double>>(bits_as<Vec<uint64_t>>(shifted) << 52);
+  const Vec<double> r = (x - k * 0x1.62e42feep-1) - k * 1.9082149292705877e-10;
+  const Vec<double> value = (1 + small_exp_less_one(r)) * two_to_k;
+  return x < -708 ? Vec<double>{} : x > 709 ? broadcast(infinity<double>) : value;
+}
+
+/// tanh x, with a relative error under 2e-15.
 HOTLOOP_INLINE Vec<double> tanh(Vec<double> x) {
-  for (int lane = 0; lane < lanes<double>; ++lane) x[lane] = __builtin_tanh(x[lane]);
-  return x;
+  const Vec<double> power = -2 * magnitude(x);
+  const Vec<double> less_one = power > -0.34 ? small_exp_less_one(power) : exp(power) - 1;
+  const Vec<double> size = -less_one / (2 + less_one);
+  return x < 0 ? -size : size;
 }
 
 }  // namespace HOTLOOP_ISA

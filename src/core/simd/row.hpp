@@ -28,7 +28,7 @@ struct Whole {
   }
 };
 
-/// The last `count` elements, fewer than a vector. Memory past them is never touched.
+/// The last `count` elements, a vector at most. Memory past them is never touched.
 struct Remainder {
   int64_t index;
   int count;
@@ -40,6 +40,10 @@ struct Remainder {
 #ifdef __AVX512F__
     if constexpr (sizeof(T) >= 4)
       return bits_as<V>(_mm512_maskz_loadu_epi32(mask<T>(), row + index));
+    if constexpr (sizeof(T) == 2) {
+      const __m256i packed = _mm256_maskz_loadu_epi16(mask<float>(), row + index);
+      return simd::load(reinterpret_cast<const T*>(&packed));
+    }
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) >= 4) {
       return bits_as<V>(_mm256_maskload_ps(reinterpret_cast<const float*>(row + index), mask<T>()));
@@ -72,6 +76,10 @@ struct Remainder {
 #endif
     T padded[sizeof(V) / sizeof(T)];
     simd::store(padded, value);
+#ifdef __AVX512F__
+    if constexpr (sizeof(T) == 2)
+      return _mm256_mask_storeu_epi16(row + index, mask<float>(), _mm256_loadu_epi16(padded));
+#endif
     for (int lane = 0; lane < count; ++lane) row[index + lane] = padded[lane];
   }
 

@@ -1,6 +1,8 @@
 #include "loss/cross_entropy/cross_entropy.hpp"
 
 #include "core/call.hpp"
+#include "core/convert.hpp"
+#include "loss/cross_entropy/probabilities.hpp"
 
 namespace hotloop::loss {
 namespace {
@@ -17,7 +19,6 @@ constexpr FaultSite sites[] = {{"loss.cross_entropy", "targets", "classes"},
 
 const FaultSite* site_of(Task task) { return &sites[static_cast<int>(task)]; }
 Call call_for(Task task) { return Call(site_of(task)->operation); }
-bool is_within(double value, double low, double high) { return value >= low && value <= high; }
 Dims leading(const View& logits) { return logits.shape.first(logits.rank() - 1); }
 const char* input_name(Task task) { return task == Task::nll_backward ? "log_probs" : "logits"; }
 
@@ -43,12 +44,50 @@ void check_counting(Call& call, CrossEntropy& job, const CrossEntropyOptions& op
   job.weights = options.weight->data;
 }
 
+// Stands for the targets of these logits, where only their shape is needed.
+View like_targets(const View& logits) {
+  return {static_cast<const int32_t*>(nullptr), leading(logits)};
+}
+
+bool are_probabilities(const View& targets, const View& logits) {
+  return is_real(targets.dtype) && targets.rank() == logits.rank();
+}
+
+CrossEntropy check_probabilities(Call& call, Task task, const View& logits, const View& targets,
+                                 const MutableView& loss, CrossEntropyOptions options) {
+  check_logits(call, "logits", logits);
+  const Argument& given = call.reads("targets", targets).shape(logits.shape).contiguous_rows();
+  logits.dtype == DType::float64 ? given.dtype({DType::float64})
+                                 : given.dtype({DType::float32, DType::bfloat16, DType::float16});
+  if (options.ignore_index >= 0) {
+    call.fail(
+        "ignore_index is for targets that are classes, but these are probabilities; give a "
+        "row a token_weight of 0 instead");
+  }
+  const View rows = like_targets(logits);
+  CrossEntropy job{task,         nullptr,        Indices(rows), logits.shape.back(),
+                   logits.dtype, rows_of(logits)};
+  if (options.reduction == Reduction::mean && !options.denominator)
+    options.denominator = static_cast<double>(job.rows());
+  check_options(call, job, rows, options);
+  check_loss(call, job, rows, loss);
+  return job;
+}
+
 CrossEntropy check(Call& call, Task task, const View& logits, const View& targets,
                    const MutableView& loss, const CrossEntropyOptions& options) {
+  if (are_probabilities(targets, logits))
+    return check_probabilities(call, task, logits, targets, loss, options);
   CrossEntropy job = check_rows(call, task, logits, targets);
   check_options(call, job, targets, options);
   check_loss(call, job, targets, loss);
   return job;
+}
+
+void run_for(const View& targets, const Call& call, const Context& context,
+             const CrossEntropy& job) {
+  is_real(targets.dtype) ? call.run(context, SoftCrossEntropy{job, rows_of(targets), targets.dtype})
+                         : call.run(context, job);
 }
 
 }  // namespace
@@ -76,12 +115,7 @@ void check_options(Call& call, CrossEntropy& job, const View& targets,
   job.logit_scale = options.logit_scale;
   if (!is_within(job.smoothing, 0, 1))
     call.fail("label_smoothing must be from 0 to 1, got ", job.smoothing);
-  if (options.softcap && !is_within(job.softcap, 1e-30, 1e30))
-    call.fail("softcap must be from 1e-30 to 1e30, got ", job.softcap);
-  if (!is_within(job.logit_scale, 1e-30, 1e30))
-    call.fail("logit_scale must be from 1e-30 to 1e30, got ", job.logit_scale);
-  if (options.softcap && !is_within(job.gain<double>(), 1e-36, 1e36))
-    call.fail("logit_scale / softcap must be from 1e-36 to 1e36, got ", job.gain<double>());
+  check_shaping(call, job.logit_scale, options.softcap);
   job.float_gain = job.gain<float>();
   if (!is_finite(job.z_loss)) call.fail("z_loss must be finite, got ", job.z_loss);
   if (options.denominator) {
@@ -118,7 +152,7 @@ void check_out(Call& call, CrossEntropy& job, const char* name, const MutableVie
 void cross_entropy(const View& logits, const View& targets, const MutableView& loss,
                    const CrossEntropyOptions& options, const Context& context) {
   Call call = call_for(Task::loss);
-  call.run(context, check(call, Task::loss, logits, targets, loss, options));
+  run_for(targets, call, context, check(call, Task::loss, logits, targets, loss, options));
 }
 
 void cross_entropy_with_grad(const View& logits, const View& targets, const MutableView& loss,
@@ -130,7 +164,7 @@ void cross_entropy_with_grad(const View& logits, const View& targets, const Muta
   if (job.in_place && job.written_for_unit_scale && logits.size() > 0)
     call.fail("out cannot hold both the logits and a gradient that is already written");
   if (options.disposable) job.in_place = false;
-  call.run(context, job);
+  run_for(targets, call, context, job);
 }
 
 void mean_divisor(const View& targets, int64_t classes, const MutableView& out,
@@ -195,8 +229,8 @@ void nll_backward(const View& log_probs, const View& targets, const MutableView&
 std::size_t cross_entropy_workspace(const View& logits) {
   Call call("loss.cross_entropy_workspace");
   check_logits(call, "logits", logits);
-  const View targets(static_cast<const int32_t*>(nullptr), leading(logits));
-  CrossEntropy job{Task::gradient, nullptr, Indices(targets), logits.shape.back(), logits.dtype};
+  CrossEntropy job{Task::gradient, nullptr, Indices(like_targets(logits)), logits.shape.back(),
+                   logits.dtype};
   job.reduction = Reduction::mean;
   job.weights = &job;  // Class weights need the most room. Sizing never reads them.
   return call.workspace_bytes(job);

@@ -1,5 +1,7 @@
 // The totals, then each row by one thread (see row_worker.hpp), then the rows' losses in order.
+#include "loss/cross_entropy/probabilities.hpp"
 #include "loss/cross_entropy/row_worker.hpp"
+#include "loss/walk/cpu_team.hpp"
 
 namespace hotloop::loss {
 namespace {
@@ -31,6 +33,21 @@ void run_rows(int threads, const CrossEntropy& job, Arena& arena) {
 template <>
 void run(Cpu<simd::isa> cpu, const CrossEntropy& job, Arena& arena) {
   with_cpu_type(job.dtype, [&]<class T>(T) { run_rows<T>(cpu.threads, job, arena); });
+}
+
+template <>
+void run(Cpu<simd::isa> cpu, const SoftCrossEntropy& job, Arena& arena) {
+  const CrossEntropy& whole = job.whole;
+  void* const losses = arena.take<char>(whole.kept_losses() * size_of(real_of(whole.dtype)));
+  if (arena.sizing() || whole.is_done()) return;
+  walk_rows(cpu.threads, whole.dtype, whole.rows(), whole.classes,
+            [&]<class Team>(Team team, int64_t row) {
+              job(team, row, static_cast<typename Team::Real*>(losses));
+            });
+  if (whole.written_for_unit_scale) return;
+  with_dtype<float, double>(real_of(whole.dtype), [&]<class Real>(Real) {
+    reduce_losses(whole, {}, static_cast<const Real*>(losses));
+  });
 }
 
 }  // namespace hotloop::loss

@@ -9,6 +9,36 @@ constexpr FaultSite router_site{"loss.router_loss", nullptr, nullptr, throw_bad_
 constexpr FaultSite router_backward_site{"loss.router_loss_backward", nullptr, nullptr,
                                          throw_bad_offset};
 
+Router check_router_options(Call& call, const View& logits, const Tokens& tokens,
+                            const RouterOptions& options) {
+  if (!is_finite(options.z_loss)) call.fail("z_loss must be finite, got ", options.z_loss);
+  if (!is_finite(options.scaling_factor))
+    call.fail("scaling_factor must be finite, got ", options.scaling_factor);
+  const int64_t groups = options.groups;
+  const int64_t top_groups = options.top_groups.value_or(groups);
+  if (groups < 1 || groups > max_of<int64_t>(tokens.experts, 1) || tokens.experts % groups != 0)
+    call.fail("groups must divide the ", tokens.experts, " experts, got ", groups);
+  if (top_groups < 1 || top_groups > groups)
+    call.fail("top_groups must be from 1 to the ", groups, " groups, got ", top_groups);
+  if (options.expert_bias) {
+    call.reads("expert_bias", *options.expert_bias)
+        .dtype({real_of(logits.dtype)})
+        .shape({tokens.experts})
+        .contiguous_rows();
+  }
+  return {.tokens = tokens,
+          .dtype = logits.dtype,
+          .logits = SpacedSource(logits),
+          .k = 0,
+          .scores = options.scores,
+          .normalize = options.normalize,
+          .z_loss = options.z_loss,
+          .expert_bias = options.expert_bias ? options.expert_bias->data : nullptr,
+          .groups = static_cast<int>(groups),
+          .top_groups = static_cast<int>(top_groups),
+          .scaling_factor = options.scaling_factor};
+}
+
 // `experts` has been added to the call.
 Router check_router(Call& call, const View& logits, const Tokens& tokens, const Argument& experts,
                     const RouterOptions& options) {
@@ -17,9 +47,11 @@ Router check_router(Call& call, const View& logits, const Tokens& tokens, const 
   experts.shape({tokens.count, k}).dense();
   if (k < 1 || k > tokens.experts)
     call.fail("k must be from 1 to the ", tokens.experts, " experts, got ", k);
-  if (!is_finite(options.z_loss)) call.fail("z_loss must be finite, got ", options.z_loss);
-  return {tokens,         logits.dtype,      SpacedSource(logits), k,
-          options.scores, options.normalize, options.z_loss};
+  Router router = check_router_options(call, logits, tokens, options);
+  if (const int64_t open = tokens.experts / router.groups * router.top_groups; k > open)
+    call.fail("k must be at most the ", open, " experts in top_groups, got ", k);
+  router.k = k;
+  return router;
 }
 
 }  // namespace
@@ -48,10 +80,8 @@ std::size_t router_loss_workspace(const View& logits, const RouterOptions& optio
   Call call(router_site.operation);
   const Tokens tokens =
       check_tokens(call, call.reads("logits", logits), options.balance, router_site);
-  return call.workspace_bytes(Route{{tokens, logits.dtype, {}, 0, {}, false, 0},
-                                    nullptr,
-                                    nullptr,
-                                    plain_job(tokens, real_of(logits.dtype))});
+  return call.workspace_bytes(Route{check_router_options(call, logits, tokens, options), nullptr,
+                                    nullptr, plain_job(tokens, real_of(logits.dtype))});
 }
 
 void router_loss_backward(const View& logits, const RouterUpstream& upstream,

@@ -54,13 +54,11 @@ constexpr int64_t routing_cost = 64;  // Mostly the exponential.
 template <>
 void run(Cpu<simd::isa> cpu, const Route& job, Arena& arena) {
   with_cpu_type(job.dtype, [&]<class T>(T) {
-    RealOf<T>* probs = nullptr;
-    RealOf<T>* squares = nullptr;
-    const LoadBalance adding = job.take(arena, probs, squares);
+    RouteScratch<RealOf<T>> scratch{};
+    const LoadBalance adding = job.take(arena, scratch);
     if (!arena.sizing()) {
-      for_each_token(cpu.threads, job.tokens, routing_cost, [&](int64_t token) {
-        job(T{}, OneThread<RealOf<T>>{}, token, probs, squares);
-      });
+      for_each_token(cpu.threads, job.tokens, routing_cost,
+                     [&](int64_t token) { job(T{}, OneThread<RealOf<T>>{}, token, scratch); });
     }
     run(cpu, adding, arena);
   });

@@ -125,10 +125,9 @@ void launch(const Cuda& gpu, const Job& job, Scratch... scratch) {
 }  // namespace
 
 void run(const Cuda& gpu, const Route& job, Arena& arena) {
-  float* probs = nullptr;
-  float* squares = nullptr;
-  const LoadBalance adding = job.take(arena, probs, squares);
-  if (!arena.sizing()) launch(gpu, job, probs, squares);
+  RouteScratch<float> scratch{};
+  const LoadBalance adding = job.take(arena, scratch);
+  if (!arena.sizing()) launch(gpu, job, scratch);
   run(gpu, adding, arena);
 }
 

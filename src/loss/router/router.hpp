@@ -27,6 +27,20 @@ struct Router {
   Scores scores;
   bool normalize;
   double z_loss;
+  const void* expert_bias;
+  int groups;
+  int top_groups;
+  double scaling_factor;
+
+  /// Whether the experts rank otherwise than their logits do.
+  HOTLOOP_INLINE bool is_steered() const { return expert_bias != nullptr || top_groups < groups; }
+  HOTLOOP_INLINE bool has_raw_gates() const { return scores == Scores::raw_sigmoid && !normalize; }
+
+  /// Steering can choose experts whose scores have all vanished. Their gates are then 0.
+  template <class Real>
+  HOTLOOP_INLINE Real gates_divisor(Real chosen_scores) const {
+    return is_steered() ? max_of(chosen_scores, Real(1e-30)) : chosen_scores;
+  }
 };
 
 /// The experts' softmax or sigmoid scores, before they are divided by their sum. A common factor
@@ -62,6 +76,9 @@ struct Scoring {
     return Team::exp(z - top);
   }
 
+  /// What turns a score back into a plain sigmoid.
+  HOTLOOP_INLINE Real sigmoid_unit() const { return Team::exp(min_of<Real>(top, 0)); }
+
   /// The sum of term(at) over the experts.
   template <class Term>
   HOTLOOP_INLINE Real total(const Term& term) const {
@@ -85,6 +102,14 @@ HOTLOOP_INLINE auto over_slots(const Team& team, int slots, const Term& term) {
   return team.sum(sum);
 }
 
+/// What the tokens leave for the balance loss, and where a steered one ranks its experts.
+template <class Real>
+struct RouteScratch {
+  Real* probs;
+  Real* squares;
+  Real* merits;  ///< For each token: one for each expert, and then one for each group.
+};
+
 /// router_loss. It leaves the probabilities and the squares for the balance loss to add up.
 struct Route : Router {
   int64_t* experts;
@@ -92,8 +117,8 @@ struct Route : Router {
   LoadBalance balance;
 
   template <class T, class Team, class Real = RealOf<T>>
-  HOTLOOP_INLINE void operator()(T, const Team& team, int64_t token, Real* probs,
-                                 Real* squares) const {
+  HOTLOOP_INLINE void operator()(T, const Team& team, int64_t token,
+                                 const RouteScratch<Real>& scratch) const {
     const T* const row = logits.at<T>(token);
     const int count = static_cast<int>(tokens.experts);
     const auto z =
@@ -102,28 +127,72 @@ struct Route : Router {
     const auto scored = team.hold(count, [&](auto at) { return score(z(at)); });
     const Real sum = score.total(scored);
     team.each(count, [&, share = 1 / sum](auto at) {
-      at.store(probs + token * count, scored(at) * share);
+      at.store(scratch.probs + token * count, scored(at) * share);
     });
     if (z_loss != 0) {
       const Real logsumexp = score.top + std::log(score.exponentials(z, sum));
-      if (team.rank() == 0) squares[token] = logsumexp * logsumexp;
+      if (team.rank() == 0) scratch.squares[token] = logsumexp * logsumexp;
     }
 
     const int slots = static_cast<int>(k);
     int64_t* const chosen = experts + token * slots;
-    team.choose(row, z, count, chosen, slots);
+    if (is_steered()) {
+      Real* const merits = scratch.merits + token * (count + groups);
+      const auto* const bias = static_cast<const Real*>(expert_bias);
+      team.each(count, [&, unit = score.softmax ? 1 / sum : score.sigmoid_unit()](auto at) {
+        const auto plain = scored(at) * unit;
+        at.store(merits, bias != nullptr ? plain + at.load(bias) : plain);
+      });
+      if (top_groups < groups) strike_out_groups(team, merits);
+      const auto merit =
+          team.hold(count, [&](auto at) { return at.or_else(at.load(merits), -infinity<Real>); });
+      team.choose(merits, merit, count, chosen, slots);
+    } else {
+      team.choose(row, z, count, chosen, slots);
+    }
     const auto score_in = [&](int slot) { return score(widen(row[chosen[slot]])); };
-    const Real divisor = normalize ? over_slots(team, slots, score_in) : sum;
-    for (int slot = team.rank(); slot < slots; slot += team.size())
-      static_cast<T*>(gates)[token * slots + slot] = narrow<T>(score_in(slot) / divisor);
+    const Real divisor = normalize ? gates_divisor(over_slots(team, slots, score_in)) : sum;
+    for (int slot = team.rank(); slot < slots; slot += team.size()) {
+      const Real gate =
+          has_raw_gates() ? score_in(slot) * score.sigmoid_unit() : score_in(slot) / divisor;
+      static_cast<T*>(gates)[token * slots + slot] =
+          narrow<T>(gate * static_cast<Real>(scaling_factor));
+    }
+  }
+
+  /// Masks the experts of all but the best groups, as in DeepSeek-V3. A member takes whole groups.
+  template <class Team, class Real>
+  HOTLOOP_INLINE void strike_out_groups(const Team& team, Real* merits) const {
+    const int size = static_cast<int>(tokens.experts) / groups;
+    Real* const of_group = merits + tokens.experts;
+    team.sync();
+    for (int group = team.rank(); group < groups; group += team.size()) {
+      Real best = -infinity<Real>;
+      Real second = size > 1 ? best : 0;
+      for (int i = group * size; i < (group + 1) * size; ++i) {
+        second = max_of(second, min_of(best, merits[i]));
+        best = max_of(best, merits[i]);
+      }
+      of_group[group] = best + second;
+    }
+    team.sync();
+    for (int group = team.rank(); group < groups; group += team.size()) {
+      int better = 0;
+      for (int other = 0; other < groups; ++other)
+        better += ranking(of_group[other], other) > ranking(of_group[group], group) ? 1 : 0;
+      for (int i = 0; better >= top_groups && i < size; ++i)
+        merits[group * size + i] = -infinity<Real>;
+    }
+    team.sync();
   }
 
   /// Takes the room for what the tokens leave, and gives the job that adds it up.
   template <class Real>
-  HOTLOOP_INLINE LoadBalance take(Arena& arena, Real*& probs, Real*& squares) const {
+  HOTLOOP_INLINE LoadBalance take(Arena& arena, RouteScratch<Real>& scratch) const {
     LoadBalance job = balance;
-    job.probs.data = probs = arena.take<Real>(tokens.count * tokens.experts);
-    job.squares = squares = arena.take<Real>(tokens.count);
+    job.probs.data = scratch.probs = arena.take<Real>(tokens.count * tokens.experts);
+    job.squares = scratch.squares = arena.take<Real>(tokens.count);
+    scratch.merits = arena.take<Real>(is_steered() ? tokens.count * (tokens.experts + groups) : 0);
     return job;
   }
 };
@@ -147,7 +216,8 @@ struct RouteBackward : Router {
       return min_of<uint64_t>(experts[token * k + slot], count - 1);
     };
     const auto upstream = [&](int slot) {
-      return widen(static_cast<const T*>(for_gates)[token * k + slot]);
+      return widen(static_cast<const T*>(for_gates)[token * k + slot]) *
+             static_cast<Real>(scaling_factor);
     };
     const auto z =
         team.hold(count, [&](auto at) { return at.or_else(at.load(row), -infinity<Real>); });
@@ -168,7 +238,10 @@ struct RouteBackward : Router {
     const auto score_in = [&](int slot) { return score(widen(row[expert_in(slot)])); };
     const Real sum = score.total(scored);
     const Real share = 1 / sum;
-    const Real gate_share = normalize && slots > 0 ? 1 / over_slots(team, slots, score_in) : share;
+    const Real gate_share = has_raw_gates() ? score.sigmoid_unit()
+                            : normalize && slots > 0
+                                ? 1 / gates_divisor(over_slots(team, slots, score_in))
+                                : share;
     const Real scale = counts ? static_cast<Real>(for_loss.get()) : 0;
     Real pull = 0;
     if (z_loss != 0 && scale != 0) {
@@ -185,7 +258,7 @@ struct RouteBackward : Router {
                            });
     const Real mean = scale * share * score.total([&](auto at) {
       return scored(at) * slopes(at);
-    }) + (normalize ? 0 : gate_mean);
+    }) + (normalize || has_raw_gates() ? 0 : gate_mean);
     const auto entry = [&](auto logit, auto its_score, auto its_slope, Real as_gate) {
       const auto value = its_score * (share * (scale * its_slope - mean) + as_gate);
       if (score.softmax) return value + pull * its_score;

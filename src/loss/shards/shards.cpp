@@ -31,26 +31,15 @@ std::pair<CrossEntropy, Columns> check_shard(Call& call, Task task, const FaultS
                                              const Shard& shard,
                                              const CrossEntropyOptions& options) {
   CrossEntropy whole = check_rows(call, task, logits, targets);
-  const Columns columns{shard.first_class, whole.classes};
-  if (columns.first < 0 || shard.classes < columns.count ||
-      columns.first > shard.classes - columns.count) {
-    call.fail("logits with ", columns.count, " classes from first_class ", columns.first,
-              " do not lie within the ", shard.classes, " classes");
-  }
+  const Columns columns = check_columns(call, shard, whole.classes);
   whole.site = &site;
   whole.classes = shard.classes;
   check_options(call, whole, targets, options);
   return {whole, columns};
 }
 
-uint64_t fingerprint_options(const CrossEntropy& job) {
-  uint64_t hash = 0;
-  for (const int64_t word :
-       {job.rows(), job.classes, job.ignore_index, bits_as<int64_t>(job.smoothing + 0),
-        bits_as<int64_t>(job.softcap), bits_as<int64_t>(job.logit_scale),
-        int64_t{size_of(real_of(job.dtype))}})
-    hash = scramble(hash + 1) ^ word;
-  return scramble(hash) | 1;
+uint64_t fingerprint_of(const CrossEntropy& job) {
+  return scramble(fingerprint_options(job) ^ job.rows()) | 1;
 }
 
 void check_merged(const Argument& merged, const CrossEntropy& job, Dims shape) {
@@ -61,6 +50,24 @@ void check_merged(const Argument& merged, const CrossEntropy& job, Dims shape) {
 }  // namespace
 
 const FaultSite mismatch_site{merge_site.operation, nullptr, nullptr, throw_mismatch};
+
+Columns check_columns(const Call& call, const Shard& shard, int64_t count) {
+  if (shard.first_class < 0 || count < 0 || shard.classes < count ||
+      shard.first_class > shard.classes - count) {
+    call.fail("logits with ", count, " classes from first_class ", shard.first_class,
+              " do not lie within the ", shard.classes, " classes");
+  }
+  return {shard.first_class, count};
+}
+
+uint64_t fingerprint_options(const CrossEntropy& job) {
+  uint64_t hash = 0;
+  for (const int64_t word : {job.classes, job.ignore_index, bits_as<int64_t>(job.smoothing + 0),
+                             bits_as<int64_t>(job.softcap), bits_as<int64_t>(job.logit_scale),
+                             int64_t{size_of(real_of(job.dtype))}})
+    hash = scramble(hash + 1) ^ word;
+  return scramble(hash);
+}
 
 int64_t summary_length(int64_t targets, DType logits) {
   if (targets < 0 || targets > largest<int64_t> / 64)
@@ -80,8 +87,8 @@ void summarize_shard(const View& logits, const View& targets, const Shard& shard
       .dtype({DType::int64})
       .shape({summary_length(whole.rows(), whole.dtype)})
       .contiguous_rows();
-  call.run(context, Summarize{whole, columns, fingerprint_options(whole),
-                              static_cast<Header*>(summary.data)});
+  call.run(context,
+           Summarize{whole, columns, fingerprint_of(whole), static_cast<Header*>(summary.data)});
 }
 
 void merge_summaries(const View& summaries, const View& targets, int64_t classes,
@@ -100,8 +107,8 @@ void merge_summaries(const View& summaries, const View& targets, int64_t classes
   all.shape({summaries.shape[0], summary_length(whole.rows(), whole.dtype)});
   check_options(call, whole, targets, options);
   check_loss(call, whole, targets, loss);
-  call.run(context, Merge{whole, fingerprint_options(whole), SpacedSource(summaries),
-                          summaries.shape[0], rows_of(merged)});
+  call.run(context, Merge{whole, fingerprint_of(whole), SpacedSource(summaries), summaries.shape[0],
+                          rows_of(merged)});
 }
 
 void shard_gradient(const View& logits, const View& targets, const Shard& shard, const View& merged,

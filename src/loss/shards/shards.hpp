@@ -27,6 +27,12 @@ struct Columns {
   }
 };
 
+/// Checks that `count` classes from the shard's first lie among its classes.
+Columns check_columns(const Call& call, const Shard& shard, int64_t count);
+
+/// A hash of the options that sums depend on.
+uint64_t fingerprint_options(const CrossEntropy& job);
+
 struct Header {
   Columns columns;
   double weight;         ///< Of those classes. Only for smoothing.

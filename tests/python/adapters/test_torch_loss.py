@@ -124,12 +124,18 @@ def test_opcheck(torch, ht, device):
         )
         mask, offsets = t != 4, torch.tensor([0, 1, 4])
     options = None, None, None, "mean", -100, 0.1, None, 0.0
-    operators = torch.ops.hotloop
+    operators, early, late = torch.ops.hotloop, [True, True, False], [False] * 3
+    teacher, shaping = (z.detach() + 1, w.detach(), None), (0.5, 2.0, 1.0, None, 1.0, 3.0)
     for operator, arguments in (
         (operators.cross_entropy, (z, t, "late", *options)),
+        (operators.linear_loss, (z, w, None, 100, early, t, False, False, False, *options)),
         (
-            operators.linear_cross_entropy,
-            (z, w, None, t, None, [True, True, False], 1 << 20, *options),
+            operators.linear_loss,
+            (z, w, None, 100, late, t, False, True, True, None, None, None, "none"),
+        ),
+        (
+            operators.linear_divergence,
+            (z, w, None, 100, early, *teacher, mask, None, False, *shaping),
         ),
         (operators.load_balance, (z, t[:, None], mask, offsets, 1.0, "switch")),
         (operators.router_loss, (z, 2, mask, offsets, 1.0, "switch", "softmax", True, 0.1)),
@@ -275,25 +281,6 @@ def test_linear_cross_entropy_in_chunks(torch, ht, device, random, dtype):
             strict=True,
         ):
             assert (got - wanted).norm() <= tolerance * wanted.norm(), options
-
-
-def test_linear_cross_entropy_keeps_to_its_budget_and_skips_a_frozen_head(torch, ht, monkeypatch):
-    hidden, weight = torch.randn(300, 8, requires_grad=True), torch.randn(1000, 8)
-    targets, held, original = torch.randint(1000, (300,)), [], ht._linear_loss.with_grad
-
-    def watched(logits, *arguments, **options):
-        held.append(logits.untyped_storage().nbytes())
-        return original(logits, *arguments, **options)
-
-    monkeypatch.setattr(ht._linear_loss, "with_grad", watched)
-    monkeypatch.setattr(ht._linear_loss, "_accumulate", None)
-    ht.linear_cross_entropy(hidden, weight, targets, memory_budget=100_000).backward()
-    assert 0 < max(held) <= 100_000
-    with pytest.raises(ValueError, match="must hold a row of 4000 bytes"):
-        ht.linear_cross_entropy(hidden, weight, targets, memory_budget=3999)
-    targets[277] = 1000
-    with pytest.raises(IndexError, match=r"targets\[277\] is 1000"):
-        ht.linear_cross_entropy(hidden, weight, targets, memory_budget=100_000)
 
 
 def routing_reference(torch, z, k, mask, sequences, scores, normalize, convention, z_loss):

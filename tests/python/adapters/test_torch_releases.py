@@ -30,17 +30,17 @@ def test_the_mixed_product_is_known_from_its_first_release_on(torch):
 
 
 def test_a_gpu_without_the_mixed_product_gives_the_same_gradient(torch, device, monkeypatch):
-    from hotloop.torch import _linear_loss, linear_cross_entropy
+    from hotloop.torch import linear_cross_entropy
+    from hotloop.torch._head import engine
 
     hidden, head = (torch.randn(rows, 8, device=device).bfloat16() for rows in (30, 50))
     targets = torch.randint(50, (30,), device=device)
 
     def gradient():
-        value = linear_cross_entropy(hidden, head.requires_grad_(), targets, memory_budget=4000)
+        value = linear_cross_entropy(hidden, head.requires_grad_(), targets, memory_budget=2000)
         return torch.autograd.grad(value, head)
 
     expected = gradient()
-    monkeypatch.setattr(_linear_loss, "_HAS_MIXED_PRODUCT", False, raising=False)
+    monkeypatch.setattr(engine, "_HAS_MIXED_PRODUCT", False)
     monkeypatch.setattr(torch, "addmm", None)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     torch.testing.assert_close(gradient(), expected)

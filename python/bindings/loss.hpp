@@ -1,0 +1,16 @@
+// The options that both files of the losses' bindings read.
+#pragma once
+
+#include "bindings.hpp"
+#include "hotloop/loss/shards.hpp"
+
+namespace hotloop::python {
+
+loss::Number number_of(Call& call, const char* name, nb::handle value);
+
+/// The type of the logits decides that of the weights.
+loss::CrossEntropyOptions loss_options(Call& call, const Named& given, DType logits);
+
+loss::Shard shard_of(Call& call, const Named& given);
+
+}  // namespace hotloop::python

@@ -1,0 +1,211 @@
+"""The objective of a target for each token: its cross entropy, and if asked the entropy too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop import _core, loss
+from hotloop._arrays import Call, Described, Output, real_of
+from hotloop.torch._common import Maybe
+from hotloop.torch._common import real_of as real_type
+from hotloop.torch._head.engine import Layer, Objective
+from hotloop.torch._loss_options import DEFAULTS, SCHEMA, as_options, inverse_or_zero
+
+# Where the tensor cores' blocks of 256 tokens would be mostly padding, or too few to fill the GPU,
+# PyTorch's product and a pass over its logits are quicker. That pass takes about as long as the
+# product does for hidden states of this width.
+_PASS_AS_WIDTH, _LEAST_FUSED_LOGITS = 500, 1 << 23
+# The classes from which each token's greatest logit is guessed.
+_PILOT_CLASSES = 256
+
+
+class Targets(Objective):
+    SCHEMA = f"Tensor targets, bool wide, bool stats, bool entropy, {SCHEMA}".replace(
+        "? weight", "? class_weight"
+    )
+    CONSTANTS = slice(4, 7)
+    """The arguments that must not need a gradient."""
+
+    def __init__(
+        self, layer: Layer, targets: Tensor, wide: bool, stats: bool, entropy: bool, *operands: Any
+    ) -> None:
+        self.operation = "torch.linear_log_probs" if stats else "torch.linear_cross_entropy"
+        self.layers, self.targets, self.is_wide = [layer], targets, wide
+        self.has_stats, self.has_entropy = stats, entropy
+        self.first_class, self.classes = 0, len(layer.weight)
+        self.options: dict[str, Any] = DEFAULTS | as_options(*operands)
+        self.token_weight = self.options.pop("token_weight")
+        self.denominator = self.options.pop("denominator")
+        self.is_reduced = self.may_be_early = self.options["reduction"] != "none"
+        self.is_fused = self._suits_fused_product()
+        self.keeps_exponentials = self.is_fused and not entropy
+        self._real = real_type(layer.hidden.dtype)
+        self._factor: Maybe = None
+
+    @staticmethod
+    def outputs(
+        hidden: Described, _: Any, __: bool, stats: bool, entropy: bool, *operands: Any
+    ) -> list[Output]:
+        """The results, and then the sums."""
+        tokens, real = hidden.shape[:1], real_of(hidden.dtype)
+        is_reduced = as_options(*operands).get("reduction") != "none"
+        return [
+            (() if is_reduced else tokens, real),
+            (tokens if entropy else (0,), real),
+            (tokens if stats else (0,), "bool"),
+            ((*tokens, _core.sums_width), real),
+        ]
+
+    def begin(self) -> None:
+        hidden, tokens = self.layers[0].hidden, len(self.targets)
+        self._parts = hidden.new_zeros((1, tokens, _core.sums_width), dtype=self._real)
+        self.sums = torch.empty_like(self._parts[0])
+        self._losses = self.sums.new_empty(tokens)
+        self._entropy = self.sums.new_empty(tokens if self.has_entropy else 0)
+        self._is_top = self.sums.new_empty(tokens if self.has_stats else 0, dtype=torch.bool)
+        self._reducer()  # This reports a bad target by its place among all of them.
+
+    def summarize(self, rows: slice, classes: range, logits: list[Tensor], turn: int) -> None:
+        call = Call(self.operation, "logits", logits[0])
+        sums = call.read("sums", self._parts[0, rows])
+        _core.summarize_tile(
+            call.first, *self._tile(call, rows, classes), sums, *self._ending(call)
+        )
+
+    def summarize_product(self, rows: slice, classes: range, keep: Maybe) -> None:
+        kept = [] if keep is None else [self._guess(rows), keep]
+        self._summarize_product(rows, classes, self._parts[0, rows], kept)
+
+    def conclude(self, rows: slice) -> None:
+        call = Call(self.operation, "sums", self._all_parts(self._parts[:, rows]))
+        _core.conclude_tokens(
+            call.first,
+            call.read_as("targets", self.targets[rows], "index"),
+            self.classes,
+            call.read("loss", self._losses[rows]),
+            call.read("entropy", self._entropy[rows]) if self.has_entropy else None,
+            call.read("is_top", self._is_top[rows]) if self.has_stats else None,
+            call.read("sums", self.sums[rows]),
+            *self._ending(call),
+        )
+
+    def results(self) -> tuple[Tensor, Tensor, Tensor]:
+        value = self._losses
+        if self.token_weight is not None:
+            value = (value * self.token_weight).masked_fill_(self.uncounted(slice(None)), 0)
+        if self.is_reduced:
+            value = (value.sum(dtype=torch.float64) * self._reducer()).to(self._real)
+        return value, self._entropy, self._is_top
+
+    def prepare(self, rows: slice, upstream: tuple[Maybe, Maybe]) -> Maybe:
+        for_loss, for_entropy = upstream
+        sums = self.sums[rows]
+        if for_loss is None:
+            for_loss = sums.new_zeros(())
+        elif self.is_reduced:
+            for_loss = (for_loss * self._reducer()).to(self._real)
+        else:
+            for_loss = for_loss[rows]
+        if self.token_weight is not None:
+            for_loss = for_loss * self.token_weight[rows]
+        if not self.has_entropy:
+            for_entropy = None
+        self._slopes = sums.new_empty((len(sums), _core.slopes_width))
+        call = Call(self.operation, "sums", sums)
+        _core.token_slopes(
+            call.first,
+            call.read_as("targets", self.targets[rows], "index"),
+            self.classes,
+            call.read("upstream", for_loss.expand(len(sums))),
+            None if for_entropy is None else call.read("upstream", for_entropy[rows]),
+            call.read_optional("reference", self.reference),
+            call.read("slopes", self._slopes),
+            *self._ending(call),
+        )
+        factors = None if self.reference is None else self._slopes[:, 0]
+        self.reference = None  # It was these tokens' alone.
+        return factors
+
+    def differentiate(self, rows: slice, classes: range, logits: list[Tensor]) -> None:
+        call = Call(self.operation, "logits", logits[0])
+        slopes, dtype = call.read("slopes", self._slopes), call.dtype(self.layers[0].hidden.dtype)
+        tile = self._tile(call, rows, classes)
+        _core.tile_gradient(call.first, *tile, slopes, dtype, *self._ending(call))
+
+    def differentiate_product(self, rows: slice, classes: range, out: Tensor, kept: bool) -> None:
+        call = Call(self.operation, "out", out)
+        operands = *self._layer(call, rows, classes), *self._tile(call, rows, classes)
+        slopes = call.read("slopes", self._slopes)
+        _core.product_gradient(*operands, slopes, call.first, kept, *self._ending(call))
+
+    def uncounted(self, rows: slice) -> Tensor:
+        return is_ignored(self.targets[rows], self.options["ignore_index"])
+
+    def _all_parts(self, parts: Tensor) -> Tensor:
+        """The sums of every rank that has classes."""
+        return parts
+
+    def _suits_fused_product(self) -> bool:
+        hidden, weight, bias = self.layers[0]
+        tokens, width = hidden.shape
+        if (
+            not hidden.is_cuda
+            or self.options["label_smoothing"] != 0
+            or tokens * len(weight) < _LEAST_FUSED_LOGITS
+            or -tokens % 256 * width > tokens * _PASS_AS_WIDTH
+            or (bias is not None and not bias.is_contiguous())
+        ):
+            return False
+        call = Call(self.operation, "hidden", hidden)
+        return _core.has_fused_product(call.first, call.read("weight", weight))
+
+    def _reducer(self) -> Tensor:
+        """What the sum of the losses is multiplied by, in float64."""
+        if self._factor is None:
+            counting = {name: self.options[name] for name in ("ignore_index", "weight")}
+            divisor = loss.mean_divisor(self.targets, self.classes, **counting)
+            if self.options["reduction"] != "mean":
+                self._factor = divisor.fill_(1)
+            else:
+                self._factor = inverse_or_zero(
+                    divisor if self.denominator is None else self.denominator
+                )
+        return self._factor
+
+    def _guess(self, rows: slice) -> Tensor:
+        """Each token's greatest logit among a few classes."""
+        if self.reference is None:
+            sums = torch.zeros_like(self.sums[rows])
+            self._summarize_product(
+                rows, range(len(self.layers[0].weight))[:_PILOT_CLASSES], sums, []
+            )
+            self.reference = sums[:, 0]
+        return self.reference
+
+    def _summarize_product(
+        self, rows: slice, classes: range, sums: Tensor, kept: list[Tensor]
+    ) -> None:
+        call = Call(self.operation, "sums", sums)
+        operands = *self._layer(call, rows, classes), *self._tile(call, rows, classes)
+        views = [call.read("what is kept", each) for each in kept]
+        _core.summarize_product(*operands, call.first, views, *self._ending(call))
+
+    def _layer(
+        self, call: Call, rows: slice, classes: range
+    ) -> tuple[_core.Array, _core.Array, _core.Array | None, bool]:
+        hidden, weight, bias = self.layers[0].part(rows, classes)
+        views = call.read("hidden", hidden), call.read("weight", weight)
+        return *views, call.read_optional("bias", bias), not self.is_wide
+
+    def _tile(self, call: Call, rows: slice, classes: range) -> tuple[_core.Array, dict[str, int]]:
+        shard = {"first_class": self.first_class + classes.start, "classes": self.classes}
+        return call.read_as("targets", self.targets[rows], "index"), shard
+
+    def _ending(self, call: Call) -> tuple[dict[str, Any], bool, Call]:
+        return self.options, self.has_entropy, call
+
+
+def is_ignored(targets: Tensor, ignore_index: int) -> Tensor:
+    """The comparison is in int64, since in uint8 an ignore_index of -100 would be 156."""
+    return targets.long() == ignore_index

@@ -1,0 +1,16 @@
+// A team walks each row of logits and probabilities twice, the second time mostly from the cache.
+#include "loss/cross_entropy/probabilities.hpp"
+#include "loss/cross_entropy/rows.cuh"
+#include "loss/walk/gpu_team.cuh"
+
+namespace hotloop::loss {
+
+void run(const Cuda& gpu, const SoftCrossEntropy& job, Arena& arena) {
+  const CrossEntropy& whole = job.whole;
+  float* const losses = arena.take<float>(whole.kept_losses());
+  if (arena.sizing()) return;
+  walk_rows(gpu, whole.rows(), whole.classes, job, losses);
+  if (!whole.written_for_unit_scale) launch_reduction(gpu, whole, nullptr, losses);
+}
+
+}  // namespace hotloop::loss

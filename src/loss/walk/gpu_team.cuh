@@ -1,0 +1,130 @@
+// A GPU's teams for walk.hpp. A row goes to two lanes, a warp or a block, by its length. In each
+// step a thread takes two runs of eight columns, which are 16-byte loads where the row is aligned:
+//
+//   columns   0-7   8-15   16-23   24-31   32-39 ...
+//   thread     0     1       0       1       0          (a team of two)
+//
+// Nothing is held on chip between walks, so bandwidth is the bound.
+#pragma once
+
+#include "loss/cross_entropy/slice.cuh"
+#include "loss/walk/walk.hpp"
+
+namespace hotloop::loss {
+
+template <class Members>
+struct GpuTeam : Members {
+  using Real = float;
+  using Value = float;
+
+  static constexpr int run = 8;
+  static constexpr int runs = 2;
+  static constexpr int64_t span = int64_t{1} << 20;
+
+  struct At {
+    using Values = Group<float, runs * run>;
+
+    int64_t first;  ///< This thread's first column.
+    int left;       ///< The columns from there to the end, which may be negative.
+
+    __device__ static int offset(int number) { return number * run * Members::size(); }
+
+    template <class T>
+    __device__ bool is_vectors(const T* data) const {
+      return offset(runs - 1) + run <= left && reinterpret_cast<uintptr_t>(data) % 16 == 0;
+    }
+
+    __device__ Values load(TypedRow<const void> row, float fill) const {
+      Values group;
+      with_elements<float>(row, [&]<class T>(const T* data) {
+        constexpr int width = vector_length<T>;
+        data += first;
+        if (is_vectors(data)) {
+#pragma unroll
+          for (int i = 0; i < Values::count; i += width) {
+            const auto some = unpack<T>(*reinterpret_cast<const uint4*>(data + column(i)));
+            memcpy(&group[i], &some, sizeof some);
+          }
+        } else {
+#pragma unroll
+          for (int i = 0; i < Values::count; ++i)
+            group[i] = column(i) < left ? widen(data[column(i)]) : fill;
+        }
+      });
+      return group;
+    }
+
+    __device__ void store(TypedRow<void> row, const Values& group) const {
+      with_elements<float>(row, [&]<class T>(T* data) {
+        constexpr int width = vector_length<T>;
+        data += first;
+        const bool whole = is_vectors(data);
+#pragma unroll
+        for (int i = 0; i < Values::count; i += width) {
+          Logits<width> some;
+          memcpy(&some, &group[i], sizeof some);
+          const uint4 packed = pack<T>(some);
+          if (whole) {
+            *reinterpret_cast<uint4*>(data + column(i)) = packed;
+            continue;
+          }
+          const auto elements = bits_as<Group<T, width>>(packed);
+#pragma unroll
+          for (int k = 0; k < width; ++k) {
+            if (column(i + k) < left) data[column(i + k)] = elements[k];
+          }
+        }
+      });
+    }
+
+    __device__ Values inside() const {
+      Values group;
+#pragma unroll
+      for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
+      return group;
+    }
+
+   private:
+    __device__ static int column(int i) { return offset(i / run) + i % run; }
+  };
+
+  template <class Visit>
+  __device__ static void each(int64_t begin, int64_t end, Visit visit) {
+#pragma unroll 1
+    for (; begin < end; begin += At::offset(runs)) {
+      const int64_t first = begin + Members::rank() * run;
+      visit(At{first, static_cast<int>(min_of<int64_t>(end - first, largest<int>))});
+    }
+  }
+
+  __device__ static bool leads() { return Members::rank() == 0; }
+  __device__ static float max(float value) { return Members::reduce(value, gpu::Max{}); }
+  __device__ static float sum(float value) { return Members::reduce(value, gpu::Sum{}); }
+  __device__ static float exp(float x) { return gpu::fast_exp(x); }
+  __device__ static float tanh(float x) { return tanhf(x); }
+  __device__ static float product(float a, float b) { return __fmul_rn(a, b); }
+};
+
+/// A block whose size is known to the compiler, so that a thread's columns are constant offsets.
+struct WalkingBlock : gpu::Block {
+  HOTLOOP_INLINE static constexpr int size() { return gpu::usual_block; }
+};
+
+template <class Team, class Job, class... More>
+__global__ void __launch_bounds__(gpu::usual_block, 3)
+    walk(const __grid_constant__ Job job, int64_t rows, More... more) {
+  if (Team::number() < rows) job(Team{}, Team::number(), more...);
+}
+
+/// Calls `job(Team{}, row, more...)` on rows of `count` logits.
+template <class Job, class... More>
+void walk_rows(const Cuda& gpu, int64_t rows, int64_t count, const Job& job, More... more) {
+  const auto by = [&]<class Members>(Members) {
+    gpu::launch(gpu, walk<GpuTeam<Members>, Job, More...>, gpu::grid_for(rows * Members::size()),
+                job, rows, more...);
+  };
+  // Each team takes rows up to the length at which the next would have half its threads busy.
+  count <= 192 ? by(gpu::Lanes<2>{}) : count <= 2048 ? by(gpu::Warp{}) : by(WalkingBlock{});
+}
+
+}  // namespace hotloop::loss
