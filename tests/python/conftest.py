@@ -1,8 +1,11 @@
 """Fixtures that run a test on every kind of array that is available here."""
 
+import socket
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 import numpy as np
 import pytest
@@ -93,6 +96,41 @@ def torch():
 @pytest.fixture
 def random():
     return np.random.default_rng(0)
+
+
+def hub_is_reachable():
+    """The hub's own client would try again for a minute or more."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return False
+    address = urlsplit(getproxies().get("https", constants.ENDPOINT))
+    port = address.port or (443 if address.scheme == "https" else 80)
+    try:
+        socket.create_connection((address.hostname, port), timeout=3).close()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """The name of a small language model, which is by now in the cache."""
+    transformers, name = (
+        pytest.importorskip("transformers", minversion="5"),
+        "distilbert/distilgpt2",
+    )
+    is_offline = not hub_is_reachable()
+    try:
+        for part in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+            part.from_pretrained(name, local_files_only=is_offline)
+    except OSError:
+        pytest.skip(f"{name} is not cached, and could not be downloaded")
+    with pytest.MonkeyPatch.context() as patch:
+        if is_offline:
+            patch.setenv("HF_HUB_OFFLINE", "1")
+            patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield name
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -15,7 +15,9 @@ PROGRAMS = [
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_an_example_runs(program, device):
+def test_an_example_runs(program, device, request):
+    if "distilgpt2" in program.read_text():
+        request.getfixturevalue("distilgpt2")
     done = subprocess.run([sys.executable, program, device], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"on {device}" in done.stdout

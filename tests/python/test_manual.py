@@ -108,5 +108,7 @@ def test_the_public_cpp_names_are_those_listed():
 def test_the_installed_package_carries_its_types():
     folder = Path(hotloop.__file__).parent
     assert (folder / "py.typed").exists()
-    stub = set(re.findall(r"(?m)^(?:def|class) (\w+)", (folder / "_core.pyi").read_text()))
+    stub = set(
+        re.findall(r"(?m)^(?:def |class |(?=\w+: int))(\w+)", (folder / "_core.pyi").read_text())
+    )
     assert stub == {name for name in vars(hotloop._core) if not name.startswith("_")}

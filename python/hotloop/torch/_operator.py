@@ -20,6 +20,7 @@ from hotloop._arrays import Output, Shape
 from hotloop.torch._common import Maybe, eager, refuse_tangents
 
 _library = torch.library.Library("hotloop", "FRAGMENT")
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class Gradient(NamedTuple):
@@ -82,14 +83,21 @@ def define_former(schema: str, run: Callable[..., Any]) -> None:
     _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
 
 
-def is_plain_call(arguments: tuple[Any, ...]) -> bool:
-    """Whether no compiler, transform, mode or subclass needs to see a call with these."""
+def is_plain_call(arguments: tuple[Any, ...], *, under_function_modes: bool = False) -> bool:
+    """Whether no compiler, transform, mode or subclass needs to see a call with these.
+
+    A default device is a function mode. A call that is much better made plainly may pass those by.
+    """
     if (
         is_compiling()
         or forward_ad._current_level >= 0
         or _are_functorch_transforms_active()
         or _is_tracing()
-        or has_torch_function(arguments)
+    ):
+        return False
+    if has_torch_function(arguments) and not (
+        under_function_modes
+        and all(type(each) in _PLAIN for each in arguments if isinstance(each, Tensor))
     ):
         return False
     for each in arguments:

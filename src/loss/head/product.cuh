@@ -54,24 +54,40 @@ struct ProductLaunch {
   /// stay in L2 while the weight streams past.
   int band;
   const bool* is_wanted;  ///< For each token block. Null if all are.
-  int lag;
+};
 
-  /// Calls `body(first token, first class)` for each of this thread block's parts.
-  template <class Body>
-  __device__ void for_each_block(Body body) const {
-    // Each block has output or workspace to itself, so memory keeps their count within an int.
-    const auto clusters = static_cast<int>(gridDim.x / cluster_blocks);
-    for (auto number = static_cast<int>(gpu::cluster_number());
-         number < token_blocks * class_blocks; number += clusters) {
-      const int first = number / (band * class_blocks) * band;
-      const int height = min(band, token_blocks - first);
-      const int place = number - first * class_blocks;
-      const int token_block = first + place % height;
-      if (is_wanted != nullptr && !is_wanted[token_block]) continue;
-      body(token_block * block_tokens + gpu::cluster_rank() * own_tokens,
-           (first_class_block + place / height) * block_classes);
+/// This thread block's parts of the blocks, one after another.
+class Blocks {
+ public:
+  int first_token = 0;
+  int first_class = 0;
+
+  __device__ explicit Blocks(const ProductLaunch& launch)
+      : launch_(launch), number_(static_cast<int>(gpu::cluster_number()) - clusters()) {
+    advance();
+  }
+
+  // Each block has output or workspace to itself, so memory keeps their count within an int.
+  __device__ bool more() const { return number_ < launch_.token_blocks * launch_.class_blocks; }
+
+  __device__ void advance() {
+    for (number_ += clusters(); more(); number_ += clusters()) {
+      const unsigned per_band = launch_.band * launch_.class_blocks;
+      const int first = static_cast<int>(number_ / per_band) * launch_.band;
+      const unsigned height = min(launch_.band, launch_.token_blocks - first);
+      const unsigned place = number_ - first * launch_.class_blocks;
+      const int token_block = first + static_cast<int>(place % height);
+      first_token = token_block * block_tokens + gpu::cluster_rank() * own_tokens;
+      first_class = (launch_.first_class_block + static_cast<int>(place / height)) * block_classes;
+      if (launch_.is_wanted == nullptr || launch_.is_wanted[token_block]) return;
     }
   }
+
+ private:
+  __device__ static int clusters() { return static_cast<int>(gridDim.x / cluster_blocks); }
+
+  const ProductLaunch& launch_;
+  int number_;
 };
 
 /// A thread's part of a block: 64 classes for each of two tokens. The four lanes of a quad have
@@ -136,20 +152,20 @@ __device__ inline void produce(const ProductLaunch& launch, ProductMemory& memor
   constexpr int own_classes = block_classes / cluster_blocks;
   const int mine = gpu::cluster_rank() * own_classes;
   uint32_t turn = 0;
-  launch.for_each_block([&](int first_token, int first_class) {
+  for (Blocks blocks(launch); blocks.more(); blocks.advance()) {
     for (int step = 0; step < launch.steps; ++step, ++turn) {
       ProductMemory::Stage& stage = memory.stages[turn % ring_stages];
       gpu::BulkBarrier& filled = memory.filled[turn % ring_stages];
       memory.emptied[turn % ring_stages].wait(turn / ring_stages - 1);  // Not on the first lap.
       filled.arrive(sizeof stage);
-      launch.hidden.load(stage.hidden, filled, first_token, step * row_columns);
-      launch.weight.multicast(stage.weight + mine, filled, first_class + mine, step * row_columns,
-                              cluster_blocks);
+      launch.hidden.load(stage.hidden, filled, blocks.first_token, step * row_columns);
+      launch.weight.multicast(stage.weight + mine, filled, blocks.first_class + mine,
+                              step * row_columns, cluster_blocks);
     }
-  });
+  }
 }
 
-/// An Epilogue is made from the job and a warp's first token before each block, so that what it
+/// An Epilogue is made from the job and a warp's first token as each block begins, so that what it
 /// loads has arrived by the end. It is then called with the fragment.
 template <class Epilogue, class Job>
 __device__ void consume(const ProductLaunch& launch, const Job& job, ProductMemory& memory) {
@@ -160,38 +176,37 @@ __device__ void consume(const ProductLaunch& launch, const Job& job, ProductMemo
     if (const int block = gpu::Warp::rank(); block < cluster_blocks)
       memory.emptied[turn % ring_stages].arrive_in_block(block);
   };
+  const uint64_t a =
+      gpu::describe_matrix(memory.stages[0].hidden + warp / 4 * 64, 8 * sizeof(SwizzledRow));
+  const uint64_t b = gpu::describe_matrix(memory.stages[0].weight, 8 * sizeof(SwizzledRow));
   uint32_t turn = 0;
-  if (warp >= 4 && launch.lag > 0) {
-    memory.filled[0].wait(0);
-    const long long t = clock64();
-    while (clock64() - t < launch.lag) {
-    }
-  }  // TUNE
-  launch.for_each_block([&](int first_token, int first_class) {
-    const Epilogue epilogue(job, first_token + warp * warp_tokens, first_class);
-    Fragment fragment{};
-    int step = 0;
-#pragma unroll 1
-    do {
-      const ProductMemory::Stage& stage = memory.stages[turn % ring_stages];
-      const uint64_t a =
-          gpu::describe_matrix(stage.hidden + warp / 4 * 64, 8 * sizeof(SwizzledRow));
-      const uint64_t b = gpu::describe_matrix(stage.weight, 8 * sizeof(SwizzledRow));
-      memory.filled[turn % ring_stages].wait(turn / ring_stages);
-      gpu::begin_products();
+  const auto start_stage = [&](Fragment& fragment) {
+    const uint32_t slot = turn % ring_stages;
+    const uint32_t offset = slot * (sizeof(ProductMemory::Stage) / 16);
+    memory.filled[slot].wait(turn++ / ring_stages);
+    gpu::begin_products();
 #pragma unroll
-      for (int chunk = 0; chunk < 8; chunk += 2)
-        gpu::multiply_64x256(fragment.values, a + chunk, b + chunk);
-      gpu::commit_products();
-      // This stage's products stay in flight. Those of the one before are done, so it is free.
+    for (uint32_t chunk = 0; chunk < 8; chunk += 2)
+      gpu::multiply_64x256(fragment.values, a + (offset + chunk), b + (offset + chunk));
+    gpu::commit_products();
+  };
+  for (Blocks blocks(launch); blocks.more();) {
+    Fragment fragment{};
+    start_stage(fragment);
+    // These take hundreds of cycles, so they wait until the tensor cores have work.
+    const Epilogue epilogue(job, blocks.first_token + warp * warp_tokens, blocks.first_class);
+    blocks.advance();
+#pragma unroll 1
+    for (int step = 1; step < launch.steps; ++step) {
+      start_stage(fragment);
+      // That stage's products stay in flight. Those of the one before are done, so it is free.
       gpu::await_products<1>();
-      if (step > 0) give_back(turn - 1);
-      ++turn;
-    } while (++step < launch.steps);
+      give_back(turn - 2);
+    }
     gpu::await_products(fragment.values);
     give_back(turn - 1);
     epilogue(fragment, writer);
-  });
+  }
   if (gpu::Warp::rank() == 0) gpu::await_tensor_stores<0>();
 }
 
@@ -226,8 +241,7 @@ template <class Epilogue, class Job>
 void launch_product(const Cuda& gpu, const Job& job, int64_t first_class_block,
                     int64_t class_blocks, const bool* is_wanted = nullptr) {
   // A third of L2, since each half of the chip may keep its own copy.
-  const int64_t band_bytes = int64_t{getenv("HL_BAND") ? atoi(getenv("HL_BAND")) : 16}
-                             << 20;  // TUNE
+  constexpr int64_t band_bytes = 16 << 20;
   const int64_t tokens = job.whole.rows();
   const int64_t token_blocks = ceil_div(tokens, block_tokens);
   const int64_t bands = ceil_div(token_blocks * block_tokens * job.width * 2, band_bytes);
@@ -244,8 +258,7 @@ void launch_product(const Cuda& gpu, const Job& job, int64_t first_class_block,
       .first_class_block = static_cast<int>(first_class_block),
       .class_blocks = static_cast<int>(class_blocks),
       .band = static_cast<int>(ceil_div(token_blocks, bands)),
-      .is_wanted = is_wanted,
-      .lag = is_wanted == nullptr && getenv("HL_LAG") ? atoi(getenv("HL_LAG")) : 0};  // TUNE
+      .is_wanted = is_wanted};
   const int64_t clusters =
       min_of<int64_t>(gpu.multiprocessors / cluster_blocks, token_blocks * class_blocks);
   gpu::launch(gpu, multiply<Epilogue, Job>,

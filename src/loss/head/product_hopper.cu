@@ -72,18 +72,14 @@ class TokenPair {
         for (int k = 0; k < 4; ++k) z.values[i + k] += k % 2 == 0 ? bias.x : bias.y;
       }
     }
-    if (job_.rounds) {
-#pragma unroll
-      for (int i = 0; i < Fragment::size; i += 2) {
-        const float2 rounded = unpack(gpu::pack_bfloat16(z.values[i], z.values[i + 1]));
-        z.values[i] = rounded.x;
-        z.values[i + 1] = rounded.y;
-      }
-    }
+    if (job_.rounds)
+      z.each([](float& value, int, int) { value = __uint_as_float(gpu::pack_bfloat16(0, value)); });
     const float gain = job_.whole.float_gain;
     if (cap() != 0) {
       z.each([&](float& value, int, int) {
-        value = __fmul_rn(capped(value, gain, cap(), [](float x) { return tanhf(x); }), 1);
+        // With the tanh taken first, the compiler makes no branch for each value.
+        const float bent = tanhf(value * gain);
+        value = __fmul_rn(capped(value, gain, cap(), [=](float) { return bent; }), 1);
       });
     } else if (gain != 1) {
       z.each([&](float& value, int, int) { value = __fmul_rn(value, gain); });

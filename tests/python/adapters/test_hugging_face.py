@@ -1,15 +1,11 @@
 """The losses and the embedding against Hugging Face's models. Only distilgpt2 needs the network."""
 
 import copy
-import socket
-from urllib.parse import urlsplit
-from urllib.request import getproxies
 
 import pytest
 
 pytestmark = pytest.mark.torch
 
-GPT = "distilbert/distilgpt2"
 TEXTS = [
     "The ferry leaves at nine, and the last one comes back at dusk.",
     "It rained, so we stayed in.",
@@ -28,30 +24,11 @@ def ht():
     return hotloop.torch
 
 
-def hub_is_reachable():
-    """The hub's own client would try again for a minute or more."""
-    from huggingface_hub import constants
-
-    if constants.HF_HUB_OFFLINE:
-        return False
-    address = urlsplit(getproxies().get("https", constants.ENDPOINT))
-    port = address.port or (443 if address.scheme == "https" else 80)
-    try:
-        socket.create_connection((address.hostname, port), timeout=3).close()
-    except OSError:
-        return False
-    return True
-
-
 @pytest.fixture(scope="module")
-def gpt(transformers):
+def gpt(transformers, distilgpt2):
     """The model, and a padded batch with its labels."""
-    options = {"local_files_only": not hub_is_reachable()}
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(GPT, **options)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(GPT, **options)
-    except OSError:
-        pytest.skip(f"{GPT} is not cached, and could not be downloaded")
+    model = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(distilgpt2)
     tokenizer.pad_token = tokenizer.eos_token
     batch = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
     return model, batch, batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -114,3 +91,45 @@ def test_switch_transformers_balance_and_z_losses(torch, ht, transformers, devic
     expected = expected + 0.1 * switch.router_z_loss_func(logits)
     routing = ht.router_loss(logits.flatten(0, 1), 1, z_loss=0.1, sequences=[0, 10, 20, 30])
     assert_same_step(torch, (routing.loss, [logits]), (expected, [logits]))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("experts", "groups", "k"), [(16, 4, 3), (256, 8, 8), (640, 40, 5)])
+def test_deepseek_v3s_router(torch, ht, transformers, device, normalize, experts, groups, k):
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
+
+    config = transformers.DeepseekV3Config(
+        hidden_size=16,
+        moe_intermediate_size=4,
+        n_routed_experts=experts,
+        n_group=groups,
+        topk_group=groups // 2,
+        num_experts_per_tok=k,
+        norm_topk_prob=normalize,
+        routed_scaling_factor=2.5,
+    )
+    layer, hidden = DeepseekV3MoE(config).to(device), torch.randn(50, 16, device=device)
+    router = layer.gate
+    torch.nn.init.normal_(router.weight, std=0.4)
+    bias = router.e_score_correction_bias.uniform_(0, 0.3)
+    # Earlier releases of transformers choose the experts in the layer, and later ones in the router.
+    routed = router(hidden)
+    chosen, gates = (
+        routed[:0:-1] if isinstance(routed, tuple) else layer.route_tokens_to_experts(routed)
+    )
+    routing = ht.router_loss(
+        hidden @ router.weight.T,
+        k,
+        scores="raw_sigmoid",
+        normalize=normalize,
+        expert_bias=bias,
+        groups=groups,
+        top_groups=groups // 2,
+        scaling_factor=2.5,
+    )
+    assert torch.equal(routing.experts.sort().values, chosen.sort().values)
+    worth = torch.randn(50, experts, device=device)
+    ours, theirs = (
+        (g * worth.gather(1, e)).square().sum() for e, g in (routing[1:], (chosen, gates))
+    )
+    assert_same_step(torch, (ours, [router.weight]), (theirs, [router.weight]))

@@ -57,7 +57,9 @@ def assert_same(torch, ours, exact, leaves, wanted=(0, 1, 2), why=None):
         own = [each.detach().to(dtype).requires_grad_(i in wanted) for i, each in enumerate(leaves)]
         values = function(*own)
         # As large as a loss scaler would make it, so that float16 does not underflow.
-        upstream = upstream or [(torch.rand_like(v) + 1) * (16 if v.dim() else 2048) for v in values]
+        upstream = upstream or [
+            (torch.rand_like(v) + 1) * (16 if v.dim() else 2048) for v in values
+        ]
         cast = [u.to(value.dtype) for u, value in zip(upstream, values, strict=True)]
         results.append((*values, *torch.autograd.grad(values, [own[i] for i in wanted], cast)))
     tolerance = 1e-5 + 2 * torch.finfo(leaves[0].dtype).eps

@@ -409,3 +409,26 @@ def test_they_are_captured_with_their_backward_passes(torch, ht):
         graph.replay()
         torch.testing.assert_close(captured, work())
     hotloop.synchronize()
+
+
+@pytest.mark.parametrize("scores", ["softmax", "sigmoid", "raw_sigmoid"])
+def test_a_bias_steers_the_choice_and_leaves_the_gates(torch, ht, scores):
+    logits = torch.tensor([[2.0, 1, 0, -1]], dtype=torch.float64, requires_grad=True)
+    given = {"expert_bias": torch.tensor([0.0, 0, 0, 2]), "scores": scores, "normalize": False}
+    routing = ht.router_loss(logits, 2, **given)
+    plain = logits.softmax(1) if scores == "softmax" else logits.sigmoid()
+    assert routing.experts.tolist() == [[3, 0]]
+    shares = plain / plain.sum() if scores == "sigmoid" else plain
+    torch.testing.assert_close(routing.gates, shares[:, [3, 0]])
+    assert ht.router_loss(logits, 2, groups=2, top_groups=1, **given).experts.tolist() == [[3, 2]]
+    assert torch.autograd.gradcheck(
+        lambda z: ht.router_loss(z, 2, scaling_factor=3, z_loss=0.1, **given)[::2], logits
+    )
+    for words, wrong in (
+        ("groups must divide the 4 experts", {"groups": 3}),
+        ("top_groups must be from 1 to the 2 groups", {"groups": 2, "top_groups": 3}),
+        ("k must be at most the 1 experts", {"groups": 4, "top_groups": 1}),
+        (r"expert_bias must have shape \[4\]", {"expert_bias": torch.ones(3)}),
+    ):
+        with pytest.raises(ValueError, match=words):
+            ht.router_loss(logits, 2, **wrong)

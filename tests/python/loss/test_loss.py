@@ -98,3 +98,18 @@ def test_load_balance(kind):
     experts = kind([[0, 0], [1, 0], [1, 1]])
     result = loss.load_balance(probs, experts, mask=[True, True, False], alpha=2)
     assert [to_host(each).tolist() for each in result] == [2.75, [1, 0.5], [0.375, 0.625], [2, 1]]
+
+
+@pytest.mark.parametrize("given", [np.float16, np.float32, np.float64])
+def test_targets_may_be_probabilities(kind, given):
+    """The softmax is [1/4, 3/4, 0], and the masked class has no probability to spoil the loss."""
+    logits = kind([[0, np.log(3), -np.inf]] * 2, np.float32)
+    targets = kind([[0.5, 0.5, 0], [0, 1, 0]], given)
+    value, gradient = loss.cross_entropy_with_grad(logits, targets)
+    assert float(hotloop.to_host(value)) == pytest.approx(np.log(4 / 3**0.5 * 4 / 3) / 2)
+    expected = [[-0.125, 0.125, 0], [0.125, -0.125, 0]]
+    np.testing.assert_allclose(hotloop.to_host(gradient), expected, atol=1e-7)
+    with pytest.raises(ValueError, match="ignore_index is for targets that are classes"):
+        loss.cross_entropy(logits, targets, ignore_index=1)
+    with pytest.raises(ValueError, match=r"targets must have shape \[2, 3\]"):
+        loss.cross_entropy(logits, targets[:1])

@@ -25,6 +25,10 @@ Make = Callable[..., Objective]
 """Takes the layer, and then the objective's own arguments."""
 
 
+def is_eager(*arguments: Any) -> bool:
+    return is_plain_call(arguments, under_function_modes=True)
+
+
 def _plan(objective: Objective, budget: int, wanted: Wanted, *, may_keep: bool = True) -> Plan:
     sizes = objective.sizes()
     if (row := sizes.classes * sizes.logit) > budget:
@@ -151,6 +155,14 @@ def _with_axes(scalar: Tensor, like: Tensor) -> Tensor:
     return scalar.view([1] * like.dim())
 
 
+def _scaled(gradient: Tensor, upstream: Tensor) -> Tensor:
+    """With no float32 copy. A compiler fuses that away for itself, and can then work in place."""
+    factor = _with_axes(upstream, gradient)
+    if is_eager(gradient, upstream):
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient))
+    return (gradient * factor).to(gradient.dtype)
+
+
 def _foreseen(layer: Layer) -> list[bool]:
     return [torch.is_grad_enabled() and each is not None and each.requires_grad for each in layer]
 
@@ -214,7 +226,7 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
         wanted = [bool(each) for each in ctx.needs_input_grad[:3]]
         inputs, kept = _saved(ctx)
         if ctx.is_early:
-            gradients = [(each * _with_axes(for_loss, each)).to(each.dtype) for each in kept]
+            gradients = [_scaled(each, for_loss) for each in kept]
         else:
             gradients = gradient(*inputs[:4], wanted, *kept, for_loss, for_entropy, *inputs[5:])
         return tuple(each if want else None for each, want in zip(gradients, wanted, strict=True))
@@ -234,7 +246,7 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
     )
 
     def call(layer: Layer, budget: int, is_reduced: bool, *own: Any) -> tuple[Tensor, ...]:
-        if is_plain_call((*layer, *own)):
+        if is_eager(*layer, *own):
             return run_eagerly(kind, layer, budget, *own)
         is_early = is_reduced and layer.hidden.dtype != torch.float16
         return tuple(

@@ -19,12 +19,12 @@ from hotloop.torch._head.arguments import (
     require_like,
     spread_out,
 )
-from hotloop.torch._head.autograd import define_objective
+from hotloop.torch._head.autograd import define_objective, is_eager
 from hotloop.torch._head.divergence import Divergence
 from hotloop.torch._head.engine import Layer
 from hotloop.torch._head.targets import Targets, is_ignored
 from hotloop.torch._loss_options import SCHEMA, as_operands, as_options
-from hotloop.torch._operator import define_former, is_plain_call
+from hotloop.torch._operator import define_former
 
 DEFAULT_BUDGET = 512 << 20
 
@@ -60,7 +60,7 @@ def tokens_of(
         weights = per_token(operation, "token_weight", options.get("token_weight"), given.hidden)
         operands = as_operands(operation, layer.hidden, {**options, "token_weight": weights})
         _check_denominator(operation, operands[2], options.get("reduction", "mean"))
-    is_plain = is_plain_call((*layer, targets, *operands))
+    is_plain = is_eager(*layer, targets, *operands)
     if not (is_plain and (skip_ignored or classes is None) and may_skip(skip_ignored, layer)):
         return Tokens(layer, targets, operands, None, is_plain)
     ignore_index = options.get("ignore_index", -100)
@@ -215,11 +215,7 @@ def linear_divergence(
         mask = mask.bool()
     divisor = as_operands(operation, student.hidden, {"denominator": denominator})[2]
     _check_denominator(operation, divisor, "mean")
-    if (
-        mask is not None
-        and is_plain_call((*student, *teacher, mask))
-        and may_skip(skip_ignored, student)
-    ):
+    if mask is not None and is_eager(*student, *teacher, mask) and may_skip(skip_ignored, student):
         if (places := counted_places(mask)) is not None:
             student, teacher = (
                 each._replace(hidden=each.hidden.index_select(0, places))
