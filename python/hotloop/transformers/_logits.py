@@ -12,8 +12,12 @@ import torch
 from torch import Tensor
 
 
+class RefusalError(NotImplementedError):
+    """Tells a refusal from a model's own NotImplementedError."""
+
+
 def refuse(model: str, reason: str) -> NoReturn:
-    raise NotImplementedError(f"hotloop.transformers.patch cannot vouch for {model}: {reason}")
+    raise RefusalError(f"hotloop.transformers.patch cannot vouch for {model}: {reason}")
 
 
 class PendingLogits:

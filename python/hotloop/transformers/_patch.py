@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from hotloop.torch import linear_cross_entropy
 from hotloop.transformers._heads import as_layer, parts_of
-from hotloop.transformers._logits import PendingLogits, refuse
+from hotloop.transformers._logits import PendingLogits, RefusalError, refuse
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def patch(model: _Model, *, memory_budget: int = 256 << 20) -> _Model:
+def patch(model: _Model, *, memory_budget: int = 160 << 20) -> _Model:
     """With labels, the model gives the same loss and gradients, and its `logits` are None.
 
     Without labels it is unchanged. It may be wrapped by PEFT or FSDP2, before or after. One whose
@@ -100,13 +100,22 @@ class _Forward:
             return
         modes = [(each, each.training) for each in self.model.modules()]
         ids = torch.ones((1, 2), dtype=torch.int64, device=weights[0].device)
+
+        def failure(forward: Callable[..., Any]) -> Exception | None:
+            try:
+                with torch.no_grad():
+                    forward(input_ids=ids, labels=ids)
+            except Exception as error:
+                return error
+            return None
+
+        self.model.eval()
         try:
-            with torch.no_grad():
-                self.model.eval()
-                self(input_ids=ids, labels=ids)
-        except Exception as error:
-            if isinstance(error, NotImplementedError) and str(error).startswith("hotloop"):
-                raise
+            error = failure(self)
+            if isinstance(error, RefusalError):
+                raise error
+            if error is not None and failure(self.__wrapped__) is None:
+                refuse(self.name, f"without its logits it fails with {error!r}")
         finally:
             for module, training in modes:
                 module.training = training
@@ -150,10 +159,9 @@ class _PutOff(nn.Module):  # type: ignore[misc, unused-ignore]
         super().__init__()
         self.loss = loss
 
-    @property
-    def weight(self) -> Tensor:
-        """Some models read its type."""
-        return self.loss.head.weight
+    def __getattr__(self, name: str) -> Any:
+        """Some models read the head's size, or the type of its weight."""
+        return getattr(self.__dict__["loss"].head, name)
 
     def forward(self, hidden: Tensor) -> PendingLogits:
         base = parts_of(self.loss.model, self.loss.head)[0]

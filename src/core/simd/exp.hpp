@@ -9,6 +9,7 @@
 #pragma once
 
 #include "core/simd/vec.hpp"
+#include "core/tanh.hpp"
 
 namespace hotloop::simd {
 inline namespace HOTLOOP_ISA {
@@ -39,18 +40,8 @@ HOTLOOP_INLINE Vec<float> exp(Vec<float> x) {
 
 /// tanh x, with a relative error under 3e-7.
 HOTLOOP_INLINE Vec<float> tanh(Vec<float> x) {
-  // tanh |x| = 1 - 2 e / (1 + e), where e = exp(-2 |x|). Near 0 that subtraction cancels, so the
-  // Taylor series takes over.
-  const Vec<float> square = x * x;
-  Vec<float> series = square * -1.45583439e-3F + 21844.0F / 6081075;
-  series = series * square - 1382.0F / 155925;
-  series = series * square + 62.0F / 2835;
-  series = series * square - 17.0F / 315;
-  series = series * square + 2.0F / 15;
-  series = series * square - 1.0F / 3;
   const Vec<float> decay = exp(-2 * magnitude(x));
-  const Vec<float> far = 1 - 2 * decay / (1 + decay);
-  return square < 0.3F ? x + x * square * series : x < 0 ? -far : far;
+  return tanh_of(x, decay / (1 + decay));
 }
 
 /// e^r - 1 for |r| <= ln 2 / 2, by the Taylor series up to r^13, which is off by under 1e-17.

@@ -152,7 +152,8 @@ struct Sums {
 /// The scale and then the soft cap, for scalars or vectors. Infinities and NaN pass through.
 template <class Value, class Real, class Tanh>
 HOTLOOP_INLINE Value capped(Value z, Real gain, Real cap, Tanh tanh) {
-  return zero_if_finite(z) == 0 ? cap * tanh(z * gain) : z;
+  // As a sum, since a GPU's compiler would branch round the tanh of each value.
+  return cap * tanh(z * gain) + (zero_if_finite(z) == 0 ? Value{} : z);
 }
 
 /// The soft cap's derivative, 1 - tanh^2, computed from the capped logit. It leaves out

@@ -40,6 +40,7 @@ Product check_layer(Call& call, const Layer& layer, const View& targets, const S
           static_cast<const BFloat16*>(layer.bias ? layer.bias->data : nullptr),
           width,
           layer.rounds,
+          static_cast<float>(head.whole.softcap),
           {}};
 }
 

@@ -12,6 +12,7 @@
 // the consumers finish this one. The tensor cores are the bound.
 #pragma once
 
+#include "core/cuda/team.cuh"
 #include "core/cuda/tensor_map.cuh"
 #include "core/cuda/warpgroup.cuh"
 #include "loss/head/product.hpp"
@@ -63,7 +64,7 @@ class Blocks {
   int first_class = 0;
 
   __device__ explicit Blocks(const ProductLaunch& launch)
-      : launch_(launch), number_(static_cast<int>(gpu::cluster_number()) - clusters()) {
+      : launch_(launch), number_(static_cast<int>(blockIdx.x / cluster_blocks) - clusters()) {
     advance();
   }
 
@@ -77,7 +78,8 @@ class Blocks {
       const unsigned height = min(launch_.band, launch_.token_blocks - first);
       const unsigned place = number_ - first * launch_.class_blocks;
       const int token_block = first + static_cast<int>(place % height);
-      first_token = token_block * block_tokens + gpu::cluster_rank() * own_tokens;
+      first_token =
+          token_block * block_tokens + static_cast<int>(blockIdx.x % cluster_blocks) * own_tokens;
       first_class = (launch_.first_class_block + static_cast<int>(place / height)) * block_classes;
       if (launch_.is_wanted == nullptr || launch_.is_wanted[token_block]) return;
     }
@@ -90,57 +92,91 @@ class Blocks {
   int number_;
 };
 
-/// A thread's part of a block: 64 classes for each of two tokens. The four lanes of a quad have
-/// the same tokens, and take pairs of neighbouring classes in turn.
-struct Fragment {
-  static constexpr int size = 128;
+/// A thread's logits among 32 of a block's classes: eight for each of two tokens. The four lanes of
+/// a quad have the same tokens, and take pairs of neighbouring classes in turn.
+struct Strip {
+  static constexpr int size = 16;
+  static constexpr int classes = 32;
 
+  int number;  ///< Within the block.
   float values[size];
-
-  /// Which of its two tokens a value is of, and its class counted from first_column().
-  __device__ static constexpr int half(int i) { return i / 2 % 2; }
-  __device__ static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
 
   __device__ static int first_column() { return gpu::Warp::rank() % 4 * 2; }
   __device__ static int row(int half) { return gpu::Warp::rank() / 4 + 8 * half; }
 
-  /// Calls `body(value, half, column)` for each.
+  /// Calls `body(value, half, column)`. `half` says which token a value is of, and `column` is its
+  /// class within the block, counted from first_column().
   template <class Body>
   __device__ void each(Body body) {
 #pragma unroll
-    for (int i = 0; i < size; ++i) body(values[i], half(i), column(i));
+    for (int i = 0; i < size; ++i) body(values[i], i / 2 % 2, number * classes + i / 4 * 8 + i % 2);
   }
 };
 
-/// Writes a warp's 16 tokens of a block as bfloat16, 64 classes at a time. Each piece is put in
-/// shared memory and copied out from there, while the next is computed in the warp's other buffer.
+inline constexpr int strips = block_classes / Strip::classes;
+using Accumulators = float[strips * Strip::size];
+
+__device__ inline float2 unpack_pair(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
+
+/// A block's bias, dealt out among a warp's lanes. In each thread it would take 32 registers.
+class BlockBias {
+ public:
+  __device__ BlockBias(const Product& job, int first_class) : exists_(job.bias != nullptr) {
+    if (!exists_) return;
+    const auto bits = [&](int column) -> uint32_t {
+      return column < job.columns.count ? job.bias[column].bits : 0;
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = first_class + 2 * (i * gpu::warp_size + gpu::Warp::rank());
+      pairs_[i] = bits(column) | bits(column + 1) << 16;
+    }
+  }
+
+  __device__ void add_to(Accumulators& sums) const {
+    if (!exists_) return;
+#pragma unroll
+    for (int i = 0; i < strips * Strip::size; i += 4) {
+      const float2 bias = unpack_pair(gpu::shuffle(pairs_[i / 32], i % 32 + gpu::Warp::rank() % 4));
+#pragma unroll
+      for (int k = 0; k < 4; ++k) sums[i + k] += k % 2 == 0 ? bias.x : bias.y;
+    }
+  }
+
+ private:
+  bool exists_;
+  uint32_t pairs_[4] = {};
+};
+
+/// Writes a warp's 16 tokens of a block as bfloat16. Two strips are put in shared memory and copied
+/// out from there, while the next two go to the warp's other buffer.
 class BlockWriter {
  public:
   __device__ BlockWriter(const gpu::TensorMap& out, SwizzledRow (&buffers)[2][warp_tokens])
       : out_(out), buffers_(buffers) {}
 
-  /// `value(i)` takes the place of the fragment's value i.
-  template <class Value>
-  __device__ void write(int first_token, int first_class, Value value) const {
+  __device__ void write(int first_token, int first_class, const Strip& strip) const {
     const int lane = gpu::Warp::rank();
-#pragma unroll
-    for (int piece = 0; piece < block_classes / row_columns; ++piece) {
-      uint32_t pairs[16];
-#pragma unroll
-      for (int k = 0; k < 16; ++k)
-        pairs[k] = gpu::pack_bfloat16(value(32 * piece + 2 * k), value(32 * piece + 2 * k + 1));
+    const int side = strip.number % 2;
+    SwizzledRow* const buffer = buffers_[strip.number / 2 % 2];
+    if (side == 0) {
       if (lane == 0) gpu::await_tensor_stores<1>();
       __syncwarp();
-      SwizzledRow* const buffer = buffers_[piece % 2];
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        gpu::store_matrices(&buffer[lane % 16][(2 * k + lane / 16) ^ (lane % 8)],
-                            {pairs[4 * k], pairs[4 * k + 1], pairs[4 * k + 2], pairs[4 * k + 3]});
-      }
-      gpu::show_to_bulk_copies();
-      __syncwarp();
-      if (lane == 0) out_.store(buffer, first_token, first_class + piece * row_columns);
     }
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const auto pair = [&](int i) {
+        return gpu::pack_bfloat16(strip.values[8 * k + 2 * i], strip.values[8 * k + 2 * i + 1]);
+      };
+      gpu::store_matrices(&buffer[lane % 16][(4 * side + 2 * k + lane / 16) ^ (lane % 8)],
+                          {pair(0), pair(1), pair(2), pair(3)});
+    }
+    if (side == 0) return;
+    gpu::show_to_bulk_copies();
+    __syncwarp();
+    if (lane == 0) out_.store(buffer, first_token, first_class + strip.number / 2 * row_columns);
   }
 
  private:
@@ -165,52 +201,167 @@ __device__ inline void produce(const ProductLaunch& launch, ProductMemory& memor
   }
 }
 
-/// An Epilogue is made from the job and a warp's first token as each block begins, so that what it
-/// loads has arrived by the end. It is then called with the fragment.
-template <class Epilogue, class Job>
+/// A consumer warp's side of the ring.
+class Multiplier {
+ public:
+  __device__ Multiplier(ProductMemory& memory, int warp)
+      : memory_(memory),
+        hidden_(gpu::describe_matrix(memory.stages[0].hidden + warp / 4 * 64, eight_rows)),
+        weight_(gpu::describe_matrix(memory.stages[0].weight, eight_rows)) {}
+
+  /// Starts the products of a block's first stage. If there is no block, it multiplies whatever is
+  /// in the ring: were this call conditional, the compiler would run all products one at a time.
+  __device__ void begin(Accumulators& sums, bool exists) {
+    if (exists) memory_.filled[turn_ % ring_stages].wait(turn_ / ring_stages);
+    start(sums);
+    ++turn_;
+  }
+
+  /// Starts the next stage's, and leaves them in flight. Those of the stage before are then done.
+  __device__ void step(Accumulators& sums) {
+    memory_.filled[turn_ % ring_stages].wait(turn_ / ring_stages);
+    start(sums);
+    gpu::await_products<1>();
+    give_back();
+    ++turn_;
+  }
+
+  __device__ void finish(Accumulators& sums) const {
+    gpu::await_products(sums);
+    give_back();
+  }
+
+ private:
+  static constexpr uint32_t eight_rows = 8 * sizeof(SwizzledRow);
+
+  // A descriptor's address never carries into its upper half.
+  __device__ static uint64_t moved(uint64_t descriptor, uint32_t by) {
+    return (descriptor >> 32 << 32) | (static_cast<uint32_t>(descriptor) + by);
+  }
+
+  __device__ void start(Accumulators& sums) const {
+    const uint32_t offset = turn_ % ring_stages * (sizeof(ProductMemory::Stage) / 16);
+    gpu::begin_products();
+#pragma unroll
+    for (uint32_t chunk = 0; chunk < 8; chunk += 2)
+      gpu::multiply_64x256(sums, moved(hidden_, offset + chunk), moved(weight_, offset + chunk));
+    gpu::commit_products();
+  }
+
+  __device__ void give_back() const {
+    if (const int block = gpu::Warp::rank(); block < cluster_blocks)
+      memory_.emptied[(turn_ - 1) % ring_stages].arrive_in_block(block);
+  }
+
+  ProductMemory& memory_;
+  const uint64_t hidden_;
+  const uint64_t weight_;
+  uint32_t turn_ = 0;
+};
+
+/// Calls `body(number)` with the strip's number as a constant, since only constants can index
+/// registers. Unrolling the loops over strips instead would overflow the instruction cache.
+template <int First = 0, int Count = strips, class Body>
+__device__ void with_constant(int number, Body body) {
+  if constexpr (Count == 1) {
+    body(std::integral_constant<int, First>{});
+  } else if (number < First + Count / 2) {
+    with_constant<First, Count / 2>(number, body);
+  } else {
+    with_constant<First + Count / 2, Count / 2>(number, body);
+  }
+}
+
+/// A block's logits, rounded to bfloat16.
+class RoundedBlock {
+ public:
+  __device__ void assign(const Accumulators& sums) {
+#pragma unroll
+    for (int i = 0; i < strips * per_strip; ++i)
+      pairs_[i] = gpu::pack_bfloat16(sums[2 * i], sums[2 * i + 1]);
+  }
+
+  __device__ Strip strip(int number) const {
+    uint32_t own[per_strip];
+    with_constant(number,
+                  [&](auto known) { memcpy(own, pairs_ + known.value * per_strip, sizeof own); });
+    Strip strip{number};
+#pragma unroll
+    for (int i = 0; i < per_strip; ++i) {
+      const float2 pair = unpack_pair(own[i]);
+      strip.values[2 * i] = pair.x;
+      strip.values[2 * i + 1] = pair.y;
+    }
+    return strip;
+  }
+
+ private:
+  static constexpr int per_strip = Strip::size / 2;
+
+  uint32_t pairs_[strips * per_strip] = {};
+};
+
+/// An Epilogue is made from the job and a warp's corner of a block, while that is being multiplied,
+/// so that what it loads has arrived by the end. It then takes each Strip, and is finished.
+///
+/// Logits that are rounded to bfloat16 fit in half the registers. Their strips wait there, and are
+/// taken between the next block's steps. Others are taken at once, while the tensor cores idle.
+template <class Epilogue, bool Rounds, class Job>
 __device__ void consume(const ProductLaunch& launch, const Job& job, ProductMemory& memory) {
   // The shuffle changes nothing, but tells the compiler that all lanes have the same value.
   const int warp = __shfl_sync(~0U, gpu::Block::warp(), 0);
   const BlockWriter writer(launch.out, memory.outgoing[warp]);
-  const auto give_back = [&](uint32_t turn) {
-    if (const int block = gpu::Warp::rank(); block < cluster_blocks)
-      memory.emptied[turn % ring_stages].arrive_in_block(block);
-  };
-  const uint64_t a =
-      gpu::describe_matrix(memory.stages[0].hidden + warp / 4 * 64, 8 * sizeof(SwizzledRow));
-  const uint64_t b = gpu::describe_matrix(memory.stages[0].weight, 8 * sizeof(SwizzledRow));
-  uint32_t turn = 0;
-  const auto start_stage = [&](Fragment& fragment) {
-    const uint32_t slot = turn % ring_stages;
-    const uint32_t offset = slot * (sizeof(ProductMemory::Stage) / 16);
-    memory.filled[slot].wait(turn++ / ring_stages);
-    gpu::begin_products();
-#pragma unroll
-    for (uint32_t chunk = 0; chunk < 8; chunk += 2)
-      gpu::multiply_64x256(fragment.values, a + (offset + chunk), b + (offset + chunk));
-    gpu::commit_products();
-  };
-  for (Blocks blocks(launch); blocks.more();) {
-    Fragment fragment{};
-    start_stage(fragment);
-    // These take hundreds of cycles, so they wait until the tensor cores have work.
-    const Epilogue epilogue(job, blocks.first_token + warp * warp_tokens, blocks.first_class);
+  Multiplier multiplier(memory, warp);
+  Epilogue epilogue;
+  RoundedBlock waiting;
+  bool is_waiting = false;
+  for (Blocks blocks(launch); blocks.more() || is_waiting;) {
+    const int steps = blocks.more() ? launch.steps : 0;
+    Accumulators sums = {};
+    multiplier.begin(sums, steps > 0);
+    int step = 1;
+    if (is_waiting) {
+      // A strip takes about as long as a step. Spread out, each is covered by the other consumer.
+#pragma unroll 1
+      for (int number = 0; number <= strips; ++number) {
+#pragma unroll 1
+        for (; step < steps && step * (strips + 2) <= (number + 1) * steps; ++step)
+          multiplier.step(sums);
+        number < strips ? epilogue.take(job, waiting.strip(number), writer) : epilogue.finish(job);
+      }
+    }
+    if (steps == 0) {
+      gpu::await_products(sums);
+      break;
+    }
+
+    epilogue = Epilogue(job, blocks.first_token + warp * warp_tokens, blocks.first_class);
+    const BlockBias bias(job, blocks.first_class);
     blocks.advance();
 #pragma unroll 1
-    for (int step = 1; step < launch.steps; ++step) {
-      start_stage(fragment);
-      // That stage's products stay in flight. Those of the one before are done, so it is free.
-      gpu::await_products<1>();
-      give_back(turn - 2);
+    for (; step < steps; ++step) multiplier.step(sums);
+    multiplier.finish(sums);
+    bias.add_to(sums);
+
+    is_waiting = Rounds;
+    if constexpr (Rounds) {
+      waiting.assign(sums);
+    } else {
+#pragma unroll 1
+      for (int number = 0; number < strips; ++number) {
+        Strip strip{number};
+        with_constant(number, [&](auto known) {
+          memcpy(strip.values, sums + known.value * Strip::size, sizeof strip.values);
+        });
+        epilogue.take(job, strip, writer);
+      }
+      epilogue.finish(job);
     }
-    gpu::await_products(fragment.values);
-    give_back(turn - 1);
-    epilogue(fragment, writer);
   }
   if (gpu::Warp::rank() == 0) gpu::await_tensor_stores<0>();
 }
 
-template <class Epilogue, class Job>
+template <class Epilogue, bool Rounds, class Job>
 __global__ void __launch_bounds__(product_threads, 1)
     multiply(const __grid_constant__ ProductLaunch launch, const __grid_constant__ Job job) {
   // The hardware swizzles by address, so the stages must lie on multiples of 1,024 bytes.
@@ -225,12 +376,12 @@ __global__ void __launch_bounds__(product_threads, 1)
   gpu::cluster_arrive();
   gpu::cluster_wait();
   if (__shfl_sync(~0U, gpu::Block::warp(), 0) >= consumer_warps) {
-    gpu::give_up_registers<40>();
+    gpu::give_up_registers<24>();
     if (gpu::Block::rank() == consumer_warps * gpu::warp_size) produce(launch, memory);
     __syncwarp();
   } else {
-    gpu::claim_registers<232>();
-    consume<Epilogue>(launch, job, memory);
+    gpu::claim_registers<240>();
+    consume<Epilogue, Rounds>(launch, job, memory);
   }
   gpu::cluster_arrive();
   gpu::cluster_wait();
@@ -239,7 +390,7 @@ __global__ void __launch_bounds__(product_threads, 1)
 /// Runs the Epilogue on `class_blocks` blocks of the job's classes, from `first_class_block` on.
 template <class Epilogue, class Job>
 void launch_product(const Cuda& gpu, const Job& job, int64_t first_class_block,
-                    int64_t class_blocks, const bool* is_wanted = nullptr) {
+                    int64_t class_blocks, const bool* is_wanted) {
   // A third of L2, since each half of the chip may keep its own copy.
   constexpr int64_t band_bytes = 16 << 20;
   const int64_t tokens = job.whole.rows();
@@ -261,7 +412,7 @@ void launch_product(const Cuda& gpu, const Job& job, int64_t first_class_block,
       .is_wanted = is_wanted};
   const int64_t clusters =
       min_of<int64_t>(gpu.multiprocessors / cluster_blocks, token_blocks * class_blocks);
-  gpu::launch(gpu, multiply<Epilogue, Job>,
+  gpu::launch(gpu, job.rounds ? multiply<Epilogue, true, Job> : multiply<Epilogue, false, Job>,
               {.blocks = clusters * cluster_blocks,
                .threads = product_threads,
                .shared_bytes = sizeof(ProductMemory),

@@ -30,6 +30,7 @@ struct Product : Head {
   const BFloat16* bias;
   int64_t width;  ///< Of a row of either.
   bool rounds;
+  float cap;       ///< The softcap, as a kernel's registers would hold it.
   SpacedSink out;  ///< Null if no tile is written.
 };
 

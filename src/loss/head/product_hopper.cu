@@ -8,96 +8,91 @@
 //
 // A token's exponentials must all have one shift, and it is chosen before its maximum is known.
 // Where that guess proves too far off, the backward pass makes those tokens' blocks again.
-#include "core/cuda/team.cuh"
 #include "loss/head/product.cuh"
+#include "loss/walk/gpu_team.cuh"
 
 namespace hotloop::loss {
 namespace {
 
-using Quad = gpu::Lanes<4>;
+// A warp's quads never diverge here, so they can shuffle with the whole warp's mask, which is
+// quicker.
+struct Quads : gpu::Lanes<4> {
+  template <class Combine>
+  __device__ static float reduce(float value, Combine combine) {
+    value = combine(value, __shfl_xor_sync(~0U, value, 1));
+    return combine(value, __shfl_xor_sync(~0U, value, 2));
+  }
+};
 
-__device__ float2 unpack(uint32_t pair) {
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
-}
+using Quad = GpuTeam<Quads>;
 
-// What both epilogues know of a thread's two tokens, and the making of their shaped logits. Each
-// option has a loop of its own over the fragment, so the usual case runs past it in one branch.
+// What both epilogues know of a thread's two tokens, and the shaping of their logits.
 class TokenPair {
  public:
+  TokenPair() = default;
+
+  // An ignored token has every class masked, so that nothing that it holds gets any further.
   __device__ TokenPair(const Product& job, int first_token, int first_class)
-      : job_(job), first_token_(first_token), first_class_(first_class) {
+      : first_token_(first_token), first_class_(first_class) {
+    const int64_t first = first_class + Strip::first_column();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) targets_[half] = job.whole.targets.listed(token(half));
-    if (job.bias == nullptr) return;
-    const auto bias = [&](int column) -> uint32_t {
-      return column < job.columns.count ? job.bias[column].bits : 0;
-    };
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int column = first_class + 2 * (i * gpu::warp_size + gpu::Warp::rank());
-      bias_pairs_[i] = bias(column) | bias(column + 1) << 16;
+    for (int half = 0; half < 2; ++half) {
+      const int64_t target = job.whole.targets.listed(token(job, half));
+      const bool is_here = job.counts(target) && job.columns.holds(target);
+      targets_[half] = is_here ? static_cast<int>(target - job.columns.first - first) : -1;
+      ends_[half] = job.whole.is_ignored(target) ? 0 : static_cast<int>(job.columns.count - first);
+      if (const unsigned column = targets_[half]; column < block_classes)
+        unusual_ |= 1U << column / Strip::classes;
     }
+    const bool is_shaped =
+        job.cap != 0 || job.whole.float_gain != 1 || min(ends_[0], ends_[1]) < block_classes;
+    unusual_ = __reduce_or_sync(~0U, is_shaped ? ~0U : unusual_);
   }
 
  protected:
   // Tokens past the end repeat the last, and write nothing.
-  __device__ int64_t token(int half) const {
-    return min_of<int64_t>(first_token_ + Fragment::row(half), job_.whole.rows() - 1);
+  __device__ int64_t token(const Product& job, int half) const {
+    return min_of<int64_t>(first_token_ + Strip::row(half), job.whole.rows() - 1);
   }
 
-  __device__ int first_column() const { return first_class_ + Fragment::first_column(); }
-  __device__ float cap() const { return static_cast<float>(job_.whole.softcap); }
+  // Most strips have no target and need no shaping, and skip both in this one test.
+  __device__ bool is_usual(const Strip& z) const { return (unusual_ >> z.number & 1) == 0; }
 
   // Calls `body(value, half)` on the value of each target that this thread has.
   template <class Body>
-  __device__ void at_targets(Fragment& z, Body body) const {
-#pragma unroll
-    for (int own = 0; own < 2; ++own) {
-      const int64_t wanted = targets_[own] - job_.columns.first - first_column();
-      if (wanted < 0 || wanted >= block_classes || job_.whole.is_ignored(targets_[own])) continue;
-      z.each([&](float& value, int half, int column) {
-        if (half == own && column == static_cast<int>(wanted)) body(value, half);
-      });
-    }
+  __device__ void at_targets(Strip& z, Body body) const {
+    z.each([&](float& value, int half, int column) {
+      if (column == targets_[half]) body(value, half);
+    });
   }
 
-  // An ignored token has every class masked, so that nothing that it holds gets any further.
-  __device__ void shape(Fragment& z) const {
-    const auto columns = static_cast<int>(job_.columns.count - first_column());
-    if (job_.bias != nullptr) {
-#pragma unroll
-      for (int i = 0; i < Fragment::size; i += 4) {
-        const float2 bias = unpack(gpu::shuffle(bias_pairs_[i / 32], i % 32 + Quad::rank()));
-#pragma unroll
-        for (int k = 0; k < 4; ++k) z.values[i + k] += k % 2 == 0 ? bias.x : bias.y;
-      }
-    }
-    if (job_.rounds)
-      z.each([](float& value, int, int) { value = __uint_as_float(gpu::pack_bfloat16(0, value)); });
-    const float gain = job_.whole.float_gain;
-    if (cap() != 0) {
+  __device__ void shape(const Product& job, Strip& z) const {
+    const float gain = job.whole.float_gain;
+    if (job.cap != 0) {
       z.each([&](float& value, int, int) {
-        // With the tanh taken first, the compiler makes no branch for each value.
-        const float bent = tanhf(value * gain);
-        value = __fmul_rn(capped(value, gain, cap(), [=](float) { return bent; }), 1);
+        value = capped(value, gain, job.cap, [](float x) { return gpu::branchless_tanh(x); });
       });
     } else if (gain != 1) {
       z.each([&](float& value, int, int) { value = __fmul_rn(value, gain); });
     }
-    const int ends[] = {job_.whole.is_ignored(targets_[0]) ? 0 : columns,
-                        job_.whole.is_ignored(targets_[1]) ? 0 : columns};
-    if (min(ends[0], ends[1]) <= Fragment::column(Fragment::size - 1)) {
-      z.each([&](float& value, int half, int column) {
-        value = column < ends[half] ? value : -infinity<float>;
-      });
-    }
+    z.each([&](float& value, int half, int column) {
+      value = column < ends_[half] ? value : -infinity<float>;
+    });
   }
 
-  const Product& job_;
-  const int first_token_;
-  const int first_class_;
-  int64_t targets_[2];
-  uint32_t bias_pairs_[4] = {};  // The block's, dealt out among the warp's lanes.
+  __device__ static void uncap(const Product& job, Strip& gradient, const Strip& z) {
+    if (job.cap == 0) return;
+#pragma unroll
+    for (int i = 0; i < Strip::size; ++i) gradient.values[i] *= cap_slope(z.values[i], job.cap);
+  }
+
+  int first_token_ = 0;
+  int first_class_ = 0;
+
+ private:
+  int targets_[2] = {};  // These are columns as a Strip counts them.
+  int ends_[2] = {};
+  unsigned unusual_ = 0;  // A bit for each strip, and the same in the whole warp.
 };
 
 struct Summarizing : SummarizeProduct {
@@ -105,99 +100,102 @@ struct Summarizing : SummarizeProduct {
   int64_t first_block;
 };
 
+enum class Also : std::uint8_t { nothing, entropy, exponentials };
+
+template <Also Wanted>
 class SumBlock : TokenPair {
  public:
+  SumBlock() = default;
+
   __device__ SumBlock(const Summarizing& job, int first_token, int first_class)
-      : TokenPair(job, first_token, first_class),
-        sums_(job.blocks + (first_class / block_classes - job.first_block) * job.whole.rows()) {
+      : TokenPair(job, first_token, first_class) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      references_[half] = job.out.data != nullptr ? *job.reference.at<float>(token(half)) : 0;
+    for (int half = 0; half < 2 && Wanted == Also::exponentials; ++half)
+      references_[half] = *job.reference.at<float>(token(job, half));
   }
 
-  __device__ void operator()(Fragment& z, const BlockWriter& writer) const {
-    shape(z);
-    BlockSums own[2];
-    at_targets(z, [&](float value, int half) { own[half].target_logit = value; });
-    z.each([&](float value, int half, int) { own[half].max = fmaxf(own[half].max, value); });
-    for (BlockSums& each : own) each.max = Quad::reduce(each.max, gpu::Max{});
-
-    const auto exponential = [&](int i) {
-      const float value = gpu::fast_exp(z.values[i] - own[Fragment::half(i)].max);
-      own[Fragment::half(i)].sum += value;
-      return value;
-    };
-    if (job_.out.data != nullptr) {
-      const float factors[] = {expf(own[0].max - (references_[0] + kept_margin)),
-                               expf(own[1].max - (references_[1] + kept_margin))};
-      const auto kept = [&](int i) { return exponential(i) * factors[Fragment::half(i)]; };
-      if (cap() == 0) {
-        writer.write(first_token_, first_class_, kept);
-      } else {
-        writer.write(first_token_, first_class_,
-                     [&](int i) { return kept(i) * cap_slope(z.values[i], cap()); });
-      }
-    } else if (job_.spread == Spread::of_entropy) {
-#pragma unroll
-      for (int i = 0; i < Fragment::size; ++i) {
-        BlockSums& its = own[Fragment::half(i)];
-        its.spread += exponential(i) * fminf(its.max - z.values[i], largest<float>);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < Fragment::size; ++i) exponential(i);
+  __device__ void take(const Summarizing& job, Strip z, const BlockWriter& writer) {
+    if (!is_usual(z)) [[unlikely]] {
+      shape(job, z);
+      at_targets(z, [&](float value, int half) { target_logits_[half] = value; });
     }
-
+    float maxima[] = {own_[0].max, own_[1].max};
+    z.each([&](float value, int half, int) { maxima[half] = fmaxf(maxima[half], value); });
+    float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const BlockSums all{own[half].max, Quad::reduce(own[half].sum, gpu::Sum{}),
-                          Quad::reduce(own[half].spread, gpu::Sum{}),
-                          Quad::reduce(own[half].target_logit, gpu::Sum{})};
-      const int64_t row = first_token_ + Fragment::row(half);
-      if (Quad::rank() == 0 && row < job_.whole.rows()) sums_[row] = all;
+      own_[half].raise_to(maxima[half], spread);
+      factors[half] = gpu::fast_exp(maxima[half] - (references_[half] + kept_margin));
+    }
+    Strip kept = z;
+    kept.each([&](float& value, int half, int) {
+      const float below = maxima[half] - value;
+      const float exponential = gpu::fast_exp(-below);
+      own_[half].sum += exponential;
+      if (Wanted == Also::entropy) own_[half].spread += exponential * fminf(below, largest<float>);
+      value = exponential * factors[half];
+    });
+    if (Wanted != Also::exponentials) return;
+    if (!is_usual(z)) [[unlikely]]
+      uncap(job, kept, z);
+    writer.write(first_token_, first_class_, kept);
+  }
+
+  __device__ void finish(const Summarizing& job) {
+    BlockSums* const sums =
+        job.blocks + (first_class_ / block_classes - job.first_block) * job.whole.rows();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Tally<Quad, float> all = own_[half].across_team(spread);
+      const float target_logit = Quad::sum(target_logits_[half]);
+      const int64_t row = first_token_ + Strip::row(half);
+      if (Quad::rank() == 0 && row < job.whole.rows())
+        sums[row] = {all.max, all.sum, all.spread, target_logit};
     }
   }
 
  private:
-  BlockSums* const sums_;
-  float references_[2];
+  static constexpr Spread spread = Wanted == Also::entropy ? Spread::of_entropy : Spread::none;
+
+  Tally<Quad, float> own_[2];
+  float target_logits_[2] = {};
+  float references_[2] = {};
 };
 
+template <bool Tilts>
 class DifferentiateBlock : TokenPair {
  public:
+  DifferentiateBlock() = default;
+
   __device__ DifferentiateBlock(const ProductGradient& job, int first_token, int first_class)
       : TokenPair(job, first_token, first_class),
-        slopes_{job.slopes[token(0)], job.slopes[token(1)]} {}
+        slopes_{job.slopes[token(job, 0)], job.slopes[token(job, 1)]} {}
 
-  __device__ void operator()(Fragment& z, const BlockWriter& writer) const {
-    shape(z);
-    if (cap() == 0 && job_.spread == Spread::none) {
-      z.each([&](float& value, int half, int) {
-        value = slopes_[half].factor * gpu::fast_exp(value - slopes_[half].shift);
-      });
-    } else {
-      z.each([&](float& value, int half, int) {
-        const float below = value - slopes_[half].shift;
-        const float gradient = tilted(slopes_[half], below, gpu::fast_exp(below));
-        value = cap() != 0 ? gradient * cap_slope(value, cap()) : gradient;
-      });
+  __device__ void take(const ProductGradient& job, Strip z, const BlockWriter& writer) const {
+    if (!is_usual(z)) [[unlikely]]
+      shape(job, z);
+    Strip gradient = z;
+    gradient.each([&](float& value, int half, int) {
+      const float below = value - slopes_[half].shift;
+      const float exponential = gpu::fast_exp(below);
+      value =
+          Tilts ? tilted(slopes_[half], below, exponential) : slopes_[half].factor * exponential;
+    });
+    if (!is_usual(z)) [[unlikely]] {
+      uncap(job, gradient, z);
+      at_targets(gradient, [&](float& value, int half) { value = slopes_[half].target; });
     }
-    at_targets(z, [&](float& value, int half) { value = slopes_[half].target; });
-    writer.write(first_token_, first_class_, [&](int i) { return z.values[i]; });
+    writer.write(first_token_, first_class_, gradient);
   }
 
+  __device__ static void finish(const ProductGradient&) {}
+
  private:
-  const Slopes<float> slopes_[2];
+  Slopes<float> slopes_[2];
 };
 
 // Lanes share a token's blocks, since the tokens alone are too few to fill the GPU.
-struct Folding : gpu::Lanes<8> {
-  using Real = float;
-
-  __device__ static float exp(float x) { return gpu::fast_exp(x); }
-  __device__ static float max(float value) { return reduce(value, gpu::Max{}); }
-  __device__ static float sum(float value) { return reduce(value, gpu::Sum{}); }
-};
+using Folding = GpuTeam<gpu::Lanes<8>>;
 
 // The job's columns are those of the `count` blocks.
 __global__ void fold_blocks(const __grid_constant__ Summarizing job, int64_t count) {
@@ -241,9 +239,13 @@ void run(const Cuda& gpu, const SummarizeProduct& job, Arena& arena) {
   const int64_t at_once = blocks_at_once(tokens, job.columns.count);
   Summarizing part{job, arena.take<BlockSums>(at_once * tokens), 0};
   if (arena.sizing() || tokens == 0) return;
+  const auto launch =
+      job.out.data != nullptr            ? launch_product<SumBlock<Also::exponentials>, Summarizing>
+      : job.spread == Spread::of_entropy ? launch_product<SumBlock<Also::entropy>, Summarizing>
+                                         : launch_product<SumBlock<Also::nothing>, Summarizing>;
   for (; part.first_block < all; part.first_block += at_once) {
     const int64_t count = min_of(at_once, all - part.first_block);
-    launch_product<SumBlock>(gpu, part, part.first_block, count);
+    launch(gpu, part, part.first_block, count, nullptr);
     Summarizing folded = part;
     const int64_t before = part.first_block * block_classes;
     folded.columns = {job.columns.first + before,
@@ -257,8 +259,10 @@ void run(const Cuda& gpu, const ProductGradient& job, Arena& arena) {
   bool* const is_stale = job.is_kept ? arena.take<bool>(token_blocks) : nullptr;
   if (arena.sizing() || token_blocks == 0 || job.columns.count == 0) return;
   if (job.is_kept) gpu::launch(gpu, finish_kept, {token_blocks, block_tokens}, job, is_stale);
-  launch_product<DifferentiateBlock>(gpu, job, 0, ceil_div(job.columns.count, block_classes),
-                                     is_stale);
+  const auto launch = job.spread == Spread::of_entropy
+                          ? launch_product<DifferentiateBlock<true>, ProductGradient>
+                          : launch_product<DifferentiateBlock<false>, ProductGradient>;
+  launch(gpu, job, 0, ceil_div(job.columns.count, block_classes), is_stale);
 }
 
 }  // namespace hotloop::loss

@@ -101,7 +101,7 @@ struct GpuTeam : Members {
   __device__ static float max(float value) { return Members::reduce(value, gpu::Max{}); }
   __device__ static float sum(float value) { return Members::reduce(value, gpu::Sum{}); }
   __device__ static float exp(float x) { return gpu::fast_exp(x); }
-  __device__ static float tanh(float x) { return tanhf(x); }
+  __device__ static float tanh(float x) { return gpu::branchless_tanh(x); }
   __device__ static float product(float a, float b) { return __fmul_rn(a, b); }
 };
 

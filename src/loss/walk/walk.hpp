@@ -61,8 +61,6 @@ class ShapedRow {
     if (cap_ != 0) {
       for (Value& each : z.values)
         each = capped(each, gain_, cap_, [](Value x) { return Team::tanh(x); });
-      // As below, so that every walk has the same rounded logit.
-      for (Value& each : z.values) each = Team::product(each, 1);
     } else if (gain_ != 1) {
       // The row's maximum is a rounded product, which an unrounded one could exceed.
       for (Value& each : z.values) each = Team::product(each, gain_);
