@@ -125,7 +125,7 @@ def divergence(bench: Bench, shape: tuple[int, int, int], **options: Any) -> Tim
 
 
 def llama(bench: Bench) -> Timings:
-    """A forward and a backward pass. Here the memory counts the gradients, and the model too."""
+    """A forward and a backward pass. Its memory is all but the weights."""
     import transformers
 
     from hotloop.transformers import patch, unpatch
@@ -139,7 +139,6 @@ def llama(bench: Bench) -> Timings:
         num_key_value_heads=8,
         tie_word_embeddings=True,
     )
-    before = torch.cuda.memory_allocated()
     model = transformers.LlamaForCausalLM(config).bfloat16().train()
     ids = torch.randint(config.vocab_size, (4, 2048))
 
@@ -154,7 +153,7 @@ def llama(bench: Bench) -> Timings:
         change(model)
         with torch._C.DisableTorchFunction():  # See Bench.time_host.
             seconds.setdefault(name, []).append(bench.time(step))
-        peaks[name] = peak_bytes(step) + torch.cuda.memory_allocated() - before
+        peaks[name] = peak_bytes(step)
         values[name] = step()
     require(abs(values["hotloop"] / values["stock"] - 1) < 1e-4, "loss")
     ours, stock = (statistics.median(seconds[name]) for name in ("hotloop", "stock"))

@@ -19,7 +19,7 @@ from hotloop.transformers._logits import PendingLogits, RefusalError, refuse
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def patch(model: _Model, *, memory_budget: int = 160 << 20) -> _Model:
+def patch(model: _Model, *, memory_budget: int = 512 << 20) -> _Model:
     """With labels, the model gives the same loss and gradients, and its `logits` are None.
 
     Without labels it is unchanged. It may be wrapped by PEFT or FSDP2, before or after. One whose
@@ -128,7 +128,9 @@ class _Forward:
         parent = model.get_submodule(self.parent)
         head, loss_function = parent._modules[self.child], model.__dict__.get("_loss_function")
         self._check(head)
-        loss = _Loss(self.name, head, self.memory_budget)
+        loss = _Loss(
+            self.name, head, memory_budget=self.memory_budget, defer_weight=self._defers(head)
+        )
         parent._modules[self.child], model.__dict__["_loss_function"] = _PutOff(loss), loss
         try:
             output = stock(*args, **kwargs)
@@ -140,6 +142,14 @@ class _Forward:
         if isinstance(output, tuple):
             return tuple(None if isinstance(each, PendingLogits) else each for each in output)
         return type(output)(**{k: v for k, v in output.items() if not isinstance(v, PendingLogits)})
+
+    def _defers(self, head: Any) -> bool:
+        """A tied weight's gradient is not used until the embeddings' joins it, at the very end. But
+        FSDP and its like may have taken the weight away by then."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return False
+        embeddings = self.model.get_input_embeddings()
+        return parts_of(self.name, head)[0].weight is getattr(embeddings, "weight", None)
 
     def _check(self, head: nn.Module) -> None:
         from transformers.loss.loss_utils import ForCausalLMLoss
@@ -171,8 +181,8 @@ class _PutOff(nn.Module):  # type: ignore[misc, unused-ignore]
 class _Loss:
     """transformers' loss of a causal language model, for PendingLogits."""
 
-    def __init__(self, model: str, head: nn.Module, memory_budget: int) -> None:
-        self.model, self.head, self.memory_budget = model, head, memory_budget
+    def __init__(self, model: str, head: nn.Module, **options: Any) -> None:
+        self.model, self.head, self.options = model, head, options
         self.was_called = False
 
     def __call__(
@@ -199,10 +209,10 @@ class _Loss:
                 weight,
                 shift_labels.reshape(-1).to(weight.device),
                 bias,
-                self.memory_budget,
                 ignore_index=ignore_index,
                 denominator=items.to(weight.device) if isinstance(items, Tensor) else items,
                 skip_ignored=True,
+                **self.options,
                 **logits.options(),
             )
 

@@ -88,7 +88,7 @@ def test_cross_entropy_under_every_plan(torch, ht, device, random, dtype):
             class_weight=torch.rand(classes, device=device),
             token_weight=torch.rand(tokens, device=device),
         )
-        ways = some_of(random, logits_dtype=torch.float32, skip_ignored=True)
+        ways = some_of(random, logits_dtype=torch.float32, skip_ignored=True, defer_weight=True)
         given = {"reduction": reduction, **shaping, **options, **ways}
 
         def ours(h, w, b, targets=targets, budget=budget, given=given):
@@ -413,6 +413,20 @@ def test_no_product_is_wasted(torch, ht, monkeypatch, trains, ignored, products)
     leaves = hidden.requires_grad_(), weight.requires_grad_(bool(trains))
     ht.linear_cross_entropy(*leaves, targets, memory_budget=2 << 20).backward()
     assert sum(done) == products * 4096 * weight.numel()
+
+
+@pytest.mark.parametrize("defers", [False, True])
+def test_a_deferred_weight_gets_its_gradient_last(torch, ht, defers):
+    hidden, weight = (
+        each.requires_grad_() for each in layer(torch, "cpu", "float32", 90, 4, 50)[:2]
+    )
+    order, targets = [], torch.arange(90) % 50
+    hidden.register_hook(lambda _: order.append("trunk"))
+    weight.register_hook(lambda _: order.append("head"))
+    ht.linear_cross_entropy(
+        hidden.sin(), weight, targets, None, 900, defer_weight=defers
+    ).backward()
+    assert order == (["trunk", "head"] if defers else ["head", "trunk"])
 
 
 def test_no_kept_tile_is_written_over_before_it_is_used(torch, random):

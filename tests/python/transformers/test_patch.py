@@ -110,6 +110,9 @@ def test_it_honours_the_arguments_of_the_loss(torch, make, patch):
         {"labels": batch["labels"][:, -4:], "logits_to_keep": 4},
     ):
         assert_same_step(torch, patched, stock, batch | more)
+    tied, long = make("qwen3"), torch.randint(3, CLASSES, (2, 40))
+    deferring = patch(copy.deepcopy(tied), memory_budget=2000)
+    assert_same_step(torch, deferring, tied, {"input_ids": long, "labels": long})
     ours, theirs = (each(**batch, return_dict=False) for each in (patched, stock))
     assert (len(ours), ours[1]) == (len(theirs), None)
 

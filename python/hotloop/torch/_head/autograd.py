@@ -122,12 +122,12 @@ class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
             kept = [*_summarize(objective, ctx.plan.sweeps[0]).memory, objective.reference]
         results = objective.results()
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(results[2])
+        ctx.mark_non_differentiable(results[2], objective.sums)
         _save(ctx, arguments, objective.sums, *kept)
-        return results
+        return *results, objective.sums
 
     @staticmethod
-    def backward(ctx: Any, for_loss: Maybe, for_entropy: Maybe, _: Maybe) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, for_loss: Maybe, for_entropy: Maybe, *_: Maybe) -> tuple[Maybe, ...]:
         upstream = for_loss, for_entropy
         refuse_higher_derivatives(ctx.operation, *upstream)
         arguments, (sums, *saved) = _saved(ctx)
@@ -168,17 +168,49 @@ def _foreseen(layer: Layer) -> list[bool]:
 
 
 def run_eagerly(make: Make, layer: Layer, budget: int, *arguments: Any) -> tuple[Tensor, ...]:
-    """The objective's results."""
+    """The objective's results, and then its sums."""
     if any(_foreseen(layer)):
         return tuple(_Eager.apply(make, budget, *layer, *arguments))
     with torch.no_grad():
         objective = make(layer, *arguments)
         _summarize(objective, _plan(objective, budget, Wanted()).sweeps[0])
-        return objective.results()
+        return *objective.results(), objective.sums
+
+
+class _Deferred(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """Zeros to add to a loss that was made with its weight detached. They supply its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, make: Make, budget: int, value: Tensor, sums: Tensor, *arguments: Any
+    ) -> Tensor:
+        ctx.make, ctx.budget = make, budget
+        _save(ctx, arguments, sums)
+        return torch.zeros_like(value)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
+        arguments, (sums,) = _saved(ctx)
+        objective = ctx.make(Layer(*arguments[:3]), *arguments[3:])
+        refuse_higher_derivatives(objective.operation, upstream)
+        gradients = _afresh(objective, sums, ctx.budget, Wanted(weight=True), (upstream, None))
+        return *[None] * 4, *gradients, *[None] * (len(arguments) - 3)
+
+
+def run_with_weight_last(make: Make, layer: Layer, budget: int, *arguments: Any) -> Tensor:
+    """The loss, whose gradient for the weight is taken after all other work of the backward pass."""
+    hidden, weight, bias = layer
+    value, *_, sums = run_eagerly(make, layer._replace(weight=weight.detach()), budget, *arguments)
+    alone = hidden.detach(), weight, None if bias is None else bias.detach()
+    zeros = _Deferred.apply(make, budget, value.detach(), sums, *alone, *arguments)
+    zeros.grad_fn._set_sequence_nr(
+        0
+    )  # Of the nodes that are ready, autograd runs the newest first.
+    return value + zeros
 
 
 def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
-    """Registers two operators for a class of objective, and returns a function like `run_eagerly`.
+    """Registers two operators for a class of objective, and returns a function for its results.
 
     The class has the `SCHEMA` of its own arguments, the slice of those that are `CONSTANTS`, and
     the `outputs` of its results and its sums.
@@ -247,7 +279,7 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
 
     def call(layer: Layer, budget: int, is_reduced: bool, *own: Any) -> tuple[Tensor, ...]:
         if is_eager(*layer, *own):
-            return run_eagerly(kind, layer, budget, *own)
+            return run_eagerly(kind, layer, budget, *own)[:3]
         is_early = is_reduced and layer.hidden.dtype != torch.float16
         return tuple(
             operator(*layer, budget, [is_early and each for each in _foreseen(layer)], *own)[:3]

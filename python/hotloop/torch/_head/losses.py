@@ -19,7 +19,7 @@ from hotloop.torch._head.arguments import (
     require_like,
     spread_out,
 )
-from hotloop.torch._head.autograd import define_objective, is_eager
+from hotloop.torch._head.autograd import define_objective, is_eager, run_with_weight_last
 from hotloop.torch._head.divergence import Divergence
 from hotloop.torch._head.engine import Layer
 from hotloop.torch._head.targets import Targets, is_ignored
@@ -98,13 +98,15 @@ def linear_cross_entropy(
     class_weight: Maybe = None,
     logits_dtype: torch.dtype | None = None,
     skip_ignored: bool = False,
+    defer_weight: bool = False,
     **options: Unpack[CommonOptions],
 ) -> Tensor:
     """`cross_entropy(linear(hidden, weight, bias), targets)`, in `memory_budget` bytes.
 
     `hidden` is [..., H] and `weight` is [V, H]. The logits have their type, or with
     `logits_dtype=torch.float32` are not rounded to it. With `skip_ignored`, ignored tokens cost
-    nothing on a GPU, but the call waits for the device to count them.
+    nothing on a GPU, but the call waits for the device to count them. With `defer_weight`, the
+    weight's gradient is made last in the backward pass, and until then takes no memory.
     """
     operation = "torch.linear_cross_entropy"
     named: Any = options if class_weight is None else {**options, "weight": class_weight}
@@ -113,11 +115,21 @@ def linear_cross_entropy(
     )
     wide, budget = is_wide(operation, logits_dtype, layer), int(memory_budget)
     is_reduced = options.get("reduction") != "none"
+    own = classes, wide, False, False, *operands
     if is_plain and not wide and whole.suits(layer, budget):
         value = whole.cross_entropy(*layer, classes, operands)
+    elif is_plain and defer_weight and _is_worth_deferring(layer, budget):
+        value = run_with_weight_last(Targets, layer, budget, *own)
     else:
-        value = _of_targets(layer, budget, is_reduced, classes, wide, False, False, *operands)[0]
+        value = _of_targets(layer, budget, is_reduced, *own)[0]
     return value if is_reduced else spread_out(value, places, targets.shape)
+
+
+def _is_worth_deferring(layer: Layer, budget: int) -> bool:
+    """Deferring makes every logit twice. So it is not done if all of them could be kept."""
+    hidden, weight, _ = layer
+    logit_bytes = len(hidden) * len(weight) * hidden.element_size()
+    return torch.is_grad_enabled() and weight.requires_grad and logit_bytes > budget + weight.nbytes
 
 
 class LogProbs(NamedTuple):

@@ -80,7 +80,9 @@ def plan(sizes: Sizes, budget: int, wanted: Wanted, *, may_keep: bool, may_be_ea
     is_narrow = sizes.item < 4
     for_token = 4 * width if is_narrow and wanted.hidden else 0
     for_weight = 4 * width * classes if is_narrow and wanted.weight else 0
-    row = sizes.pitch(classes) * sizes.logit + (for_token if sizes.is_scaled else 0)
+    row = sizes.pitch(classes) * sizes.logit
+    if sizes.is_scaled:  # A small accumulator is let off, or it would often cost a block of tokens.
+        row += max(for_token - row // 32, 0)
     keeps = may_keep and any(wanted)
     whole = Tile(range(classes))
     if tokens * row <= budget:
