@@ -139,6 +139,18 @@ def loss_and_gradient(_: SweepBench, logits: Logits, option: str, way: str) -> C
     return Contest(ways[way], check, {"PyTorch": lambda: with_gradients(plain, z)})
 
 
+def probabilities(_: SweepBench, logits: Logits) -> Contest:
+    z, targets = logits.make()[0], logits.make()[0].softmax(1)
+
+    def check(got: tuple[torch.Tensor, torch.Tensor]) -> None:
+        value, gradient = with_gradients(partial(plain_loss, targets=targets.double()), z.double())
+        require_value(logits, got[0], value, "loss")
+        require_gradient(logits, got[1], gradient)
+
+    peers = {"PyTorch": lambda: with_gradients(partial(plain_loss, targets=targets), z)}
+    return Contest(lambda: loss.cross_entropy_with_grad(z, targets), check, peers)
+
+
 def token_stats(_: SweepBench, logits: Logits) -> Contest:
     z, targets = logits.make()
 
@@ -187,35 +199,6 @@ def nll_backward(_: SweepBench, logits: Logits) -> Contest:
     )
 
 
-def linear_cross_entropy(_: SweepBench, logits: Logits, hidden: int, option: str) -> Contest:
-    """The loss is a sum: under a mean, float16 would need a loss scaler."""
-    inputs = (
-        torch.randn(logits.tokens, hidden, dtype=logits.dtype),
-        torch.randn(logits.classes, hidden, dtype=logits.dtype) / hidden**0.5,
-    )
-    targets = torch.randint(logits.classes, (logits.tokens,))
-    options = choose_options(option, logits, targets)
-    options["reduction"] = "sum"
-
-    def plain(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return plain_loss(states @ weight.T, targets, **options)
-
-    def check(got: tuple[torch.Tensor, ...]) -> None:
-        # The logits, their gradient and each result are rounded to the type, by half an epsilon.
-        # The error of a product's long sum grows as the root of its length.
-        allowed = 1.5 * torch.finfo(logits.dtype).eps
-        allowed += logits.accuracy * max(logits.tokens, logits.classes, 10_000) ** 0.5 / 100
-        exact = with_gradients(plain, *(each.double() for each in inputs))
-        for what, ours, wanted in zip(
-            ("loss", "for hidden", "for weight"), got, exact, strict=True
-        ):
-            require((ours - wanted).norm() <= allowed * wanted.norm(), what)
-
-    fused = partial(hotloop.torch.linear_cross_entropy, targets=targets, **options)
-    peers = {"PyTorch": lambda: with_gradients(plain, *inputs)}
-    return Contest(lambda: with_gradients(fused, *inputs), check, peers)
-
-
 def load_balance_loss(_: SweepBench, probs: Logits, k: int) -> Contest:
     z = probs.make()[0]
     p, experts = z.softmax(1), z.topk(k).indices
@@ -262,15 +245,6 @@ def router_loss(_: SweepBench, logits: Logits, k: int) -> Contest:
     return Contest(lambda: passes(fused, z), check, {"PyTorch": lambda: passes(plain, z)})
 
 
-def draw_layer(draw: Draw) -> dict[str, Any]:
-    dtype, hidden, classes = draw_type(draw), draw.size(32, 4096), draw.size(200, 262_144)
-    # Most CPUs have no arithmetic in 16 bits, and PyTorch's products crawl on them.
-    products = draw.by_device(cpu=1 << (32 if dtype.itemsize > 2 else 27), gpu=1 << 40)
-    classes = min(classes, draw.by_device(cpu=1 << 24, gpu=1 << 28) // hidden)
-    tokens = draw.amount(1, min(products // (hidden * classes), (1 << 28) // classes, 32_768))
-    return {"logits": Logits(tokens, classes, dtype), "hidden": hidden}
-
-
 def recipes(draws: Draws) -> Iterator[Recipe]:
     for draw in draws("cross_entropy", 9):
         yield partial(cross_entropy, logits=draw_logits(draw), option=draw.one_of(*_OPTIONS))
@@ -281,9 +255,8 @@ def recipes(draws: Draws) -> Iterator[Recipe]:
     for operation in (token_stats, log_softmax_nll, nll_backward):
         for draw in draws(operation.__name__, 4):
             yield partial(operation, logits=draw_logits(draw))
-    for draw in draws("linear_cross_entropy", 10):
-        option = draw.one_of("none", "ignored", "softcap")
-        yield partial(linear_cross_entropy, **draw_layer(draw), option=option)
+    for draw in draws("probabilities", 4):
+        yield partial(probabilities, logits=draw_logits(draw))
     for draw in draws("load_balance_loss", 4):
         probs = draw_logits(draw, 512, 1 << 18)
         yield partial(load_balance_loss, probs=probs, k=draw.size(1, min(probs.classes, 8)))

@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from bench.report import Report
-from bench.sweep import lbfgs, loss, match, rows, sparse
+from bench.sweep import head, lbfgs, loss, match, rows, sparse
 from bench.sweep.contest import Deadline, Outcome, Recipe, Signal, SweepCase, serve
 from bench.sweep.draws import Draws
 from bench.sweep.results import Result, Results
@@ -33,7 +34,7 @@ class Family(NamedTuple):
 
 _FAMILIES = {
     "rows": Family(rows.recipes, 1),
-    "loss": Family(loss.recipes, 1),
+    "loss": Family(lambda draws: chain(loss.recipes(draws), head.recipes(draws)), 1),
     "sparse": Family(sparse.recipes, 5),
     "lbfgs": Family(lbfgs.recipes, 2),
     "match": Family(match.recipes, 1),

@@ -105,8 +105,8 @@ class _ShardedTargets(Targets):
         # Ranks may cut their tiles differently, so they meet only after the last.
         self.may_be_early = False
 
-    def _all_parts(self, parts: Tensor) -> Tensor:
-        return self._exchange.gather(parts[0])
+    def _all_parts(self, own: Tensor) -> Tensor:
+        return self._exchange.gather(own)
 
 
 class _Replicated(torch.autograd.Function):  # type: ignore[misc, unused-ignore]

@@ -43,6 +43,12 @@ def refuse_tangents(operation: str, *arguments: object) -> None:
             raise NotImplementedError(f"{operation}: forward-mode derivatives are not supported")
 
 
+def refuse_higher_derivatives(operation: str, *upstream: Maybe) -> None:
+    refuse_tangents(operation, *upstream)
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"{operation}: second derivatives are not supported")
+
+
 def real_of(dtype: torch.dtype) -> torch.dtype:
     """The type that sums over logits of this type are kept in."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -109,7 +109,9 @@ class RowWorker {
         maxima = max_of(maxima, z);
         at.store(kept, z);
       });
-      if (const Real raised = simd::max(maxima); raised > max) {
+      if (const Real raised = simd::max(maxima); start == 0) {
+        max = raised;
+      } else if (raised > max) {
         const double shrink = exp(double{max} - raised);
         if (job_.task == Task::stats && sum != 0)
           spread = (spread + sum * (double{raised} - max)) * shrink;
@@ -152,7 +154,8 @@ class RowWorker {
           job_.classes, [&](auto at) { at.store(out, row.factor * simd::exp(at.load(logits))); });
     }
     for (int64_t start = 0; start < job_.classes; start += block_length) {
-      const Real factor = row.factor * std::exp(maxima_[start / block_length] - row.max);
+      const Real below = maxima_[start / block_length] - row.max;
+      const Real factor = below == 0 ? row.factor : row.factor * std::exp(below);
       const int64_t length = min_of(block_length, job_.classes - start);
       const Real* const kept = exponentials_ + start;
       if (!job_.is_general()) {

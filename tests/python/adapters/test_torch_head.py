@@ -13,7 +13,7 @@ pytestmark = pytest.mark.torch
 DTYPES = ["float32", "bfloat16", "float16"]
 # Tokens, width and classes, with budgets that between them take every kind of plan.
 SMALL = (600, 24, 3001), [12_100, 40_000, 300_000, 700_000, 1_500_000, 1 << 29]
-FEW_TOKENS = (37, 256, 2900), [12_000, 60_000, 150_000]
+FEW_TOKENS = (37, 256, 2900), [12_000, 60_000, 150_000, 1 << 20]
 # Large enough for Hopper's fused product, and ragged in every size.
 LARGE = (1530, 328, 9001), [1 << 20, 5 << 20, 20 << 20, 26 << 20, 1 << 26]
 

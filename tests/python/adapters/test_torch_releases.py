@@ -24,9 +24,9 @@ def test_the_declared_minimum_is_the_one_that_is_tested_and_enforced(torch, monk
 
 
 def test_the_mixed_product_is_known_from_its_first_release_on(torch):
-    from hotloop.torch import _linear_loss
+    from hotloop.torch._head import engine
 
-    assert (torch.__version__ >= "2.8.0a0") == _linear_loss._HAS_MIXED_PRODUCT
+    assert (torch.__version__ >= "2.8.0a0") == engine._HAS_MIXED_PRODUCT
 
 
 def test_a_gpu_without_the_mixed_product_gives_the_same_gradient(torch, device, monkeypatch):

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from hotloop._arrays import Described, Output
-from hotloop.torch._common import Maybe, refuse_tangents
-from hotloop.torch._head.engine import Engine, Layer, Objective
+from hotloop.torch._common import Maybe, refuse_higher_derivatives
+from hotloop.torch._head import whole
+from hotloop.torch._head.engine import ALL, Engine, Layer, Objective
 from hotloop.torch._head.plan import Plan, Sweep, Wanted, plan
 from hotloop.torch._loss_options import refuse_gradients
 from hotloop.torch._operator import Gradient, define, is_plain_call
@@ -45,7 +46,7 @@ def _summarize(objective: Objective, sweep: Sweep) -> Engine:
     objective.begin()
     for rows in engine.blocks:
         engine.summarize(rows)
-    objective.conclude(slice(None))
+    objective.conclude(ALL)
     return engine
 
 
@@ -102,12 +103,6 @@ def _saved(ctx: Any) -> tuple[list[Any], list[Maybe]]:
     tensors = ctx.saved_tensors
     pairs = zip(tensors, ctx.others, strict=False)
     return [other if one is None else one for one, other in pairs], tensors[len(ctx.others) :]
-
-
-def refuse_higher_derivatives(operation: str, *upstream: Maybe) -> None:
-    refuse_tangents(operation, *upstream)
-    if torch.is_grad_enabled():
-        raise NotImplementedError(f"{operation}: second derivatives are not supported")
 
 
 class _Eager(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
@@ -279,6 +274,11 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
 
     def call(layer: Layer, budget: int, is_reduced: bool, *own: Any) -> tuple[Tensor, ...]:
         if is_eager(*layer, *own):
+            objective = kind(layer, *own)
+            logit_bytes = sum(dtype.itemsize for dtype in objective.tile_types())
+            if not objective.is_fused and whole.suits(layer, logit_bytes, budget):
+                tensors = (each for each in own if isinstance(each, Tensor))
+                return tuple(whole.any_objective(objective, *layer, *tensors))
             return run_eagerly(kind, layer, budget, *own)[:3]
         is_early = is_reduced and layer.hidden.dtype != torch.float16
         return tuple(

@@ -9,7 +9,7 @@ from hotloop import _core
 from hotloop._arrays import Call, Described, Output, real_of
 from hotloop.torch._common import Maybe
 from hotloop.torch._common import real_of as real_type
-from hotloop.torch._head.engine import Layer, Objective
+from hotloop.torch._head.engine import Layer, Objective, cut
 from hotloop.torch._loss_options import inverse_or_zero
 
 _OPTIONS = {
@@ -36,6 +36,7 @@ class Divergence(Objective):
         self.mask, self.denominator, self.is_wide = arguments[3:6]
         self.options = dict(zip(_OPTIONS, arguments[6:], strict=True))
         self.rounds = _core.divergence_rounds(self.options["beta"])
+        self._factor: Maybe = None
 
     @staticmethod
     def outputs(hidden: Described, *_: Any) -> list[Output]:
@@ -46,12 +47,12 @@ class Divergence(Objective):
     def begin(self) -> None:
         hidden = self.layers[0].hidden
         self.sums = hidden.new_zeros(
-            (len(hidden), _core.divergence_width), dtype=real_type(hidden.dtype)
+            (hidden.shape[0], _core.divergence_width), dtype=real_type(hidden.dtype)
         )
 
     def summarize(self, rows: slice, classes: range, logits: list[Tensor], turn: int) -> None:
         call = Call(self.operation, "student", logits[0])
-        teacher, sums = call.read("teacher", logits[1]), call.read("sums", self.sums[rows])
+        teacher, sums = call.read("teacher", logits[1]), call.read("sums", cut(self.sums, rows))
         _core.summarize_divergence(call.first, teacher, turn, sums, self._options(rows), call)
 
     def conclude(self, rows: slice) -> None:
@@ -66,14 +67,15 @@ class Divergence(Objective):
         )
 
     def prepare(self, rows: slice, upstream: tuple[Maybe, Maybe]) -> None:
-        self._scale = self._reducer() * (0 if upstream[0] is None else upstream[0])
+        for_loss = self.sums.new_zeros(()) if upstream[0] is None else upstream[0]
+        self._scale = for_loss * self._reducer()
 
     def differentiate(self, rows: slice, classes: range, logits: list[Tensor]) -> None:
         call = Call(self.operation, "student", logits[0])
         _core.divergence_gradient(
             call.first,
             call.read("teacher", logits[1]),
-            call.read("sums", self.sums[rows]),
+            call.read("sums", cut(self.sums, rows)),
             call.read("upstream", self._scale),
             call.dtype(self.layers[0].hidden.dtype),
             self._options(rows),
@@ -81,14 +83,16 @@ class Divergence(Objective):
         )
 
     def uncounted(self, rows: slice) -> Maybe:
-        return None if self.mask is None else ~self.mask[rows]
+        return None if self.mask is None else ~cut(self.mask, rows)
 
     def _options(self, rows: slice) -> dict[str, Any]:
-        return self.options | {"mask": None if self.mask is None else self.mask[rows]}
+        return self.options | {"mask": None if self.mask is None else cut(self.mask, rows)}
 
-    def _reducer(self) -> Tensor:
-        if self.denominator is not None:
-            return inverse_or_zero(self.denominator)
-        if self.mask is not None:
-            return inverse_or_zero(self.mask.sum())
-        return self.sums.new_full((), 1 / max(len(self.sums), 1), dtype=torch.float64)
+    def _reducer(self) -> Tensor | float:
+        """What the sum of the divergences is multiplied by."""
+        if self.denominator is None and self.mask is None:
+            return 1 / max(self.sums.shape[0], 1)
+        if self._factor is None:
+            divisor = self.mask.sum() if self.denominator is None else self.denominator
+            self._factor = inverse_or_zero(divisor)
+        return self._factor

@@ -17,6 +17,13 @@ _HAS_MIXED_PRODUCT = hasattr(torch.ops.aten.addmm, "dtype_out")
 # Elsewhere the factors are copied to float32, in squares of this side.
 _WIDENED_SIDE = 1024
 
+ALL = slice(None)
+
+
+def cut(tensor: Tensor, rows: slice) -> Tensor:
+    """Indexing takes as long as a small kernel does."""
+    return tensor if rows is ALL else tensor[rows]
+
 
 class Layer(NamedTuple):
     hidden: Tensor  # [T, H]
@@ -115,6 +122,23 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False) -> 
                 out[i, j].addmm_(left[i, k].to(out.dtype), factor)
 
 
+def logits_of(layer: Layer, dtype: torch.dtype, out: Maybe = None) -> Tensor:
+    hidden, weight, bias = layer
+    if out is None:
+        if dtype == hidden.dtype and not torch.is_autocast_enabled(hidden.device.type):
+            return torch.nn.functional.linear(hidden, weight, bias)
+        out = hidden.new_empty((hidden.shape[0], weight.shape[0]), dtype=dtype)
+    if bias is not None and dtype == bias.dtype:
+        return torch.addmm(bias, hidden, weight.T, out=out)
+    multiply(out, hidden, weight.T)
+    return out if bias is None else out.add_(bias)
+
+
+def as_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where the kernels leave a tile's gradient: at the start of each row, if its type is narrower."""
+    return logits if logits.dtype == dtype else logits.view(dtype)[:, : logits.shape[1]]
+
+
 def _runs(count: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, count)) for first in range(0, max(count, 1), step)]
 
@@ -189,7 +213,7 @@ class Engine:
         objective, dtype = self.objective, self.layer.hidden.dtype
         for tile in self.sweep.tiles:
             is_held, place = self._held.get(tile.offset) == tile, self._place(rows, tile)[0]
-            out = place if place.dtype == dtype else place.view(dtype)[:, : len(tile.classes)]
+            out = as_gradient(place, dtype)
             if objective.keeps_exponentials or (objective.is_fused and not is_held):
                 objective.differentiate_product(rows, tile.classes, out, is_held)
             else:
@@ -202,13 +226,7 @@ class Engine:
             return places
         self._held[tile.offset] = tile
         for layer, out in zip(self.objective.layers, places, strict=True):
-            hidden, weight, bias = layer.part(rows, tile.classes)
-            if bias is not None and out.dtype == bias.dtype:
-                torch.addmm(bias, hidden, weight.T, out=out)
-                continue
-            multiply(out, hidden, weight.T)
-            if bias is not None:
-                out += bias
+            logits_of(layer.part(rows, tile.classes), out.dtype, out)
         return places
 
     def _place(self, rows: slice, tile: Tile) -> list[Tensor]:

@@ -116,7 +116,7 @@ def linear_cross_entropy(
     wide, budget = is_wide(operation, logits_dtype, layer), int(memory_budget)
     is_reduced = options.get("reduction") != "none"
     own = classes, wide, False, False, *operands
-    if is_plain and not wide and whole.suits(layer, budget):
+    if is_plain and not wide and whole.suits(layer, layer.hidden.element_size(), budget):
         value = whole.cross_entropy(*layer, classes, operands)
     elif is_plain and defer_weight and _is_worth_deferring(layer, budget):
         value = run_with_weight_last(Targets, layer, budget, *own)
@@ -225,8 +225,10 @@ def linear_divergence(
         if mask.is_floating_point() or mask.is_complex():
             raise TypeError(f"{operation}: mask must be boolean or integers, got {mask.dtype}")
         mask = mask.bool()
-    divisor = as_operands(operation, student.hidden, {"denominator": denominator})[2]
-    _check_denominator(operation, divisor, "mean")
+    divisor = None
+    if denominator is not None:
+        divisor = as_operands(operation, student.hidden, {"denominator": denominator})[2]
+        _check_denominator(operation, divisor, "mean")
     if mask is not None and is_eager(*student, *teacher, mask) and may_skip(skip_ignored, student):
         if (places := counted_places(mask)) is not None:
             student, teacher = (

@@ -9,13 +9,13 @@ from hotloop import _core, loss
 from hotloop._arrays import Call, Described, Output, real_of
 from hotloop.torch._common import Maybe
 from hotloop.torch._common import real_of as real_type
-from hotloop.torch._head.engine import Layer, Objective
+from hotloop.torch._head.engine import ALL, Layer, Objective, cut
 from hotloop.torch._loss_options import DEFAULTS, SCHEMA, as_options, inverse_or_zero
 
 # Where the tensor cores' blocks of 256 tokens would be mostly padding, or too few to fill the GPU,
 # PyTorch's product and a pass over its logits are quicker. That pass takes about as long as the
 # product does for hidden states of this width.
-_PASS_AS_WIDTH, _LEAST_FUSED_LOGITS = 500, 1 << 23
+_PASS_AS_WIDTH, _LEAST_FUSED_LOGITS = 500, 1 << 24
 # The classes from which each token's greatest logit is guessed.
 _PILOT_CLASSES = 256
 
@@ -33,7 +33,7 @@ class Targets(Objective):
         self.operation = "torch.linear_log_probs" if stats else "torch.linear_cross_entropy"
         self.layers, self.targets, self.is_wide = [layer], targets, wide
         self.has_stats, self.has_entropy = stats, entropy
-        self.first_class, self.classes = 0, len(layer.weight)
+        self.first_class, self.classes = 0, layer.weight.shape[0]
         self.options: dict[str, Any] = DEFAULTS | as_options(*operands)
         self.token_weight = self.options.pop("token_weight")
         self.denominator = self.options.pop("denominator")
@@ -58,67 +58,70 @@ class Targets(Objective):
         ]
 
     def begin(self) -> None:
-        hidden, tokens = self.layers[0].hidden, len(self.targets)
-        self._parts = hidden.new_zeros((1, tokens, _core.sums_width), dtype=self._real)
-        self.sums = torch.empty_like(self._parts[0])
+        hidden, tokens = self.layers[0].hidden, self.targets.shape[0]
+        self._own = hidden.new_zeros((tokens, _core.sums_width), dtype=self._real)
+        self.sums = torch.empty_like(self._own)
         self._losses = self.sums.new_empty(tokens)
         self._entropy = self.sums.new_empty(tokens if self.has_entropy else 0)
         self._is_top = self.sums.new_empty(tokens if self.has_stats else 0, dtype=torch.bool)
-        self._reducer()  # This reports a bad target by its place among all of them.
+        if self.is_reduced:  # Tokens may be concluded in blocks. This names a bad one among all.
+            self._reducer()
 
     def summarize(self, rows: slice, classes: range, logits: list[Tensor], turn: int) -> None:
         call = Call(self.operation, "logits", logits[0])
-        sums = call.read("sums", self._parts[0, rows])
+        sums = call.read("sums", cut(self._own, rows))
         _core.summarize_tile(
             call.first, *self._tile(call, rows, classes), sums, *self._ending(call)
         )
 
     def summarize_product(self, rows: slice, classes: range, keep: Maybe) -> None:
         kept = [] if keep is None else [self._guess(rows), keep]
-        self._summarize_product(rows, classes, self._parts[0, rows], kept)
+        self._summarize_product(rows, classes, cut(self._own, rows), kept)
 
     def conclude(self, rows: slice) -> None:
-        call = Call(self.operation, "sums", self._all_parts(self._parts[:, rows]))
+        call = Call(self.operation, "sums", self._all_parts(cut(self._own, rows)))
         _core.conclude_tokens(
             call.first,
-            call.read_as("targets", self.targets[rows], "index"),
+            call.read_as("targets", cut(self.targets, rows), "index"),
             self.classes,
-            call.read("loss", self._losses[rows]),
-            call.read("entropy", self._entropy[rows]) if self.has_entropy else None,
-            call.read("is_top", self._is_top[rows]) if self.has_stats else None,
-            call.read("sums", self.sums[rows]),
+            call.read("loss", cut(self._losses, rows)),
+            call.read("entropy", cut(self._entropy, rows)) if self.has_entropy else None,
+            call.read("is_top", cut(self._is_top, rows)) if self.has_stats else None,
+            call.read("sums", cut(self.sums, rows)),
             *self._ending(call),
         )
 
     def results(self) -> tuple[Tensor, Tensor, Tensor]:
-        value = self._losses
+        # The results are handed over, so that autograd's node for them may hold this object.
+        value, entropy, is_top = self._losses, self._entropy, self._is_top
+        del self._losses, self._entropy, self._is_top
         if self.token_weight is not None:
-            value = (value * self.token_weight).masked_fill_(self.uncounted(slice(None)), 0)
+            value = (value * self.token_weight).masked_fill_(self.uncounted(ALL), 0)
         if self.is_reduced:
             value = (value.sum(dtype=torch.float64) * self._reducer()).to(self._real)
-        return value, self._entropy, self._is_top
+        return value, entropy, is_top
 
     def prepare(self, rows: slice, upstream: tuple[Maybe, Maybe]) -> Maybe:
         for_loss, for_entropy = upstream
-        sums = self.sums[rows]
+        sums = cut(self.sums, rows)
         if for_loss is None:
             for_loss = sums.new_zeros(())
         elif self.is_reduced:
             for_loss = (for_loss * self._reducer()).to(self._real)
         else:
-            for_loss = for_loss[rows]
+            for_loss = cut(for_loss, rows)
         if self.token_weight is not None:
-            for_loss = for_loss * self.token_weight[rows]
+            for_loss = for_loss * cut(self.token_weight, rows)
         if not self.has_entropy:
             for_entropy = None
-        self._slopes = sums.new_empty((len(sums), _core.slopes_width))
+        self._slopes = sums.new_empty((sums.shape[0], _core.slopes_width))
         call = Call(self.operation, "sums", sums)
         _core.token_slopes(
             call.first,
-            call.read_as("targets", self.targets[rows], "index"),
+            call.read_as("targets", cut(self.targets, rows), "index"),
             self.classes,
-            call.read("upstream", for_loss.expand(len(sums))),
-            None if for_entropy is None else call.read("upstream", for_entropy[rows]),
+            call.read("upstream", for_loss if for_loss.dim() else for_loss.expand(len(sums))),
+            None if for_entropy is None else call.read("upstream", cut(for_entropy, rows)),
             call.read_optional("reference", self.reference),
             call.read("slopes", self._slopes),
             *self._ending(call),
@@ -140,11 +143,11 @@ class Targets(Objective):
         _core.product_gradient(*operands, slopes, call.first, kept, *self._ending(call))
 
     def uncounted(self, rows: slice) -> Tensor:
-        return is_ignored(self.targets[rows], self.options["ignore_index"])
+        return is_ignored(cut(self.targets, rows), self.options["ignore_index"])
 
-    def _all_parts(self, parts: Tensor) -> Tensor:
+    def _all_parts(self, own: Tensor) -> Tensor:
         """The sums of every rank that has classes."""
-        return parts
+        return own.unsqueeze(0)
 
     def _suits_fused_product(self) -> bool:
         hidden, weight, bias = self.layers[0]
@@ -176,7 +179,7 @@ class Targets(Objective):
     def _guess(self, rows: slice) -> Tensor:
         """Each token's greatest logit among a few classes."""
         if self.reference is None:
-            sums = torch.zeros_like(self.sums[rows])
+            sums = torch.zeros_like(cut(self.sums, rows))
             self._summarize_product(
                 rows, range(len(self.layers[0].weight))[:_PILOT_CLASSES], sums, []
             )
@@ -200,7 +203,7 @@ class Targets(Objective):
 
     def _tile(self, call: Call, rows: slice, classes: range) -> tuple[_core.Array, dict[str, int]]:
         shard = {"first_class": self.first_class + classes.start, "classes": self.classes}
-        return call.read_as("targets", self.targets[rows], "index"), shard
+        return call.read_as("targets", cut(self.targets, rows), "index"), shard
 
     def _ending(self, call: Call) -> tuple[dict[str, Any], bool, Call]:
         return self.options, self.has_entropy, call
