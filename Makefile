@@ -21,6 +21,7 @@ OLDEST := build/torch-$(OLDEST_TORCH)
 # Left out there are slow tests that would show nothing more, and those which themselves need a later
 # release: for transformers, a group's timeout, float8 through DLPack, and a Gloo that can end at once.
 OLDEST_TESTS := not (real_weights or test_gloo[2] or test_gloo[4] \
+	or transformers or distilgpt2 or fine_tune or _step- or opinfo \
 	or hugging_face or killed_rank or copies_equal_numpys or manuals_program)
 
 .PHONY: run test test-torch test-oldest-torch sanitize lint bench chart clean
@@ -44,10 +45,10 @@ run: .venv/installed-cuda-$(RUN_CUDA)
 
 test: build/dev/installed
 	@tools/run_tests.sh build/dev $(DEV)/python -m 'not torch'
-	@echo 'Skipped the PyTorch tests: make test-torch runs them.'
+	$(if $(filter test-torch,$(MAKECMDGOALS)),,@echo 'Skipped the PyTorch tests: make test-torch runs them.')
 
-test-torch: build/dev/installed build/venv/has-torch
-	@tools/run_tests.sh build/dev $(DEV)/python
+test-torch: test build/venv/has-torch
+	PATH='$(DEV)':"$$PATH" $(DEV)/python -m pytest --quiet -m torch
 
 # That environment holds only PyTorch. A .pth file puts build/venv's packages, hotloop among them,
 # after its own, so nothing is built again.

@@ -163,7 +163,8 @@ def llama(bench: Bench) -> Timings:
 def cases(bench: Bench) -> Iterator[Case]:
     if not bench.on_gpu:
         return
-    first, large = _SHAPES[0], {"memory_budget": _LARGE_BUDGET}
+    first = _SHAPES[0]
+    large: dict[str, Any] = {"memory_budget": _LARGE_BUDGET}
     for shape in _SHAPES:
         name = "loss.linear {} x {} x {}".format(*shape)
         yield Case(name, partial(cross_entropy, bench, shape))

@@ -6,6 +6,7 @@ Every loss is a sum: under a mean, float16 would need a loss scaler.
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from bench.harness import require
 from bench.sweep.contest import Contest, Recipe, SweepBench
 from bench.sweep.draws import Draw, Draws
 from bench.sweep.loss import Logits, choose_options, draw_type, plain_loss, with_gradients
+
+# A divergence has no large entry for a target, so in float16 it needs a loss scaler even then.
+_LOSS_SCALE = 64
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -42,7 +46,7 @@ def contest(logits: Logits, inputs: tuple[Tensor, Tensor], ours: Loss, plain: Lo
 
 def linear_cross_entropy(_: SweepBench, logits: Logits, hidden: int, option: str) -> Contest:
     inputs, targets = make_layer(logits, hidden), torch.randint(logits.classes, (logits.tokens,))
-    options = choose_options(option, logits, targets) | {"reduction": "sum"}
+    options: Any = choose_options(option, logits, targets) | {"reduction": "sum"}
     fused = partial(hotloop.torch.linear_cross_entropy, targets=targets, **options)
     return contest(logits, inputs, fused, lambda h, w: plain_loss(h @ w.T, targets, **options))
 
@@ -56,8 +60,10 @@ def linear_log_probs(_: SweepBench, logits: Logits, hidden: int) -> Contest:
     """Like the peer, it rounds its logits to the layer's type."""
     inputs, targets = make_layer(logits, hidden), torch.randint(logits.classes, (logits.tokens,))
 
-    def ours(*layer: Tensor) -> Tensor:
-        out = hotloop.torch.linear_log_probs(*layer, targets, entropy=True, logits_dtype=None)
+    def ours(states: Tensor, weight: Tensor) -> Tensor:
+        out = hotloop.torch.linear_log_probs(
+            states, weight, targets, entropy=True, logits_dtype=None
+        )
         return out.log_prob - out.entropy
 
     def plain(*layer: Tensor) -> Tensor:
@@ -70,12 +76,14 @@ def linear_log_probs(_: SweepBench, logits: Logits, hidden: int) -> Contest:
 def linear_divergence(_: SweepBench, logits: Logits, hidden: int) -> Contest:
     inputs, teacher = make_layer(logits, hidden), make_layer(logits, hidden)
 
-    def ours(*layer: Tensor) -> Tensor:
-        return hotloop.torch.linear_divergence(*layer, *teacher, denominator=1)
+    def ours(states: Tensor, weight: Tensor) -> Tensor:
+        return hotloop.torch.linear_divergence(
+            states, weight, *teacher, denominator=1 / _LOSS_SCALE
+        )
 
     def plain(*layer: Tensor) -> Tensor:
         taught = log_softmax(*(each.to(layer[0].dtype) for each in teacher))
-        return (taught.exp() * (taught - log_softmax(*layer))).sum()
+        return (taught.exp() * (taught - log_softmax(*layer))).sum() * _LOSS_SCALE
 
     return contest(logits, inputs, ours, plain)
 

@@ -79,7 +79,7 @@ def define(
 
 
 def define_former(schema: str, run: Callable[..., Any]) -> None:
-    """Keeps an operator that only programs exported by an earlier release call, in terms of others."""
+    """Keeps, in terms of others, an operator that an earlier release's exported programs call."""
     _library.impl(_library.define(schema), run, "CompositeImplicitAutograd")
 
 

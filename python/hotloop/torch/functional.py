@@ -70,7 +70,8 @@ def linear_cross_entropy(
         raise ValueError(f"{operation}: a linear_weight of more axes needs an input of [N, H]")
     if linear_bias is not None and linear_bias.shape != classes:
         raise ValueError(
-            f"{operation}: linear_bias must have shape {list(classes)}, got {list(linear_bias.shape)}"
+            f"{operation}: linear_bias must have shape {list(classes)}, got "
+            f"{list(linear_bias.shape)}"
         )
     if target.is_floating_point() and ignore_index is not None:
         raise ValueError(f"{operation}: ignore_index is not for targets that are probabilities")

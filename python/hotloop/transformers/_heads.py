@@ -54,7 +54,7 @@ def as_layer(model: str, head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 def _is(module: nn.Module, package: str, name: str) -> bool:
-    """Whether it has that class's own `forward`. FSDP's classes, for one, only add to a module's."""
+    """Whether it has that class's own `forward`. FSDP's classes only add to a module's."""
     kind = getattr(sys.modules.get(package), name, None)
     return kind is not None and isinstance(module, kind) and type(module).forward is kind.forward
 

@@ -57,10 +57,10 @@ class PendingLogits:
         return PendingLogits(self.model, self.hidden, self.classes, self.inner, self.outer * factor)
 
     def __rmul__(self, factor: Any) -> "PendingLogits":
-        return self * factor
+        return self.__mul__(factor)
 
     def __truediv__(self, divisor: Any) -> "PendingLogits":
-        return self * (1 / self._checked(divisor))
+        return self.__mul__(1 / self._checked(divisor))
 
     def contiguous(self) -> "PendingLogits":
         return self

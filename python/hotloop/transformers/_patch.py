@@ -1,8 +1,8 @@
 """Runs a model's own `forward` with its head put off until the loss is called.
 
 For the length of a call with labels, the head is replaced by a module that gives PendingLogits, and
-`loss_function` by one that takes them. That then calls the real head, whose `forward` is for the
-moment the fused loss, so that FSDP gathers the weight around it as usual.
+`loss_function` by one that takes them. If the real head has hooks, it is then called with the fused
+loss as its `forward`, so that FSDP gathers the weight around it as usual.
 """
 
 import inspect
@@ -88,9 +88,15 @@ class _Forward:
         self._check(head)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Any:
         """Trainer reads a model's arguments from this one's signature."""
         return self.replaced or type(self.model).forward.__get__(self.model)
+
+    def _stock(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls `__wrapped__`, in a way that the compiler can follow."""
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
 
     def try_out(self) -> None:
         """Runs two tokens through the model, so that a refusal comes now and not in training. If
@@ -114,20 +120,22 @@ class _Forward:
             error = failure(self)
             if isinstance(error, RefusalError):
                 raise error
-            if error is not None and failure(self.__wrapped__) is None:
+            if error is not None and failure(self._stock) is None:
                 refuse(self.name, f"without its logits it fails with {error!r}")
         finally:
             for module, training in modes:
                 module.training = training
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, stock = self.model, self.__wrapped__
+        model, stock = self.model, self._stock
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if labels is None or not self.is_on:
             return stock(*args, **kwargs)
         parent = model.get_submodule(self.parent)
         head, loss_function = parent._modules[self.child], model.__dict__.get("_loss_function")
         self._check(head)
+        if torch.compiler.is_compiling():  # It cannot delete an attribute, so this one stays.
+            loss_function = model.loss_function
         loss = _Loss(
             self.name, head, memory_budget=self.memory_budget, defer_weight=self._defers(head)
         )
@@ -216,8 +224,11 @@ class _Loss:
                 **logits.options(),
             )
 
-        replaced, self.head.__dict__["forward"] = self.head.__dict__.get("forward"), fused
+        head, replaced = self.head, self.head.__dict__.get("forward")
+        if replaced is None and not (head._forward_pre_hooks or head._forward_hooks):
+            return fused(logits.hidden).to(logits.device)
+        head.__dict__["forward"] = fused
         try:
-            return self.head(logits.hidden).to(logits.device)
+            return head(logits.hidden).to(logits.device)
         finally:
-            _restore(self.head, "forward", replaced)
+            _restore(head, "forward", replaced)

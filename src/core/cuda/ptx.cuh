@@ -71,6 +71,11 @@ __device__ inline int4 load_early(const int4* global) {
   return value;
 }
 
+/// Asks for the line that holds a valid address to be brought into L2.
+__device__ inline void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 /// e^x from one multiplication and one special-function instruction. The relative error is about
 /// (2 + |x|) * 2^-23, and results below 2^-126 become 0.
 __device__ inline float fast_exp(float x) {

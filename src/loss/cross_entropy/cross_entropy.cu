@@ -10,6 +10,7 @@
 // reduce their losses.
 #include "core/config.hpp"
 #include "loss/cross_entropy/rows.cuh"
+#include "loss/walk/gpu_team.cuh"
 
 namespace hotloop::loss {
 namespace {
@@ -75,6 +76,28 @@ __global__ void __launch_bounds__(most_threads)
   if (bad) launch.faults.report(row, target, job.classes);
 }
 
+// nll_backward needs nothing of a whole row, so short ones are cut into runs that take a thread
+// each.
+using Run = GpuTeam<gpu::Lanes<1>>::At;
+
+__global__ void exponentiate_runs(const __grid_constant__ RowsLaunch launch, int runs_per_row) {
+  const CrossEntropy& job = launch.job;
+  const int64_t row = gpu::thread_number() / runs_per_row;
+  if (row >= job.rows()) return;
+  const auto first =
+      static_cast<int>(gpu::thread_number() - row * runs_per_row) * Run::Values::count;
+  const Run run{first, static_cast<int>(job.classes) - first};
+  const int64_t target = job.targets[row];
+  Run::Values values = run.load({job.logits.at<char>(row), job.dtype}, 0);
+  const bool bad = job.is_bad(target);
+  if (bad && first == 0 && job.site != nullptr) launch.faults.report(row, target, job.classes);
+  const float scale = bad ? not_a_number<float> : static_cast<float>(job.scale.get());
+#pragma unroll
+  for (int i = 0; i < values.count; ++i)
+    values[i] = scale * gpu::fast_exp(values[i]) - (target == first + i ? scale : 0);
+  if (!(bad && job.in_place)) run.store({job.out.at<char>(row), job.dtype}, values);
+}
+
 __device__ double count_targets(const CrossEntropy& job) {
   return block_sum(job.rows(), [&](int64_t row) { return job.share<float>(job.targets[row]); });
 }
@@ -128,6 +151,10 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
   const CrossEntropy& job = launch.job;
   launch.part_vectors = vectors_per_part<T>(job.classes, 1);
   const int64_t bytes = launch.part_vectors * sizeof(uint4);
+  if (!job.sums() && job.classes > 0 && bytes <= most_warp_row_bytes / 4) {
+    const auto runs = static_cast<int>(ceil_div(job.classes, Run::Values::count));
+    return gpu::launch(gpu, exponentiate_runs, gpu::grid_for(job.rows() * runs), launch, runs);
+  }
   if (bytes <= most_warp_row_bytes)
     return gpu::launch(gpu, reader_for<RowWarp, T>(job), gpu::grid_for(job.rows() * gpu::warp_size),
                        launch);

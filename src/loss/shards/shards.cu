@@ -8,8 +8,6 @@
 namespace hotloop::loss {
 namespace {
 
-constexpr int most_row_threads = 256;
-
 __device__ uint64_t fingerprint_of(const Indices& targets, uint64_t of_options) {
   return of_options + block_sum<uint64_t>(targets.count, [&](int64_t row) {
            return fingerprint_term(row, targets[row]);
@@ -27,7 +25,7 @@ __global__ void __launch_bounds__(most_threads)
 }
 
 template <class Team, class T, bool General>
-__global__ void __launch_bounds__(most_row_threads)
+__global__ void __launch_bounds__(most_threads)
     summarize_rows(const __grid_constant__ Summarize job) {
   const CrossEntropy& whole = job.whole;
   const int64_t row = Team::number();
@@ -84,7 +82,7 @@ __global__ void merge_rows(const __grid_constant__ Merge job, const HeaderCheck*
 }
 
 template <class Team, class T, bool General>
-__global__ void __launch_bounds__(most_row_threads)
+__global__ void __launch_bounds__(most_threads)
     write_rows(const __grid_constant__ ShardGradient job, const Totals* totals,
                gpu::FaultReporter faults) {
   const CrossEntropy& whole = job.whole;
@@ -113,7 +111,7 @@ __global__ void __launch_bounds__(most_row_threads)
 
 // Calls `launch(Team{}, T{}, General{}, grid)` with a team for each row.
 template <class Launch>
-void for_rows(const CrossEntropy& whole, const Columns& columns, Launch launch) {
+void for_rows(const Cuda& gpu, const CrossEntropy& whole, const Columns& columns, Launch launch) {
   with_gpu_type(whole.dtype, [&]<class T>(T) {
     const int64_t vectors = vectors_per_part<T>(columns.count, 1);
     const auto with = [&](auto team, gpu::Grid grid) {
@@ -121,8 +119,11 @@ void for_rows(const CrossEntropy& whole, const Columns& columns, Launch launch) 
                          : launch(team, T{}, std::false_type{}, grid);
     };
     if (vectors * int64_t{sizeof(uint4)} <= most_warp_row_bytes)
-      return with(RowWarp{}, gpu::grid_for(whole.rows() * gpu::warp_size, most_row_threads));
-    with(RowBlock{}, {whole.rows(), reading_threads(vectors, most_row_threads)});
+      return with(RowWarp{}, gpu::grid_for(whole.rows() * gpu::warp_size));
+    // Rows that are too few to fill the GPU take the largest blocks.
+    const bool are_few = whole.rows() <= 2 * int64_t{gpu.multiprocessors};
+    with(RowBlock{},
+         {whole.rows(), reading_threads(vectors, are_few ? most_threads : gpu::usual_block)});
   });
 }
 
@@ -131,7 +132,7 @@ void for_rows(const CrossEntropy& whole, const Columns& columns, Launch launch) 
 void run(const Cuda& gpu, const Summarize& job, Arena& arena) {
   if (arena.sizing()) return;
   gpu::launch(gpu, write_header, {1, most_threads}, job);
-  for_rows(job.whole, job.columns,
+  for_rows(gpu, job.whole, job.columns,
            [&]<class Team, class T, class General>(Team, T, General, gpu::Grid grid) {
              gpu::launch(gpu, summarize_rows<Team, T, General::value>, grid, job);
            });
@@ -154,7 +155,7 @@ void run(const Cuda& gpu, const ShardGradient& job, Arena& arena) {
   Totals* const totals = job.whole.needs_totals() ? arena.take<Totals>(1) : nullptr;
   if (arena.sizing()) return;
   if (totals != nullptr) launch_totals(gpu, job.whole, totals);
-  for_rows(job.whole, job.columns,
+  for_rows(gpu, job.whole, job.columns,
            [&]<class Team, class T, class General>(Team, T, General, gpu::Grid grid) {
              gpu::launch(gpu, write_rows<Team, T, General::value>, grid, job, totals,
                          gpu::fault_reporter(gpu, *job.whole.site));

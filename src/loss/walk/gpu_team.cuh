@@ -40,6 +40,11 @@ struct GpuTeam : Members {
         constexpr int width = vector_length<T>;
         data += first;
         if (is_vectors(data)) {
+          // A step's loads are used at once, so only this keeps enough of them in flight.
+#pragma unroll
+          for (int later = runs; later < 2 * runs && Members::size() > gpu::warp_size; ++later) {
+            if (offset(later) < left) gpu::prefetch(data + offset(later));
+          }
 #pragma unroll
           for (int i = 0; i < Values::count; i += width) {
             const auto some = unpack<T>(*reinterpret_cast<const uint4*>(data + column(i)));

@@ -112,7 +112,7 @@ def test_deepseek_v3s_router(torch, ht, transformers, device, normalize, experts
     router = layer.gate
     torch.nn.init.normal_(router.weight, std=0.4)
     bias = router.e_score_correction_bias.uniform_(0, 0.3)
-    # Earlier releases of transformers choose the experts in the layer, and later ones in the router.
+    # Earlier releases of transformers choose the experts in the layer, later ones in the router.
     routed = router(hidden)
     chosen, gates = (
         routed[:0:-1] if isinstance(routed, tuple) else layer.route_tokens_to_experts(routed)

@@ -8,7 +8,7 @@ import pytest
 
 import hotloop
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error:.*autograd tracks")]
 
 DTYPES = ["float32", "bfloat16", "float16"]
 # Tokens, width and classes, with budgets that between them take every kind of plan.

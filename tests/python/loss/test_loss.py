@@ -112,4 +112,4 @@ def test_targets_may_be_probabilities(kind, given):
     with pytest.raises(ValueError, match="ignore_index is for targets that are classes"):
         loss.cross_entropy(logits, targets, ignore_index=1)
     with pytest.raises(ValueError, match=r"targets must have shape \[2, 3\]"):
-        loss.cross_entropy(logits, targets[:1])
+        loss.cross_entropy(logits, kind([[0, 1, 0]], given))

@@ -83,7 +83,7 @@ def is_wide(operation: str, logits_dtype: torch.dtype | None, layer: Layer) -> b
             f"{operation}: logits_dtype must be torch.float32, or the layer's {dtype}, got "
             f"{logits_dtype!r}"
         )
-    return logits_dtype == torch.float32 and dtype.itemsize < 4
+    return bool(logits_dtype == torch.float32 and dtype.itemsize < 4)
 
 
 def may_skip(asked: bool, layer: Layer) -> bool:

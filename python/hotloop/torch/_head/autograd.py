@@ -193,7 +193,7 @@ class _Deferred(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 
 
 def run_with_weight_last(make: Make, layer: Layer, budget: int, *arguments: Any) -> Tensor:
-    """The loss, whose gradient for the weight is taken after all other work of the backward pass."""
+    """The loss, whose gradient for the weight is taken last of all in the backward pass."""
     hidden, weight, bias = layer
     value, *_, sums = run_eagerly(make, layer._replace(weight=weight.detach()), budget, *arguments)
     alone = hidden.detach(), weight, None if bias is None else bias.detach()

@@ -135,7 +135,7 @@ def logits_of(layer: Layer, dtype: torch.dtype, out: Maybe = None) -> Tensor:
 
 
 def as_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where the kernels leave a tile's gradient: at the start of each row, if its type is narrower."""
+    """Where the kernels leave a tile's gradient: at each row's start, if its type is narrower."""
     return logits if logits.dtype == dtype else logits.view(dtype)[:, : logits.shape[1]]
 
 

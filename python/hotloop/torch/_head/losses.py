@@ -53,7 +53,8 @@ def tokens_of(
 ) -> Tokens:
     """`classes` is for a layer that has only some of them, whose ranks must all skip or none."""
     layer = as_layer(operation, *given)
-    targets, operands = as_targets(operation, targets, given.hidden), ()
+    targets = as_targets(operation, targets, given.hidden)
+    operands: tuple[Any, ...] = ()
     if options:
         count = layer.weight.shape[0] if classes is None else classes
         require_like(operation, "class_weight", options.get("weight"), (count,), layer.hidden)
@@ -128,8 +129,8 @@ def linear_cross_entropy(
 def _is_worth_deferring(layer: Layer, budget: int) -> bool:
     """Deferring makes every logit twice. So it is not done if all of them could be kept."""
     hidden, weight, _ = layer
-    logit_bytes = len(hidden) * len(weight) * hidden.element_size()
-    return torch.is_grad_enabled() and weight.requires_grad and logit_bytes > budget + weight.nbytes
+    all_fit = len(hidden) * len(weight) * hidden.element_size() <= budget + weight.nbytes
+    return bool(torch.is_grad_enabled() and weight.requires_grad and not all_fit)
 
 
 class LogProbs(NamedTuple):
@@ -210,7 +211,7 @@ def linear_divergence(
 
     A `beta` of 0 gives KL(teacher || student), 1 gives the reverse, and one between them gives the
     generalised Jensen-Shannon divergence. There is no factor of the temperature's square. The two
-    sides have the same tokens and classes, and may differ in width. Only the student gets gradients.
+    sides have the same tokens and classes, and may differ in width. The teacher gets no gradient.
     """
     operation = "torch.linear_divergence"
     student = as_layer(operation, student_hidden, student_weight, student_bias, "student_")

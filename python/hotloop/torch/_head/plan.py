@@ -132,7 +132,7 @@ def _slices(sizes: Sizes, room: int, keeps: bool, has_gradient: bool) -> list[Ti
     if keeps:
         tiles.append(Tile(range(first, min(first + most, sizes.classes)), is_kept=True))
         first += most
-    step = _in_blocks(most // sizes.wave * sizes.wave * 2) // 2 or most
+    step = most // sizes.wave * sizes.wave // _BLOCK * _BLOCK or most
     starts = range(first, sizes.classes, step)
     return tiles + [Tile(range(start, min(start + step, sizes.classes))) for start in starts]
 

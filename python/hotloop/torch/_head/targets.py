@@ -70,9 +70,8 @@ class Targets(Objective):
     def summarize(self, rows: slice, classes: range, logits: list[Tensor], turn: int) -> None:
         call = Call(self.operation, "logits", logits[0])
         sums = call.read("sums", cut(self._own, rows))
-        _core.summarize_tile(
-            call.first, *self._tile(call, rows, classes), sums, *self._ending(call)
-        )
+        targets, shard = self._tile(call, rows, classes)
+        _core.summarize_tile(call.first, targets, shard, sums, *self._ending(call))
 
     def summarize_product(self, rows: slice, classes: range, keep: Maybe) -> None:
         kept = [] if keep is None else [self._guess(rows), keep]
@@ -133,8 +132,8 @@ class Targets(Objective):
     def differentiate(self, rows: slice, classes: range, logits: list[Tensor]) -> None:
         call = Call(self.operation, "logits", logits[0])
         slopes, dtype = call.read("slopes", self._slopes), call.dtype(self.layers[0].hidden.dtype)
-        tile = self._tile(call, rows, classes)
-        _core.tile_gradient(call.first, *tile, slopes, dtype, *self._ending(call))
+        targets, shard = self._tile(call, rows, classes)
+        _core.tile_gradient(call.first, targets, shard, slopes, dtype, *self._ending(call))
 
     def differentiate_product(self, rows: slice, classes: range, out: Tensor, kept: bool) -> None:
         call = Call(self.operation, "out", out)
@@ -160,8 +159,8 @@ class Targets(Objective):
             or (bias is not None and not bias.is_contiguous())
         ):
             return False
-        call = Call(self.operation, "hidden", hidden)
-        return _core.has_fused_product(call.first, call.read("weight", weight))
+        call = Call(self.operation, "hidden", hidden.detach())
+        return _core.has_fused_product(call.first, call.read("weight", weight.detach()))
 
     def _reducer(self) -> Tensor:
         """What the sum of the losses is multiplied by, in float64."""

@@ -23,7 +23,7 @@ _MOST_BYTES = 32 << 20
 
 
 def suits(layer: Layer, logit_bytes: int, budget: int) -> bool:
-    count = max(layer.hidden.shape[0], 1) * layer.weight.shape[0]
+    count: int = max(layer.hidden.shape[0], 1) * layer.weight.shape[0]
     return count * logit_bytes <= min(budget, _MOST_BYTES)
 
 
