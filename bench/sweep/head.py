@@ -6,7 +6,6 @@ Every loss is a sum: under a mean, float16 would need a loss scaler.
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from typing import Any
 
 import torch
 from torch import Tensor

@@ -23,5 +23,6 @@
 #include "hotloop/core/context.hpp"
 #include "hotloop/core/dtype.hpp"
 #include "hotloop/core/error.hpp"
+#include "hotloop/core/number.hpp"
 #include "hotloop/core/runtime.hpp"
 #include "hotloop/core/view.hpp"

@@ -13,5 +13,8 @@
 #include "hotloop/loss/shards.hpp"
 #include "hotloop/match.hpp"
 #include "hotloop/rows.hpp"
+#include "hotloop/rows/experts.hpp"
+#include "hotloop/rows/graph.hpp"
 #include "hotloop/rows/route.hpp"
+#include "hotloop/rows/tables.hpp"
 #include "hotloop/sparse.hpp"

@@ -24,15 +24,7 @@ enum class Reduction : std::uint8_t {
   none,
 };
 
-/// A number, or a scalar array of float32, float64, int32 or int64 that is read on the device.
-struct Number {
-  double value = 0;
-  std::optional<View> array;
-
-  Number(double value) : value(value) {}
-  Number(const View& array) : array(array) {}
-  Number(const MutableView& array) : array(array) {}
-};
+using hotloop::Number;
 
 /// With p = softmax(z), class weights w and smoothing e, a counted row's loss is
 ///

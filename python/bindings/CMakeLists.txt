@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
-  module.cpp array.cpp call.cpp host_scratch.cpp tensors.cpp rows.cpp loss.cpp head.cpp
+  module.cpp array.cpp call.cpp host_scratch.cpp tensors.cpp rows.cpp rows_layers.cpp rows_tables.cpp loss.cpp head.cpp
   sparse.cpp lbfgs.cpp match.cpp grid.cpp)
 hotloop_internal(_core)
 

@@ -23,6 +23,14 @@ class Named : public nb::dict {
   NB_OBJECT(Named, nb::dict, "collections.abc.Mapping[str, object]", PyDict_Check)
 };
 
+inline Number number_of(Call& call, const char* name, nb::handle value) {
+  if (const Maybe scalar = call.usual_scalar(value)) return scalar->view;
+  const nb::object read =
+      PyFloat_Check(value.ptr()) ? nb::borrow(value) : call.ask("read_scalar", name, value);
+  if (nb::isinstance<Array>(read)) return call.hold(read);
+  return nb::cast<double>(read);
+}
+
 class [[nodiscard]] Keywords {
  public:
   Keywords(Call& call, const Named& given) : call_(call), given_(given), unread_(given.size()) {
@@ -96,6 +104,10 @@ class [[nodiscard]] Keywords {
   template <class T>
   void convert(const char* name, nb::handle value, std::optional<T>& field) const {
     if (!value.is_none()) convert(name, value, field.emplace());
+  }
+
+  void convert(const char* name, nb::handle value, Number& field) const {
+    field = number_of(call_, name, value);
   }
 
   /// For an array that Python has read already.

@@ -4,14 +4,6 @@
 
 namespace hotloop::python {
 
-loss::Number number_of(Call& call, const char* name, nb::handle value) {
-  if (const Maybe scalar = call.usual_scalar(value)) return scalar->view;
-  const nb::object read =
-      PyFloat_Check(value.ptr()) ? nb::borrow(value) : call.ask("read_scalar", name, value);
-  if (nb::isinstance<Array>(read)) return call.hold(read);
-  return nb::cast<double>(read);
-}
-
 loss::CrossEntropyOptions loss_options(Call& call, const Named& given, DType logits) {
   const char* const real = logits == DType::float64 ? "float64" : "float32";
   loss::CrossEntropyOptions options;
@@ -59,7 +51,7 @@ loss::CrossEntropyOptions gradient_options(Call& call, const Named& given,
                                            const Named& for_gradient, const Array& logits) {
   loss::CrossEntropyOptions options = loss_options(call, given, logits.view.dtype);
   Keywords(call, for_gradient)
-      .with("scale", [&](nb::handle value) { options.scale = number_of(call, "scale", value); })
+      .read("scale", options.scale)
       .read("written_for_unit_scale", options.written_for_unit_scale)
       .read("disposable", options.disposable)
       .finish();

@@ -6,8 +6,6 @@
 
 namespace hotloop::python {
 
-loss::Number number_of(Call& call, const char* name, nb::handle value);
-
 /// The type of the logits decides that of the weights.
 loss::CrossEntropyOptions loss_options(Call& call, const Named& given, DType logits);
 

@@ -1,13 +1,10 @@
-#include "bindings.hpp"
+#include "rows.hpp"
+
 #include "hotloop/rows/route.hpp"
 #include "rows/bag/backward.hpp"
 
 namespace hotloop::python {
 namespace {
-
-Keywords& with_rules(Keywords&& keywords, rows::IdRules& rules) {
-  return keywords.read("strict", rules.strict).read("padding_id", rules.padding);
-}
 
 constexpr std::initializer_list<const char*> paths = {"auto", "vector", "bulk"};
 
@@ -45,12 +42,7 @@ void scatter_add(const Array& table, const Array& ids, const Array& source, cons
 
 rows::BagOptions bag_options(Call& call, const Named& given) {
   rows::BagOptions options;
-  with_rules(Keywords(call, given), options.ids)
-      .read("mode", options.mode, {"sum", "mean", "max"})
-      .read("weights", options.weights)
-      .read("winners", options.winners)
-      .read("last_offset_implied", options.last_offset_implied)
-      .finish();
+  with_bags(Keywords(call, given), options).read("winners", options.winners).finish();
   return options;
 }
 
@@ -63,6 +55,12 @@ void bag(const Array& table, const Array& ids, const Array& offsets, const Array
 void bag_backward(const Array& table, const Array& ids, const Array& offsets, const Array& upstream,
                   const Named& given, Call& call) {
   call.perform(rows::bag_backward, table, ids, offsets, upstream, bag_options(call, given));
+}
+
+void sparse_gradient(const Arrays& out, std::int64_t table_rows, const Array& ids,
+                     const Maybe& offsets, const Array& upstream, const Named& given, Call& call) {
+  call.perform(rows::sparse_gradient, out.at(0), out.at(1), table_rows, ids, view_of(offsets),
+               upstream, bag_options(call, given));
 }
 
 void route(const Array& ids, const Array& starts, std::int64_t table_rows, const Arrays& out,
@@ -81,7 +79,10 @@ void bind_rows(nb::module_& module) {
   module.def("scatter_add", scatter_add);
   module.def("bag", bag);
   module.def("bag_backward", bag_backward);
+  module.def("sparse_gradient", sparse_gradient);
   module.def("route", route);
+  bind_tables(module);
+  bind_layers(module);
 }
 
 }  // namespace hotloop::python

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "core/operand.hpp"
 #include "core/overlap.hpp"
 
 namespace hotloop {
@@ -68,11 +69,9 @@ const Argument& Argument::dense() const {
   return *this;
 }
 
-const Argument& Call::add(const char* name, const View& view, bool written,
-                          const char* may_replace) {
-  const Argument argument{operation_, name, view, written};
+const Argument& Call::check(const Argument& argument, const char* may_replace) const {
+  const auto& [operation, name, view, written] = argument;
   check_well_formed(argument);
-  if (inline_count_ == 0) device_ = view.device;
   for_each_argument([&](const Argument& earlier) {
     if (view.device != device_) {
       refuse(argument, "is on ", view.device, " but ", earlier.name, " is on ", device_);
@@ -84,11 +83,27 @@ const Argument& Call::add(const char* name, const View& view, bool written,
              " is written");
     }
   });
+  return argument;
+}
+
+const Argument& Call::add(const char* name, const View& view, bool written,
+                          const char* may_replace) {
+  const Argument argument{operation_, name, view, written};
+  if (inline_count_ == 0) device_ = view.device;
+  check(argument, may_replace);
   if (inline_count_ < inline_arguments) {
     return *std::construct_at(&inline_[inline_count_++].argument, argument);
   }
   on_heap([&] { overflow_.push_back(argument); });
   return overflow_.back();
+}
+
+Operand check_number(Call& call, const char* name, const Number& number) {
+  if (!number.array) return {number.value};
+  call.reads(name, *number.array)
+      .dtype({DType::float32, DType::float64, DType::int32, DType::int64})
+      .shape({});
+  return {0, number.array->data, number.array->dtype};
 }
 
 void Call::refuse_capture(Stream stream) const {

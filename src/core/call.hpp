@@ -56,6 +56,9 @@ class Call {
     return add(name, view, true, may_replace);
   }
 
+  /// The same checks, for one of a list of arrays that is too long to keep. It must come last.
+  const Argument& check(const Argument& argument, const char* may_replace = nullptr) const;
+
   template <class Exception = ValueError, class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     throw Exception(text(operation_, ": ", parts...));

@@ -57,6 +57,7 @@ const void* load_kernel(const void* image, const char* name);
 
 /// Enqueues a copy between any two kinds of memory.
 void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes);
+void clear(const Cuda& gpu, void* memory, std::size_t bytes);
 void wait(const Cuda& gpu);
 
 /// The number of the capture that a stream is in, which no other capture has; or 0 for none.

@@ -157,6 +157,15 @@ HOTLOOP_INLINE int64_t first_where(int64_t count, Reached reached) {
   return low;
 }
 
+/// The same in [begin, end), in a time that follows the answer's distance from `begin`.
+template <class Reached>
+HOTLOOP_INLINE int64_t gallop(int64_t begin, int64_t end, Reached reached) {
+  int64_t step = 1;
+  for (; step <= end - begin && !reached(begin + step - 1); step *= 2) begin += step;
+  return begin +
+         first_where(min_of(step - 1, end - begin), [&](int64_t i) { return reached(begin + i); });
+}
+
 /// Calls `body(T{})` for the listed type that `dtype` names. The front has checked that one does.
 template <class... Types, class Body>
 void with_dtype(DType dtype, Body body) {

@@ -25,4 +25,15 @@ SortBuffers take_sort_buffers(const Cuda& gpu, Arena& arena, int64_t count);
 void sort(int threads, SortBuffers& buffers, int key_bits);
 void sort(const Cuda& gpu, SortBuffers& buffers, int key_bits);
 
+/// For code that is written once for both back ends.
+template <Isa isa>
+SortBuffers take_sort_buffers(Cpu<isa> cpu, Arena& arena, int64_t count) {
+  return take_sort_buffers(cpu.threads, arena, count);
+}
+
+template <Isa isa>
+void sort(Cpu<isa> cpu, SortBuffers& buffers, int key_bits) {
+  sort(cpu.threads, buffers, key_bits);
+}
+
 }  // namespace hotloop

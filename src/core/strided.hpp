@@ -109,7 +109,20 @@ struct Indices {
 
   HOTLOOP_INLINE int64_t operator[](int64_t item) const { return read(source.at<char>(item)); }
 
-  /// The same for an array of one axis.
+  /// Calls `body(read)`, where `read(item)` is operator[], but compiled for this kind of array if
+  /// it is a usual one. That is for the CPU's loops that do little else.
+  template <class Body>
+  auto with_reader(Body body) const {
+    const auto dense = [&]<class T>(T) {
+      return body(
+          [at = static_cast<const T*>(source.data)](int64_t i) -> int64_t { return at[i]; });
+    };
+    if (source.layout.is_even() && source.layout.even_stride() == (wide ? 8 : 4))
+      return wide ? dense(int64_t{}) : dense(int32_t{});
+    return body([this](int64_t i) { return (*this)[i]; });
+  }
+
+  /// operator[] for an array of one axis.
   HOTLOOP_INLINE int64_t listed(int64_t item) const { return read(source.spaced().at<char>(item)); }
 
  private:

@@ -4,14 +4,6 @@
 
 namespace hotloop::loss {
 
-Operand check_number(Call& call, const char* name, const Number& number) {
-  if (!number.array) return {number.value};
-  call.reads(name, *number.array)
-      .dtype({DType::float32, DType::float64, DType::int32, DType::int64})
-      .shape({});
-  return {0, number.array->data, number.array->dtype};
-}
-
 void check_shaping(const Call& call, double logit_scale, std::optional<double> softcap) {
   if (softcap && !is_within(*softcap, 1e-30, 1e30))
     call.fail("softcap must be from 1e-30 to 1e30, got ", *softcap);

@@ -1,6 +1,7 @@
 // What all the losses check, and how kernels see it.
 #pragma once
 
+#include "core/operand.hpp"
 #include "core/strided.hpp"
 #include "hotloop/loss.hpp"
 
@@ -27,23 +28,6 @@ template <class Body>
 void with_cpu_type(DType dtype, Body body) {
   with_dtype<float, BFloat16, Float16, double>(dtype, body);
 }
-
-/// A checked Number.
-struct Operand {
-  double value = 0;
-  const void* data = nullptr;
-  DType dtype = {};
-
-  HOTLOOP_INLINE double get() const {
-    if (data == nullptr) return value;
-    if (dtype == DType::float32) return *static_cast<const float*>(data);
-    if (dtype == DType::float64) return *static_cast<const double*>(data);
-    if (dtype == DType::int32) return *static_cast<const int32_t*>(data);
-    return static_cast<double>(*static_cast<const int64_t*>(data));
-  }
-};
-
-Operand check_number(Call& call, const char* name, const Number& number);
 
 inline bool is_within(double value, double low, double high) {
   return value >= low && value <= high;

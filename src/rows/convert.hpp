@@ -36,6 +36,23 @@ HOTLOOP_INLINE To rounded(From value) {
   }
 }
 
+/// What a sum or a product becomes when it is stored in a type.
+template <class Real>
+HOTLOOP_INLINE Real as_stored(Real value, DType dtype) {
+  if (dtype == DType::float16) return widen(rounded<Float16>(value));
+  return dtype == DType::bfloat16 ? widen(rounded<BFloat16>(value)) : value;
+}
+
+template <class Real>
+HOTLOOP_INLINE void store_number(void* at, DType dtype, Real value) {
+  switch (dtype) {
+    case DType::float32: *static_cast<float*>(at) = static_cast<float>(value); break;
+    case DType::float64: *static_cast<double*>(at) = value; break;
+    case DType::float16: *static_cast<Float16*>(at) = rounded<Float16>(value); break;
+    default: *static_cast<BFloat16*>(at) = rounded<BFloat16>(value);
+  }
+}
+
 /// A number whose type is a run-time flag.
 template <class Real>
 HOTLOOP_INLINE Real number_at(const void* at, DType dtype) {

@@ -15,16 +15,18 @@ using Word = std::conditional_t<
                        std::conditional_t<Bytes == 4, uint32_t,
                                           std::conditional_t<Bytes == 2, uint16_t, uint8_t>>>>;
 
+/// A width of 8 is only for the 16-bit types.
 template <class Real, int Width>
-struct alignas(Width * sizeof(Real)) Floats {
-  static_assert(Width == 1 || sizeof(Real) * Width == 16);
+struct Floats {
+  static_assert(Width == 1 || (sizeof(Real) == 4 && (Width == 4 || Width == 8)));
+  static constexpr bool halves = Width == 8;
   static constexpr int width = Width;
   static constexpr bool doubles = std::is_same_v<Real, double>;
   using Value = Real;
 
   /// Elements as they were stored, in the low bytes. Nothing waits for them until they are read.
   struct Bits {
-    uint32_t words[Width * sizeof(Real) / 4];
+    uint32_t words[halves ? 4 : Width * sizeof(Real) / 4];
   };
 
   Real values[Width];
@@ -33,20 +35,31 @@ struct alignas(Width * sizeof(Real)) Floats {
   /// so that they are in flight together.
   template <class Each>
   __device__ static void load(int element_bytes, Each each) {
-    if (element_bytes == 2) return each(Loader<Word<2 * Width>>{});
-    if (element_bytes == 4 || !doubles) return each(Loader<Word<4 * Width>>{});
+    if (element_bytes == 2 || halves) return each(Loader<Word<2 * Width>>{});
+    if (element_bytes == 4 && doubles) return each(Loader<uint32_t>{});
     each(Loader<Word<sizeof(Bits)>>{});
   }
 
   __device__ static Floats from(const Bits& bits, DType dtype) {
-    if (dtype == DType::float32) return unpack<float>(bits);
-    if (doubles && dtype == DType::float64) return unpack<Real>(bits);
+    if constexpr (!halves) {
+      if (dtype == DType::float32) return unpack<float>(bits);
+      if (doubles && dtype == DType::float64) return unpack<Real>(bits);
+    }
     return dtype == DType::float16 ? unpack<Float16>(bits) : unpack<BFloat16>(bits);
   }
 
+  /// Loads one, and waits for it.
+  __device__ static Floats at(const void* address, const Format& format) {
+    Bits bits;
+    load(format.bytes, [&](auto load) { load(bits, address); });
+    return from(bits, format.dtype);
+  }
+
   __device__ void store(void* to, DType dtype) const {
-    if (dtype == DType::float32) return store_as<float>(to);
-    if (doubles && dtype == DType::float64) return store_as<Real>(to);
+    if constexpr (!halves) {
+      if (dtype == DType::float32) return store_as<float>(to);
+      if (doubles && dtype == DType::float64) return store_as<Real>(to);
+    }
     const auto single = [&](int i) { return doubles ? round_to_odd(values[i]) : values[i]; };
     uint32_t pairs[(Width + 1) / 2];
 #pragma unroll
@@ -62,6 +75,11 @@ struct alignas(Width * sizeof(Real)) Floats {
   __device__ void add(const Floats& other, Real factor) {
 #pragma unroll
     for (int i = 0; i < Width; ++i) values[i] += factor * other.values[i];
+  }
+
+  __device__ void scale(Real factor) {
+#pragma unroll
+    for (Real& value : values) value *= factor;
   }
 
  private:

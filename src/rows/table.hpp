@@ -12,6 +12,14 @@ struct Argument;
 
 namespace hotloop::rows {
 
+HOTLOOP_INLINE bool names_row(int64_t id, int64_t table_rows, const IdRules& rules) {
+  return static_cast<uint64_t>(id) < static_cast<uint64_t>(table_rows) && id != rules.padding;
+}
+
+HOTLOOP_INLINE bool is_bad(int64_t id, int64_t table_rows, const IdRules& rules) {
+  return id < 0 ? rules.strict : id >= table_rows && id != rules.padding;
+}
+
 /// Ids, and what each one means.
 struct Lookup {
   Indices ids;
@@ -20,13 +28,8 @@ struct Lookup {
 
   HOTLOOP_INLINE int64_t count() const { return ids.count; }
 
-  HOTLOOP_INLINE bool names_row(int64_t id) const {
-    return static_cast<uint64_t>(id) < static_cast<uint64_t>(table_rows) && id != rules.padding;
-  }
-
-  HOTLOOP_INLINE bool is_bad(int64_t id) const {
-    return id < 0 ? rules.strict : id >= table_rows && id != rules.padding;
-  }
+  HOTLOOP_INLINE bool names_row(int64_t id) const { return rows::names_row(id, table_rows, rules); }
+  HOTLOOP_INLINE bool is_bad(int64_t id) const { return rows::is_bad(id, table_rows, rules); }
 
   /// The row of the id at any position, or else 0.
   HOTLOOP_INLINE int64_t row_to_prefetch(int64_t i) const {
@@ -70,6 +73,33 @@ struct Typed : Strided<Void>, Format {
 using TypedSource = Typed<const void>;
 using TypedSink = Typed<void>;
 
+/// What rows have in common, even if they lie in several arrays.
+struct RowsFormat : Format {
+  int64_t widest = 0;
+  uint64_t byte_bits = 0;  ///< Every row's address and length, ORed together.
+
+  RowsFormat() = default;
+  template <class Void>
+  RowsFormat(const Typed<Void>& rows, int64_t dim)
+      : Format(rows), widest(dim), byte_bits(rows.address_bits() | dim * rows.bytes) {}
+
+  bool splits_into(int64_t, int group) const { return byte_bits % (group * bytes) == 0; }
+};
+
+/// Fills the row of a bad id. All ones is a NaN in every floating type but the two that have no
+/// negative zero.
+HOTLOOP_INLINE std::uint8_t spoilt_byte(DType dtype) {
+  if (dtype == DType::float8_e4m3fnuz || dtype == DType::float8_e5m2fnuz) return 0x80;
+  return dtype > DType::uint64 ? 0xFF : 0;
+}
+
+/// Where an id is among `slots` of a hash table. Multiplying by the golden ratio spreads any range
+/// of ids almost evenly.
+HOTLOOP_INLINE int64_t spread_over(int64_t id, int64_t slots) {
+  const uint64_t fraction = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15U;
+  return static_cast<int64_t>(__uint128_t{fraction} * static_cast<uint64_t>(slots) >> 64);
+}
+
 template <class Void>
 struct Table {
   Typed<Void> rows;
@@ -77,6 +107,10 @@ struct Table {
   int64_t dim;
   Dims shape_for_ids;  ///< Of an array that has a row for each id.
 };
+
+/// A pinned array as a GPU sees it. Any other is returned as it is, or refused if a GPU cannot.
+template <class Void>
+BasicView<Void> seen_from(const Call& call, Device device, const char* name, BasicView<Void> table);
 
 /// Takes them as the call's first arguments. A pinned table is given as the ids' GPU sees it.
 template <class Void>
@@ -86,6 +120,7 @@ Table<Void> check_table(Call& call, const BasicView<Void>& table, const View& id
 const Argument& require_real(const Argument& argument);
 
 /// The optional floating factor for each id. Its data is null if there is none.
-TypedSource check_weights(Call& call, const std::optional<View>& weights, const View& ids);
+TypedSource check_weights(Call& call, const std::optional<View>& weights, const View& ids,
+                          const char* name = "weights");
 
 }  // namespace hotloop::rows

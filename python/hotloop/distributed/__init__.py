@@ -10,12 +10,14 @@ from hotloop.distributed._batches import minimize, solve
 from hotloop.distributed._contingencies import contingencies
 from hotloop.distributed._cross_entropy import cross_entropy
 from hotloop.distributed._embedding import ShardedEmbedding
+from hotloop.distributed._embedding_tables import ShardedEmbeddingTables
 from hotloop.distributed._linear_loss import linear_cross_entropy
 from hotloop.distributed._ranks import my_part
 from hotloop.distributed._table import ShardedTable
 
 __all__ = [
     "ShardedEmbedding",
+    "ShardedEmbeddingTables",
     "ShardedTable",
     "contingencies",
     "cross_entropy",

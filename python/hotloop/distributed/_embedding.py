@@ -1,6 +1,5 @@
 """An embedding module with its rows spread over ranks."""
 
-import contextlib
 from typing import Any, Self
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from hotloop import rows
 from hotloop._arrays import Call
 from hotloop.distributed._checkpoint import ShardedModule
-from hotloop.distributed._ranks import Group, Ranks, my_part
+from hotloop.distributed._ranks import Group, Ranks, my_part, tensor_on
 from hotloop.distributed._table import Layout, Traffic, describe
 from hotloop.torch._common import eager, refuse_tangents, with_contiguous_rows
 from hotloop.torch._lookup import Table
@@ -39,7 +38,7 @@ class ShardedEmbedding(ShardedModule):
     ) -> None:
         super().__init__()
         ranks, checks = Ranks(_NAME, group), Call(_NAME)
-        with ranks.meeting(_shard, _tensor_on(device)) as meeting:
+        with ranks.meeting(_shard, tensor_on(device)) as meeting:
             shard = _shard
             if shard is None:
                 count = len(range(num_embeddings)[my_part(num_embeddings, group)])
@@ -103,13 +102,6 @@ class ShardedEmbedding(ShardedModule):
     def _own_padding(self) -> int:
         row = -1 if self.padding_idx is None else self.padding_idx - self.own_rows.start
         return row if 0 <= row < len(self.weight) else -1
-
-
-def _tensor_on(device: Any) -> Tensor | None:
-    """Gives None for a bad device, whose error must wait until the ranks can all be told of it."""
-    with contextlib.suppress(Exception):
-        return torch.empty(0, device=device)
-    return None
 
 
 class _Lookup(torch.autograd.Function):  # type: ignore[misc, unused-ignore]

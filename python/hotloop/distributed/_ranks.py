@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -26,6 +26,13 @@ def my_part(count: int, group: Group = None) -> slice:
     if (count := Call(ranks.operation).integer("count", count, 64)) < 0:
         raise ValueError(f"{ranks.operation}: count must be 0 or more, got {count}")
     return slice(count * ranks.me // ranks.size, count * (ranks.me + 1) // ranks.size)
+
+
+def tensor_on(device: Any) -> Tensor | None:
+    """Gives None for a bad device, whose error must wait until the ranks can all be told of it."""
+    with suppress(Exception):
+        return torch.empty(0, device=device)
+    return None
 
 
 @dataclass

@@ -3,17 +3,25 @@
 from hotloop.torch import functional
 from hotloop.torch._cross_entropy import cross_entropy
 from hotloop.torch._embedding import Embedding, EmbeddingBag
+from hotloop.torch._experts import Dispatched, combine, dispatch
+from hotloop.torch._graph import aggregate, segment_softmax
 from hotloop.torch._head import LogProbs, linear_cross_entropy, linear_divergence, linear_log_probs
 from hotloop.torch._lbfgs import minimize
 from hotloop.torch._router import Routing, load_balance_loss, router_loss
 from hotloop.torch._sparse import sparse_solve
+from hotloop.torch._tables import EmbeddingTables
 
 __all__ = [
+    "Dispatched",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingTables",
     "LogProbs",
     "Routing",
+    "aggregate",
+    "combine",
     "cross_entropy",
+    "dispatch",
     "functional",
     "linear_cross_entropy",
     "linear_divergence",
@@ -21,5 +29,6 @@ __all__ = [
     "load_balance_loss",
     "minimize",
     "router_loss",
+    "segment_softmax",
     "sparse_solve",
 ]

@@ -3,6 +3,7 @@
 `padding` is an id that gets no gradient, or -1. With `starts`, the offsets lack the last bag's end.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from hotloop import _core
 from hotloop._arrays import Call, Described, Output
-from hotloop.rows import bag_output, gather_output
-from hotloop.torch._common import Maybe, real_of, with_contiguous_rows
+from hotloop.rows._table import bag_output, gather_output
+from hotloop.torch._common import Maybe, with_contiguous_rows
 from hotloop.torch._operator import Gradient, define
 
 
@@ -81,6 +82,54 @@ def _sums(
     return table
 
 
+def _sparse_outputs(source: Described, ids: Described, *rest: Any) -> list[Output]:
+    count = math.prod(ids.shape)
+    return [((count,), "int64"), ((count, source.shape[-1]), rest[3])]
+
+
+def _sparse_sums(
+    source: Tensor,
+    ids: Tensor,
+    weights: Maybe,
+    rows: int,
+    padding: int,
+    dtype: torch.dtype,
+    offsets: Maybe = None,
+    mode: str = "sum",
+    starts: bool = False,
+) -> tuple[Tensor, Tensor]:
+    call = Call("torch.Embedding", "upstream", with_contiguous_rows(source))
+    indices, bounds = call.read("input", ids), call.read_optional("offsets", offsets)
+    wanted = _sparse_outputs(call.first, indices, weights, rows, padding, call.dtype(dtype))
+    (keys, values), views = call.outputs(wanted)
+    options = {
+        "mode": mode,
+        "weights": call.read_optional("per_sample_weights", weights),
+        "padding_id": padding,
+        "last_offset_implied": starts,
+    }
+    _core.sparse_gradient(views, rows, indices, bounds, call.first, options, call)
+    return keys, values
+
+
+def _weights_gradient(
+    upstream: Tensor,
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    dtype: torch.dtype,
+    padding: int,
+    starts: bool,
+) -> Tensor:
+    call = Call("torch.EmbeddingBag", "upstream", with_contiguous_rows(upstream))
+    tables = [call.read("weight", with_contiguous_rows(table))]
+    bags = call.read("input", ids), call.read("offsets", offsets)
+    out, view = call.empty(bags[0].shape, call.dtype(dtype))
+    options = {"padding_id": padding, "last_offset_implied": starts}
+    _core.weights_gradient(tables, [], *bags, call.first, view, options, call)
+    return out
+
+
 class Table(NamedTuple):
     """What a backward pass needs to know of the table."""
 
@@ -95,22 +144,12 @@ class Table(NamedTuple):
             return _sums_operator(
                 source, ids, weights, None, self.rows, self.padding, self.dtype, *bags
             )
-        # An entry for each id, so that the host need not wait to count the distinct ones. Of equal
-        # ones the first has the whole sum and the rest zeros: no order of adding them can show.
-        ids = ids.long()
-        counts = (ids >= 0) & (ids < self.rows) & (ids != self.padding)
-        # The other ids' entries name a row that is in use anyway, since optimisers step every row
-        # that is named.
-        used = torch.nn.functional.pad(
-            torch.where(counts, ids, -1).flatten(), (1, 0), value=-1
-        ).max()
-        spare = torch.where(used >= 0, used, max(self.padding, 0))
-        keys = torch.where(counts, ids, spare).contiguous()
-        listed = keys.view(-1).sort().values
-        slots = torch.where(counts, torch.searchsorted(listed, keys), -1)
-        values = _sums_operator(source, slots, weights, None, len(listed), -1, self.dtype, *bags)
+        # An entry for each id, so that the host need not wait to count the distinct ones.
+        keys, values = _sparse_operator(
+            source, ids, weights, self.rows, self.padding, self.dtype, *bags
+        )
         shape = self.rows, source.shape[-1]
-        return torch.sparse_coo_tensor(listed[None], values, shape, check_invariants=False)
+        return torch.sparse_coo_tensor(keys[None], values, shape, check_invariants=False)
 
 
 def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -150,19 +189,11 @@ def _bag_backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
         return (_max_gradient(ctx.table, upstream, winners),)
 
     for_table = for_weights = None
-    if table is not None or ctx.table.sparse:
-        # Both of these must know which ids count. Bad offsets have been reported already.
-        positions = torch.arange(ids.shape[0], device=ids.device)
-        bags = torch.searchsorted(offsets.long().contiguous(), positions, right=True) - 1
-        ids = ids.long()
-        counts = (bags >= 0) & (bags < upstream.shape[0]) & (ids != ctx.table.padding)
-        ids = torch.where(counts, ids, -1)
     if ctx.needs_input_grad[0]:
         for_table = ctx.table.gradient(upstream, ids, weights, offsets, ctx.mode, ctx.starts)
     if table is not None:
-        rows = gather_operator(table, ids, False, -1, False)
-        pulls = gather_operator(upstream, torch.where(counts, bags, -1), False, -1, False)
-        for_weights = (rows.to(real_of(upstream.dtype)) * pulls).sum(-1).to(weights.dtype)
+        options = weights.dtype, ctx.table.padding, ctx.starts
+        for_weights = _weights_operator(upstream, table, ids, offsets, *options)
     return for_table, None, None, for_weights
 
 
@@ -185,4 +216,17 @@ _sums_operator = define(
     "bool starts=False) -> Tensor",
     _sums,
     lambda source, *rest: ((rest[3], source.shape[-1]), rest[5]),
+)
+_sparse_operator = define(
+    "embedding_sparse_gradient(Tensor source, Tensor ids, Tensor? weights, SymInt rows, "
+    "SymInt padding, ScalarType dtype, Tensor? offsets=None, str mode='sum', bool starts=False)"
+    " -> (Tensor, Tensor)",
+    _sparse_sums,
+    _sparse_outputs,
+)
+_weights_operator = define(
+    "embedding_weights_gradient(Tensor upstream, Tensor table, Tensor ids, Tensor offsets, "
+    "ScalarType dtype, SymInt padding, bool starts) -> Tensor",
+    _weights_gradient,
+    lambda *given: (given[2].shape, given[4]),
 )

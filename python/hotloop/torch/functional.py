@@ -1,7 +1,7 @@
-"""Two functions of `torch.nn.functional`, with its signatures, so that only the import changes.
+"""Functions of `torch.nn.functional`, with its signatures, so that only the import changes.
 
-They differ from PyTorch's in that a mean over no counted targets is 0 and not NaN, and that they
-have no second derivatives.
+They differ from PyTorch's in that they have no second derivatives, and in that a loss's mean over no
+counted targets is 0 and not NaN.
 """
 
 from typing import Any
@@ -12,8 +12,9 @@ from torch.nn._reduction import legacy_get_string
 
 from hotloop.torch import _cross_entropy, _head
 from hotloop.torch._common import Maybe, require_tensors
+from hotloop.torch._embedding import embedding, embedding_bag
 
-__all__ = ["cross_entropy", "linear_cross_entropy"]
+__all__ = ["cross_entropy", "embedding", "embedding_bag", "linear_cross_entropy"]
 
 
 def cross_entropy(

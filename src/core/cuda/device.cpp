@@ -208,6 +208,10 @@ const void* load_kernel(const void* image, const char* name) {
   return kernel;
 }
 
+void clear(const Cuda& gpu, void* memory, std::size_t bytes) {
+  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
+}
+
 void wait(const Cuda& gpu) { check(cudaStreamSynchronize(gpu.stream), "waiting for a stream"); }
 
 }  // namespace hotloop::gpu

@@ -30,9 +30,4 @@ class OutsideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-/// Enqueues setting bytes to zero.
-inline void clear(const Cuda& gpu, void* memory, std::size_t bytes) {
-  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
-}
-
 }  // namespace hotloop::gpu

@@ -17,6 +17,12 @@ HOTLOOP_INLINE void prefetch(const void* address) {
   asm volatile("");  // Or else g++ deletes calls to a function that only prefetches.
 }
 
+/// The address of a row that may not exist, and is only to be prefetched.
+HOTLOOP_INLINE const char* unchecked_row(const void* table, uint64_t id, int64_t stride) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(table) + id * stride);
+}
+
 /// Prefetches ahead of a loop over scattered rows. A prefetch whose page is not in the TLB holds up
 /// the instructions behind it. So the first lines of many rows are asked for in one burst, which
 /// lets their walks of the page table overlap.
@@ -70,6 +76,11 @@ HOTLOOP_INLINE void stream_copy(char* to, const char* from, int64_t bytes, const
     for (int i = 0; i < cache_line; i += vector_bytes) stream(to + done + i, from + done + i);
   }
   if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
+}
+
+/// Less than 16 MiB is likely to be read again while it is still in the cache.
+HOTLOOP_INLINE bool is_worth_streaming(int64_t rows, int64_t row_bytes) {
+  return row_bytes >= 2 * int64_t{cache_line} && rows * row_bytes >= int64_t{16} << 20;
 }
 
 HOTLOOP_INLINE void finish_streaming() {

@@ -1,67 +1,98 @@
 #include "rows/bag/backward.hpp"
 
 #include "core/call.hpp"
+#include "rows/scatter_add/scatter_add.hpp"
 
 namespace hotloop::rows {
 namespace {
 
+constexpr BagSites sites("rows.bag_backward");
+
 struct BagBackward {
-  ScatterAdd add;  ///< With the caller's ids, and no picks yet.
-  Offsets offsets;
-  Mode mode;
+  Bags bags;
+  TypedSource upstream;
+  Reduction result;
 };
 
-// On one thread, since segments overlap where offsets are bad, and the sort takes far longer.
-template <Isa isa>
-void list_bags(Cpu<isa>, const BagListing& listing) {
-  for (int64_t segment = 0; segment < listing.segments(); ++segment) {
-    const int64_t counted = listing.list(segment, 0, 1);
-    if (listing.shares != nullptr) listing.share(segment, 0, 1, counted);
-  }
+template <class Lookups>
+struct SparseGradient {
+  Lookups lookups;  ///< A BagBackward or a ScatterAdd.
+  int64_t padding;
+  SpacedSink keys;
+};
+
+template <class Backend>
+SortedTerms scatter_and_reduce(const Backend& backend, const BagBackward& job, Arena& arena) {
+  Reduction result = job.result;
+  sort_bags(backend, job.bags, job.upstream, false, result.list, arena);
+  run(backend, result, arena);
+  return result.list;
 }
 
 template <class Backend>
 void run(const Backend& backend, const BagBackward& job, Arena& arena) {
-  const int64_t count = job.add.lookup.count();
-  if (count == 0 || job.add.source_rows == 0) return;
-  const bool mean = job.mode == Mode::mean;
-  const BagListing listing{job.add.lookup, job.offsets, arena.take<int64_t>(count),
-                           arena.take<int64_t>(count), mean ? arena.take<double>(count) : nullptr};
-  if (!arena.sizing()) list_bags(backend, listing);
+  scatter_and_reduce(backend, job, arena);
+}
 
-  ScatterAdd add = job.add;
-  add.lookup = {Indices(View(listing.ids, {count})), add.lookup.table_rows, {}};
-  add.picks = Indices(View(listing.bags, {count}));
-  if (mean) add.weights = {elements_of(View(listing.shares, {count})), DType::float64};
-  run_backend(backend, add, arena);
+template <class Backend, class Lookups>
+void run(const Backend& backend, const SparseGradient<Lookups>& job, Arena& arena) {
+  const Reduction& result = job.lookups.result;
+  const int64_t count = result.list.runs.count;
+  if (!arena.sizing())
+    clear_rows(backend, result.table.spaced(), count, result.dim * result.table.bytes);
+  const std::optional<SortedTerms> list = scatter_and_reduce(backend, job.lookups, arena);
+  if (list && !arena.sizing())
+    each(backend, count, ListKeys{*list, max_of<int64_t>(job.padding, 0), job.keys});
+}
+
+BagBackward check(Call& call, const TypedSink& to, int64_t rows, int64_t dim, const View& ids,
+                  const View& offsets, const View& upstream, const BagOptions& options) {
+  Bags bags = check_bags(call, sites, ids, offsets, options);
+  bags.only = {{}, rows, dim};
+  require_real(call.reads("upstream", upstream))
+      .shape({bags.offsets.bags(), dim})
+      .contiguous_rows();
+  if (options.mode == Mode::max) call.fail("the gradient of mode max goes by its winners");
+  bags.format.widest = dim;
+  const TypedSource rows_above(upstream);
+  return {bags, rows_above, {terms_of(call, bags, rows_above, rows), to, dim}};
 }
 
 }  // namespace
 
+SortedTerms terms_of(const Call& call, const Bags& bags, const TypedSource& upstream,
+                     int64_t rows) {
+  const int64_t count = bags.ids.count;
+  return {{nullptr, count, check_packing(call, rows, 1, count)},
+          rows,
+          RowsFormat(upstream, bags.format.widest)};
+}
+
 void bag_backward(const MutableView& table, const View& ids, const View& offsets,
                   const View& upstream, const BagOptions& options, const Context& context) {
-  Call call("rows.bag_backward");
+  Call call(sites.ids.operation);
   const Table<void> to = check_table(call, table, ids, options.ids);
   require_real({call.operation(), "table", table});
-  Argument{call.operation(), "ids", ids}.rank(1, "[ids]");
-  call.reads("offsets", offsets).indices().rank(1, "[bags + 1]");
-  const Offsets bounds(offsets, ids, options.last_offset_implied);
-  const int64_t bags = bounds.bags();
-  require_real(call.reads("upstream", upstream)).shape({bags, to.dim}).contiguous_rows();
-  if (options.mode == Mode::max) call.fail("the gradient of mode max goes by its winners");
-  if (options.weights && options.mode != Mode::sum) call.fail("weights go only with mode sum");
+  call.run(context, check(call, to.rows, table.shape[0], to.dim, ids, offsets, upstream, options));
+}
 
-  const ScatterAdd add{.table = to.rows,
-                       .lookup = to.lookup,
-                       .source = TypedSource(upstream),
-                       .weights = check_weights(call, options.weights, ids),
-                       .picks = {},
-                       .source_rows = bags,
-                       .dim = to.dim,
-                       .alpha = 1,
-                       .may_use_atomics = false,
-                       .packing = check_packing(call, table.shape[0], 1, ids.size())};
-  call.run(context, BagBackward{add, bounds, options.mode});
+void sparse_gradient(const MutableView& keys, const MutableView& values, int64_t table_rows,
+                     const View& ids, const std::optional<View>& offsets, const View& upstream,
+                     const BagOptions& options, const Context& context) {
+  Call call("rows.sparse_gradient");
+  const Table<void> to = check_table(call, values, ids, options.ids);
+  require_real({call.operation(), "values", values}).shape({ids.size(), to.dim});
+  call.writes("keys", keys).dtype({DType::int64}).shape({ids.size()});
+  const auto finish = [&]<class Lookups>(Lookups lookups) {
+    lookups.result.ending = Ending::list;
+    call.run(context, SparseGradient<Lookups>{lookups, options.ids.padding, SpacedSink(keys)});
+  };
+  if (offsets)
+    return finish(check(call, to.rows, table_rows, to.dim, ids, *offsets, upstream, options));
+  require_real(call.reads("upstream", upstream)).shape(to.shape_for_ids).contiguous_rows();
+  const Scattering input{
+      {Indices(ids), table_rows, options.ids}, ids.size(), TypedSource(upstream), ids.size()};
+  finish(ScatterAdd{input, {terms_of(call, input, to.dim), to.rows, to.dim}});
 }
 
 }  // namespace hotloop::rows

@@ -1,137 +1,163 @@
-// Each thread pools whole bags, in a row that stays in L1, asking for the table's rows some way
-// ahead, across the ends of bags. Bound by memory latency and bandwidth.
+// Bags on the CPU, as an operation of sums/pieces.hpp.
 #include "rows/bag/bag.hpp"
 
-#include "core/parallel.hpp"
-#include "core/simd/cache.hpp"
-#include "core/simd/row.hpp"
+#include "rows/sums/pieces.hpp"
 
 namespace hotloop::rows {
 namespace {
 
-// Rows that are added in one pass over the sum, which then stays in a register.
-constexpr int group_rows = 4;
+// A table smaller than this is likely to be in the cache, where prefetching only costs.
+constexpr int64_t least_prefetched_bytes = 512 << 10;
 
-template <class Real>
-struct Group {
-  const Real* rows[group_rows];
-  const char* next[group_rows];
-  Real weights[group_rows];
+// The rows that one table's ids name. They have been checked, so any other id is padding.
+struct Terms {
+  SpacedSource ids;
+  bool is_wide;
+  int64_t padding;
+  const char* table;
+  int64_t stride;
+  int64_t ahead;
+  int64_t last;
+  SpacedSource weights;
+  DType weights_type;
 
-  template <int Count>
-  void add_to(Real* sum, int first, int64_t dim, int next_bytes) const {
-    simd::for_each_vector<Real>(dim, [=, group = *this](auto at) {
-      auto value = at.load(sum);
-      for (int k = first; k < first + Count; ++k) {
-        simd::prefetch(group.next[k] + at.index * next_bytes);
-        value += group.weights[k] * at.load(group.rows[k]);
-      }
-      at.store(sum, value);
-    });
+  Terms(const Bags& bags, const TableEntry& own)
+      : ids(bags.ids.source.spaced()),
+        is_wide(bags.ids.wide),
+        padding(bags.rules.padding),
+        table(static_cast<const char*>(own.rows.data)),
+        stride(own.rows.stride),
+        ahead(own.length * magnitude(stride) >= least_prefetched_bytes
+                  ? terms_ahead(own.dim * bags.format.bytes)
+                  : 0),
+        last(bags.ids.count - 1),
+        weights(bags.weights.spaced()),
+        weights_type(bags.weights.dtype) {}
+
+  HOTLOOP_INLINE int64_t id(int64_t i) const {
+    return is_wide ? *ids.at<int64_t>(i) : *ids.at<int32_t>(i);
+  }
+
+  HOTLOOP_INLINE const char* row(int64_t i) const {
+    const int64_t own = id(i);
+    return own < 0 || own == padding ? nullptr : table + own * stride;
+  }
+
+  template <class Real>
+  HOTLOOP_INLINE Real weight(int64_t i) const {
+    return weights.data != nullptr ? number_at<Real>(weights.at<char>(i), weights_type) : 1;
+  }
+
+  HOTLOOP_INLINE bool prefetches() const { return ahead > 0; }
+
+  HOTLOOP_INLINE const char* later_row(int64_t i) const {
+    return simd::unchecked_row(table, id(min_of(i + ahead, last)), stride);
   }
 };
 
 template <class Real>
-struct Pooler {
-  const Bag& job;
-  Widener<Real> widen_row;
-  ConvertRow round_out;
+class Worker {
+ public:
+  Worker(Cpu<simd::isa> cpu, const Bag& job, Pooling<Real> pooling, Real* spare)
+      : job_(job),
+        pooling_(pooling),
+        spare_(spare),
+        widen_(converter(cpu, dtype_of<Real>(), job.bags.format.dtype)),
+        round_(converter(cpu, job.out.dtype, dtype_of<Real>())),
+        terms_(job.bags, home_.table),
+        add_(job.bags.format.dtype, 1) {}
 
-  void take_greater(Real* best, int64_t* winners, const Real* row, int64_t id, bool first) const {
-    if (winners == nullptr) {
-      return simd::for_each_vector<Real>(job.dim, [=](auto at) {
-        const auto value = at.load(row);
-        at.store(best, first ? value : beats(value, at.load(best)) ? value : at.load(best));
-      });
-    }
-    for (int64_t i = 0, dim = job.dim; i < dim; ++i) {
-      const bool wins = first | beats(row[i], best[i]);
-      winners[i] = wins ? id : winners[i];
-      best[i] = wins ? row[i] : best[i];
+  static void expect(const Cut&) {}
+  int64_t dim(const Cut&) const { return home_.table.dim; }
+
+  Real* place_for(const Cut& cut) {
+    enter(cut.segment);
+    return round_ == nullptr ? static_cast<Real*>(out(cut)) : nullptr;
+  }
+
+  void pool(const Cut& cut, int64_t end, Pool<Real>& pool) {
+    enter(cut.segment);
+    if (adds_) {
+      pool.count = add_(terms_, cut.position, end, 0, pool.row);
+    } else {
+      pool_row_by_row(cut.position, end, pool);
     }
   }
 
-  // `scratch` has a row for the result and a group of them, if their types are not Real, and one
-  // for earlier sums.
-  void pool(int64_t bag, Real* scratch, simd::RowPrefetcher& prefetcher) const {
-    const Lookup& lookup = job.lookup;
-    const int64_t dim = job.dim;
-    Real* const pooled = round_out != nullptr ? scratch : job.out.at<Real>(bag);
-    int64_t* const winners = job.winners.data != nullptr ? job.winners.at<int64_t>(bag) : nullptr;
-    __builtin_memset(pooled, 0, dim * sizeof(Real));
-    if (winners != nullptr) __builtin_memset(winners, 0xFF, dim * sizeof(int64_t));
-
-    Real* const earlier = scratch + (1 + group_rows) * dim;
-    int64_t count = 0;
-    int grouped = 0;
-    Group<Real> group{};
-    for (int64_t i = job.offsets[bag], end = job.offsets[bag + 1]; i < end; ++i) {
-      const char* const next = prefetcher.advance(
-          i, [&](int64_t later) { return job.table.even_row(lookup.row_to_prefetch(later)); });
-      const int64_t id = lookup.ids.listed(i);
-      if (!lookup.names_row(id)) continue;
-      const Real* const row = widen_row(job.table.even_row(id), scratch + (1 + grouped) * dim);
-      ++count;
-      if (job.mode == Mode::max) {
-        take_greater(pooled, winners, row, id, count == 1);
-        continue;
-      }
-      group.rows[grouped] = row;
-      group.next[grouped] = next;
-      group.weights[grouped] = job.weight<Real>(i);
-      if (++grouped < group_rows) continue;
-      group.template add_to<group_rows>(pooled, 0, dim, job.table.bytes);
-      grouped = 0;
-      if (count % rows_per_sum != 0) continue;
-      for (int64_t j = 0; j < dim; ++j) {
-        earlier[j] = count == rows_per_sum ? pooled[j] : earlier[j] + pooled[j];
-        pooled[j] = 0;
-      }
+  void finish(const Cut& cut, const Pool<Real>& pool) const {
+    const int64_t dim = home_.table.dim;
+    if (job_.bags.mode == Mode::mean) divide(pool.row, dim, pool.count);
+    if (round_ != nullptr) {
+      round_(out(cut), pool.row, dim);
+    } else if (pool.row != out(cut)) {
+      __builtin_memcpy(out(cut), pool.row, dim * sizeof(Real));
     }
-    for (int k = 0; k < grouped; ++k) group.template add_to<1>(pooled, k, dim, job.table.bytes);
-    if (job.mode != Mode::max && count >= rows_per_sum) {
-      for (int64_t j = 0; j < dim; ++j) pooled[j] += earlier[j];
-    }
-    if (job.mode == Mode::mean && count > 1) {
-      simd::for_each_vector<Real>(
-          dim, [=](auto at) { at.store(pooled, at.load(pooled) / static_cast<Real>(count)); });
-    }
-    if (round_out != nullptr) round_out(job.out.even_row(bag), pooled, dim);
+    if (pooling_.marks == Marks::winners)
+      __builtin_memcpy(job_.winners.at<int64_t>(cut.segment), pool.marks, dim * sizeof(int64_t));
   }
+
+ private:
+  void* out(const Cut& cut) const {
+    return job_.out.even_row(cut.segment - first_bag_, home_.column);
+  }
+
+  // Bags come in rising order.
+  HOTLOOP_INLINE void enter(int64_t bag) {
+    if (bag < end_bag_) [[likely]]
+      return;
+    const Bags& bags = job_.bags;
+    home_ = bags.home(bag);
+    first_bag_ = bag - home_.sample;
+    end_bag_ = bags.features != nullptr ? first_bag_ + bags.samples : bags.offsets.bags();
+    terms_ = {bags, home_.table};
+    add_ = {bags.format.dtype, home_.table.dim};
+    adds_ = add_.is_possible() && !pooling_.is_greatest && home_.table.dim > 0;
+  }
+
+  [[gnu::noinline]] void pool_row_by_row(int64_t begin, int64_t end, Pool<Real>& pool) const {
+    const int64_t dim = home_.table.dim;
+    pooling_.begin(pool, dim);
+    for (int64_t i = begin; i < end && dim > 0; ++i) {
+      prefetch_row(terms_.later_row(i), dim * job_.bags.format.bytes);
+      if (terms_.row(i) == nullptr) continue;
+      const Real* row = Widener<Real>{widen_, dim}(terms_.row(i), spare_);
+      if (terms_.weights.data != nullptr) row = scaled(spare_, row, dim, terms_.weight<Real>(i));
+      pooling_.take(pool, row, dim, 1, [id = terms_.id(i)](int64_t) { return id; });
+    }
+  }
+
+  const Bag& job_;
+  Pooling<Real> pooling_;
+  Real* spare_;
+  ConvertRow widen_;
+  ConvertRow round_;
+  // These are for the feature that the worker is in.
+  Home home_ = {};
+  int64_t first_bag_ = 0;
+  int64_t end_bag_ = 0;
+  Terms terms_;
+  RowAdder<Real, Terms> add_;
+  bool adds_ = false;
 };
 
 template <class Real>
 void pool(Cpu<simd::isa> cpu, const Bag& job, Arena& arena) {
-  const int64_t mean_length = job.lookup.count() / max_of<int64_t>(job.bags(), 1);
-  const int64_t grain = grain_for((mean_length + 1) * job.dim * int64_t{sizeof(Real)});
-  const int64_t scratch_stride = round_up((2 + group_rows) * job.dim, simd::cache_line);
-  auto* const scratch =
-      arena.take<Real>(workers_for(cpu.threads, job.bags(), grain) * scratch_stride);
+  const Bags& bags = job.bags;
+  const Pooling<Real> pooling{bags.mode == Mode::max,
+                              job.winners.data != nullptr ? Marks::winners : Marks::none};
+  const Pieces<Real> pieces(cpu.threads, arena, bags.offsets.places(), bags.ids.count,
+                            bags.format.widest, pooling, 1);
   if (arena.sizing()) return;
-
-  const Offsets& offsets = job.offsets;
-  const int64_t bad = find_first(cpu.threads, 0, offsets.count, [&](int64_t i) {
-    return job.is_bad_offset(i, offsets[i], i > 0 ? offsets[i - 1] : 0);
-  });
-  if (bad < offsets.count) throw_bad_offset(job.site_of_offsets(), bad, offsets[bad]);
-  job.lookup.check(cpu.threads, bag_site, offsets[0], offsets[job.bags()]);
-  if (job.dim == 0) return;
-
-  constexpr DType real = dtype_of<Real>();
-  const Pooler<Real> pooler{
-      job, {converter(cpu, real, job.table.dtype), job.dim}, converter(cpu, job.out.dtype, real)};
-  parallel_for(cpu.threads, job.bags(), grain, [&](Piece piece) {
-    simd::RowPrefetcher prefetcher(job.dim * job.table.bytes);
-    for (int64_t bag = piece.begin; bag < piece.end; ++bag)
-      pooler.pool(bag, scratch + piece.worker * scratch_stride, prefetcher);
-  });
+  bags.check(cpu.threads);
+  if (bags.format.widest == 0) return;
+  pieces.run(bags.offsets, [&](Real* spare) { return Worker<Real>(cpu, job, pooling, spare); });
 }
 
 }  // namespace
 
 template <>
 void run(Cpu<simd::isa> cpu, const Bag& job, Arena& arena) {
-  with_dtype<float, double>(working_type(job.table.dtype, job.out.dtype),
+  with_dtype<float, double>(working_type(job.bags.format.dtype, job.out.dtype),
                             [&]<class Real>(Real) { pool<Real>(cpu, job, arena); });
 }
 

@@ -10,8 +10,8 @@
 namespace hotloop::rows {
 namespace {
 
-// What is written by a move smaller than this is likely to be read while it is still in the cache.
-constexpr int64_t least_streamed_bytes = int64_t{16} << 20;
+// Rows shorter than this are copied in a loop that does nothing else.
+constexpr int most_short_bytes = 128;
 
 void find_repeats(int threads, const Lookup& lookup, const Repeats& repeats) {
   constexpr int64_t ahead = 16;
@@ -32,8 +32,7 @@ void move_rows(const Move& job, const bool* overwritten, ConvertRow convert, Pie
   const Indices& ids = job.lookup.ids;
   const int64_t row_bytes = job.dim * job.to.bytes;
   simd::RowPrefetcher prefetcher(row_bytes);
-  const bool streaming = convert == nullptr && row_bytes >= 2 * int64_t{simd::cache_line} &&
-                         ids.count * row_bytes >= least_streamed_bytes;
+  const bool streaming = convert == nullptr && simd::is_worth_streaming(ids.count, row_bytes);
   for (int64_t i = piece.begin; i < piece.end; ++i) {
     const char* const next = prefetcher.advance(i, [&](int64_t later) {
       const int64_t row = job.lookup.row_to_prefetch(later);
@@ -54,18 +53,64 @@ void move_rows(const Move& job, const bool* overwritten, ConvertRow convert, Pie
   if (streaming) simd::finish_streaming();
 }
 
+// A row of `Half` to twice as many bytes is copied as two halves, which may overlap.
+template <int Half>
+void move_short_rows(const Move& job, int64_t begin, int64_t end) {
+  const int64_t second = job.dim * job.to.bytes - Half;
+  if constexpr (Half > 1) {
+    if (second < 0) return move_short_rows<Half / 2>(job, begin, end);
+  }
+  const SpacedSource from = job.from.spaced();
+  const SpacedSink to = job.to.spaced();
+  const auto copy = [=](int64_t to_row, int64_t from_row) {
+    __builtin_memcpy(to.at<char>(to_row), from.at<char>(from_row), Half);
+    __builtin_memcpy(to.at<char>(to_row) + second, from.at<char>(from_row) + second, Half);
+  };
+  const Lookup lookup = job.lookup;
+  lookup.ids.with_reader([=, &job](auto id_at) {
+    constexpr int64_t ahead = 32;
+    if (job.scatters()) {
+      for (int64_t i = begin; i < end; ++i) {
+        simd::prefetch(simd::unchecked_row(to.data, id_at(min_of(i + ahead, end - 1)), to.stride));
+        if (const int64_t id = id_at(i); lookup.names_row(id)) copy(id, i);
+      }
+      return;
+    }
+    for (int64_t i = begin; i < end; ++i) {
+      if (Half >= 16)
+        simd::prefetch(
+            simd::unchecked_row(from.data, id_at(min_of(i + ahead, end - 1)), from.stride));
+      if (const int64_t id = id_at(i); lookup.names_row(id)) [[likely]] {
+        copy(i, id);
+      } else if (job.kind == Move::Kind::gather) {
+        __builtin_memset(to.at<char>(i), 0, second + Half);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 template <>
 void run(Cpu<simd::isa> cpu, const Move& job, Arena& arena) {
   const int64_t count = job.lookup.count();
-  const Repeats repeats(arena, job.kind == Move::Kind::scatter ? count : 0);
+  const int64_t row_bytes = job.dim * job.to.bytes;
+  const bool is_short = row_bytes < most_short_bytes && !job.converts() &&
+                        job.from.layout.is_even() && job.to.layout.is_even();
+  // One thread writes short rows in order sooner than a few could find the repeats.
+  const bool may_repeat = job.kind == Move::Kind::scatter;
+  const Repeats repeats(arena, may_repeat && !is_short ? count : 0);
   if (arena.sizing()) return;
   job.lookup.check(cpu.threads, job.site(), 0, count);
   if (job.dim == 0) return;
+  if (is_short) {
+    return parallel_for(
+        cpu.threads, count, may_repeat ? count + 1 : grain_for(row_bytes),
+        [&](Piece piece) { move_short_rows<most_short_bytes / 2>(job, piece.begin, piece.end); });
+  }
   if (repeats.slot_count > 0) find_repeats(cpu.threads, job.lookup, repeats);
   const ConvertRow convert = converter(cpu, job.to.dtype, job.from.dtype);
-  parallel_for(cpu.threads, count, grain_for(job.dim * job.to.bytes),
+  parallel_for(cpu.threads, count, grain_for(row_bytes),
                [&](Piece piece) { move_rows(job, repeats.overwritten, convert, piece); });
 }
 

@@ -38,15 +38,8 @@ struct Move {
     if (scatters()) return moves ? Route{from.row(i), to.even_row(id), 0} : Route{};
     char* const out = to.row(i);
     if (moves) return {from.even_row(id), out, 0};
-    if (lookup.is_bad(id)) return {nullptr, out, bad_byte()};
+    if (lookup.is_bad(id)) return {nullptr, out, spoilt_byte(from.dtype)};
     return {nullptr, kind == Kind::gather ? out : nullptr, 0};
-  }
-
- private:
-  // All ones is a NaN in every floating type but the two that have no negative zero.
-  HOTLOOP_INLINE std::uint8_t bad_byte() const {
-    if (from.dtype == DType::float8_e4m3fnuz || from.dtype == DType::float8_e5m2fnuz) return 0x80;
-    return from.dtype > DType::uint64 ? 0xFF : 0;
   }
 };
 

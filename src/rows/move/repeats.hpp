@@ -31,11 +31,7 @@ struct Repeats {
 
   HOTLOOP_INLINE int64_t bytes() const { return slot_count * 4 + slot_count / 2; }
 
-  /// Multiplying by the golden ratio spreads any range of ids almost evenly.
-  HOTLOOP_INLINE int64_t home(int64_t id) const {
-    const uint64_t fraction = static_cast<uint64_t>(id) * 0x9E3779B97F4A7C15U;
-    return static_cast<int64_t>(__uint128_t{fraction} * static_cast<uint64_t>(slot_count) >> 64);
-  }
+  HOTLOOP_INLINE int64_t home(int64_t id) const { return spread_over(id, slot_count); }
 
   /// Enters one position. It is fastest to enter them from last to first, since most repeats then
   /// lose at once, without writing to the table.

@@ -5,6 +5,9 @@
 namespace hotloop::rows {
 namespace {
 
+constexpr ScatterSites sites{{"rows.scatter_add", "ids", "rows"},
+                             {"rows.scatter_add", "source_ids", "rows of source"}};
+
 ScatterAdd check(Call& call, const MutableView& table, const View& ids, const View& source,
                  const ScatterAddOptions& options) {
   const Table<void> to = check_table(call, table, ids, options.ids);
@@ -20,45 +23,45 @@ ScatterAdd check(Call& call, const MutableView& table, const View& ids, const Vi
   }
   rows.contiguous_rows();
 
+  const Scattering input{.lookup = to.lookup,
+                         .count = ids.size(),
+                         .source = TypedSource(source),
+                         .source_rows = options.source_ids ? source.shape[0] : ids.size(),
+                         .picks = picks,
+                         .weights = check_weights(call, options.weights, ids),
+                         .sites = &sites};
   const bool pinned = table.device != ids.device;
-  return {.table = to.rows,
-          .lookup = to.lookup,
-          .source = TypedSource(source),
-          .weights = check_weights(call, options.weights, ids),
-          .picks = picks,
-          .source_rows = options.source_ids ? source.shape[0] : ids.size(),
-          .dim = to.dim,
-          .alpha = options.alpha,
-          .may_use_atomics =
-              !options.ordered && !pinned && table.dtype == working_type(table.dtype, source.dtype),
-          .packing = check_packing(call, table.shape[0], 1, ids.size())};
+  return {.input = input,
+          .result = {terms_of(call, input, to.dim), to.rows, to.dim, Ending::add, options.alpha},
+          .may_use_atomics = !options.ordered && !pinned &&
+                             table.dtype == working_type(table.dtype, source.dtype)};
 }
 
 }  // namespace
 
-Partials::Partials(Arena& arena, const ScatterAdd& job) {
-  int64_t count = job.lookup.count();
-  for (Slots& slots : slots_) {
-    count = 2 * ceil_div(count, chunk_length);
-    slots = {arena.take<uint64_t>(count),
-             arena.take<char>(count * job.dim * size_of(job.sums_type()))};
-  }
+SortedTerms terms_of(const Call& call, const Scattering& input, int64_t dim) {
+  const int64_t rows = input.lookup.table_rows;
+  return {{nullptr, input.count, check_packing(call, rows, 1, input.count)},
+          rows,
+          RowsFormat(input.source, dim),
+          input.source.spaced()};
 }
 
-List Partials::list_in(const ScatterAdd& job, const Slots& slots, int64_t count) {
-  const Format format(job.sums_type());
-  return {slots.entries, count, {slots.sums, job.dim * format.bytes}, format, nullptr};
+void Scattering::check(int threads) const {
+  if (sites == nullptr) return;
+  lookup.check(threads, sites->ids, 0, lookup.count());
+  Lookup{picks, source_rows, {.strict = true}}.check(threads, sites->picks, 0, picks.count);
 }
 
 void scatter_add(const MutableView& table, const View& ids, const View& source,
                  const ScatterAddOptions& options, const Context& context) {
-  Call call(scatter_add_site.operation);
+  Call call(sites.ids.operation);
   call.run(context, check(call, table, ids, source, options));
 }
 
 std::size_t scatter_add_workspace(const MutableView& table, const View& ids, const View& source,
                                   const ScatterAddOptions& options) {
-  Call call(scatter_add_site.operation);
+  Call call(sites.ids.operation);
   return call.workspace_bytes(check(call, table, ids, source, options));
 }
 

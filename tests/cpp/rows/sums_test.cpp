@@ -71,17 +71,18 @@ TEST_P(ScatterAdd, TakesIdsOfAnyShape) {
 }
 
 TEST_P(ScatterAdd, SortsFewIdsAndManyAlike) {
-  for (const int64_t count : {31, 33, 1023, 1024, 1025})
-    expect_scatter_add(device(), {40, 4}, integers(DType::int64, {count}, 1, -3, 40));
+  for (const int64_t count : {31, 33, 1025, 4096, 4097})
+    expect_scatter_add(device(), {40, 8}, integers(DType::int64, {count}, 1, -3, 40));
 }
 
-TEST_P(ScatterAdd, SumsRunsOfEveryLengthAcrossChunks) {
+TEST_P(ScatterAdd, SumsRunsOfEveryLengthAcrossStretches) {
   std::vector<int32_t> ids;
   for (int32_t id = 0; const int length : {64, 64, 128, 1, 63, 65, 2048, 5000, 1, 1, 4097, 200}) {
     ids.insert(ids.end(), length, id++);
   }
   std::shuffle(ids.begin(), ids.end(), std::mt19937(1));
-  expect_scatter_add(device(), {12, 4}, Array({std::ssize(ids)}, ids));
+  for (const int64_t dim : {4, 8})
+    expect_scatter_add(device(), {12, dim}, Array({std::ssize(ids)}, ids));
 }
 
 TEST_P(ScatterAdd, RoundsAHotRowOnce) {
@@ -281,6 +282,25 @@ TEST_P(Bag, TakesNoBagsNoIdsAndManyBags) {
   Bags{table, integers(DType::int32, {98281}, 2, 0, 50), offsets}.expect_all(device());
 }
 
+TEST_P(Bag, GivesABagTheSameBitsWhateverItsNeighbours) {
+  // Around the length of a stretch, and long enough for a tree of three levels.
+  std::vector<int64_t> offsets{0};
+  for (const int length : {127, 128, 129, 0, 0, 257, 1, 4097, 3, 140000, 256, 0})
+    offsets.push_back(offsets.back() + length);
+  const Array ids = integers(DType::int32, {offsets.back()}, 2, -5, 50);
+  for (const rows::Mode mode : modes) {
+    Bags bags{normal(DType::float32, {50, 4}, 1), ids, offsets, mode};
+    bags.expect_all(device());
+    const Array all = run_once({device()}, bags)[0];
+    for (const int64_t bag : {2, 7, 9}) {
+      bags.ids = generate(DType::int32, {offsets[bag + 1] - offsets[bag]},
+                          [&](int64_t i) { return ids[offsets[bag] + i]; });
+      bags.offsets = {0, bags.ids.size()};
+      EXPECT_EQ(run_once({device()}, bags)[0].item(0), all.item(bag));
+    }
+  }
+}
+
 TEST_P(Bag, WeighsAndConvertsAnyPairOfTypes) {
   for (const DType from : reals) {
     for (const DType to : reals) {
@@ -376,6 +396,26 @@ TEST_P(Bag, GivesEachIdItsBagsGradient) {
       const Array found = gradient_of(device(), bags, upstream);
       for (int64_t i = 0; i < length * dim; ++i) EXPECT_NEAR(found[i], expected[i], 1e-10);
     }
+  }
+}
+
+TEST_P(Bag, ListsASparseGradientWithEachSumInItsRowsFirstEntry) {
+  const Array ids({6}, std::vector<int32_t>{4, 1, -1, 4, 2, 4}),
+      offsets({3}, std::vector<int32_t>{0, 2, 6});
+  for (const bool pools : {false, true}) {
+    const Scenario scenario = [&](Trial& trial) {
+      const MutableView keys = trial.output(DType::int64, {6}),
+                        values = trial.output(DType::float32, {6, 1});
+      const View upstream = trial.input(
+          generate(DType::float32, {pools ? 2 : 6, 1}, [](int64_t i) { return 1 << i; }));
+      rows::sparse_gradient(keys, values, 9, trial.input(ids),
+                            pools ? std::optional(trial.input(offsets)) : std::nullopt, upstream,
+                            {.ids = {.padding = 2}}, {trial.stream()});
+    };
+    const Outputs out = run_once({device(), 0xFF, Placement::awkward}, scenario);
+    EXPECT_THAT(out[0].as<int64_t>(), testing::ElementsAre(1, 4, 4, 4, 4, 4));
+    EXPECT_THAT(out[1].as<float>(),
+                testing::ElementsAre(pools ? 1 : 2, pools ? 5 : 41, 0, 0, 0, 0));
   }
 }
 

@@ -1,20 +1,10 @@
-"""Gathering, scattering and pooling the rows of a table.
-
-A table is [rows, dim], contiguous along dim. Ids are of any integer type. A negative id is padding
-and is skipped. An id past the table raises IndexError: at once on the CPU, with nothing written,
-and from `hotloop.synchronize()` on a GPU.
-
-Floating types convert among themselves on the way, and so do integers. With the other arrays on a
-GPU, the table may be in pinned host memory.
-"""
+"""The operations on one table."""
 
 import math
 from typing import Literal, NamedTuple, TypeAlias
 
 from hotloop import _core
 from hotloop._arrays import Array, Call, Described, Output, real_of
-
-__all__ = ["Routes", "bag", "gather", "route", "scatter", "scatter_add"]
 
 _Path: TypeAlias = Literal["auto", "vector", "bulk"]
 
@@ -31,7 +21,7 @@ def _begin(
     return call, rows, indices
 
 
-def _read_weights(call: Call, weights: Array | None, table: _core.Array) -> _core.Array | None:
+def read_weights(call: Call, weights: Array | None, table: _core.Array) -> _core.Array | None:
     """The kernels take every real type. Integers, as counts are, get the type of the sums."""
     view = call.read_optional("weights", weights)
     if view is None or "float" in view.dtype:
@@ -98,7 +88,7 @@ def scatter_add(
     term is alpha * weights[i] * source[source_ids[i]].
     """
     call, rows, indices = _begin("rows.scatter_add", table, ids, written=True)
-    factors = _read_weights(call, weights, rows)
+    factors = read_weights(call, weights, rows)
     options = {"alpha": alpha, "ordered": ordered, "weights": factors, "source_ids": source_ids}
     _core.scatter_add(rows, indices, call.read("source", source), options, call)
     call.changed(table)
@@ -127,7 +117,7 @@ def bag(
     call, rows, indices = _begin("rows.bag", table, ids)
     bounds = call.read_as("offsets", offsets, "index")
     result, view = call.typed_output(out, bag_output(rows, bounds), dtype)
-    options = {"mode": mode, "weights": _read_weights(call, weights, rows)}
+    options = {"mode": mode, "weights": read_weights(call, weights, rows)}
     _core.bag(rows, indices, bounds, view, options, call)
     call.changed(out)
     return result

@@ -1,7 +1,7 @@
-// How bag and scatter_add walk a list of rows that are to be summed.
+// How a GPU's threads walk a list of rows that are to be pooled.
 //
 // A team is up to 32 lanes of one warp. It lies across a row, or a piece of a wide one, and each
-// lane sums its own word (one or four elements) down the list. If every lane decoded every id, that
+// lane sums its own word (up to 16 bytes) down the list. If every lane decoded every id, that
 // would cost more than the loads. So the team alternates between two phases:
 //
 //   plan   Each lane turns a different entry of the list into a step, such as a row's address
@@ -20,7 +20,7 @@ inline constexpr int rows_in_flight = sizeof(Word) == 4 ? 8 : 4;
 
 /// How a grid is divided into teams. A row's pieces go to different blocks.
 struct Teams {
-  static constexpr int block_threads = 256;
+  static constexpr int block_threads = gpu::small_block;
 
   uint32_t pieces;
   uint32_t lanes;
@@ -45,8 +45,9 @@ struct Teams {
 /// A thread's place in its team.
 struct Member {
   uint32_t lane;
-  uint32_t team;   ///< In the block.
-  uint32_t mask;   ///< 0 for the lanes of a warp that are left over.
+  uint32_t team;  ///< In the block.
+  uint32_t mask;  ///< 0 for the lanes of a warp that are left over.
+  uint32_t piece;
   int64_t number;  ///< Of the team, among those that have this piece.
   int64_t word;
 
@@ -57,7 +58,19 @@ struct Member {
     mask = in_warp < teams.per_warp ? ~0U >> (gpu::warp_size - teams.lanes) << in_warp * teams.lanes
                                     : 0;
     number = int64_t{blockIdx.x / teams.pieces} * teams.per_block() + team;
-    word = int64_t{blockIdx.x % teams.pieces} * teams.lanes + lane;
+    piece = blockIdx.x % teams.pieces;
+    word = int64_t{piece} * teams.lanes + lane;
+  }
+
+  /// How many of the team's lanes have a word in a row of so many.
+  __device__ std::uint8_t lanes_in(int64_t row_words) const {
+    return min_of<int64_t>(max_of<int64_t>(row_words - (word - lane), 0), gpu::warp_size);
+  }
+
+  /// What the team's first lane holds.
+  template <class T>
+  __device__ T from_leader(T value) const {
+    return __shfl_sync(mask, value, __ffs(static_cast<int>(mask)) - 1);
   }
 
   /// `plan(i)` gives the step for each i in [begin, end), and Step{} stands for those past the end.

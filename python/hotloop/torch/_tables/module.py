@@ -1,0 +1,375 @@
+"""The module.
+
+Its tables are neither parameters nor buffers, or else an optimiser, a gradient's clipping and
+DistributedDataParallel would each try to look after them. Its one parameter is an empty `anchor`,
+which gives autograd a reason to run the backward pass, and lets the tables be frozen as usual.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hotloop import _core
+from hotloop._arrays import Call
+from hotloop.rows._many_tables import (
+    Mode,
+    Optimizer,
+    checked_features,
+    named_betas,
+    state_shape,
+    update_tables,
+)
+from hotloop.torch._common import (
+    Maybe,
+    eager,
+    real_of,
+    refuse_higher_derivatives,
+    require_tensors,
+    with_contiguous_rows,
+)
+from hotloop.torch._tables.store import Store
+
+_VERSION = 1
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_OPTIMIZERS = "sgd", "adagrad", "rowwise_adagrad", "adam"
+
+
+class EmbeddingTables(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    """Looks up bags in many tables at once. The backward pass updates the rows that they named.
+
+    `shapes` has the rows and the width of each table, and `features[f]` is feature f's table. Weights
+    start uniform within 1 / sqrt(rows) of 0, from `seed`. With `pinned`, the tables and their states
+    stay in host memory, and `device` is the GPU that works on them. `output_dtype` is by default
+    the tables' `dtype`.
+    """
+
+    _operation = "torch.EmbeddingTables"
+
+    def __init__(
+        self,
+        shapes: Sequence[tuple[int, int]],
+        *,
+        features: Sequence[int] | None = None,
+        mode: Mode = "sum",
+        optimizer: Optimizer = "rowwise_adagrad",
+        lr: float = 0.01,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+        dtype: torch.dtype = torch.float32,
+        seed: int = 0,
+        device: Any = None,
+        pinned: bool = False,
+        output_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks = Call(self._operation)
+        self.shapes = checked_shapes(checks, shapes)
+        self.features = checked_features(checks, features, len(self.shapes))
+        checks.choice("mode", mode, ("sum", "mean"))
+        checks.choice("optimizer", optimizer, _OPTIMIZERS)
+        checks.choice("dtype", dtype, _FLOATS)
+        checks.choice("output_dtype", output_dtype, (None, *_FLOATS))
+        self.mode, self._optimizer, self.output_dtype = mode, optimizer, output_dtype
+        self.eps, self.betas, self.seed = eps, betas, checks.integer("seed", seed, 64)
+        self._pinned = checks.flag("pinned", pinned)
+        self.anchor = torch.nn.Parameter(torch.empty(0, device=device))
+        self._version_of_pickle = _VERSION
+        self._check_pinning(self.anchor.device)
+
+        own = [(rows if self._owns(i) else 0, dim) for i, (rows, dim) in enumerate(self.shapes)]
+        kept = [state_shape(optimizer, *each) for each in own if optimizer != "sgd"]
+        where = {"device": "cpu", "pin_memory": True} if pinned else {"device": device}
+        self._tables = Store.of_zeros(list(own), dtype=dtype, **where)
+        self._states = Store.of_zeros(kept, dtype=real_of(dtype), **where)
+        self.step = torch.zeros((), dtype=torch.int64, device=device)
+        self._lr = torch.zeros((), dtype=torch.float64, device=device)
+        self._own_scale = torch.ones((), dtype=torch.float32, device=device)
+        self.lr, self.grad_scale = lr, None
+        self._check_options()
+        self._initialize()
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """A [rows, dim] view of each table."""
+        return list(self._tables.arrays)
+
+    @property
+    def states(self) -> list[Tensor]:
+        """A view of each table's state, as `rows.update_tables` describes them."""
+        return list(self._states.arrays)
+
+    @property
+    def optimizer(self) -> str:
+        return self._optimizer
+
+    @property
+    def lr(self) -> float:
+        """It is kept on the device too, so a captured graph follows it."""
+        return self._known_lr
+
+    @lr.setter
+    def lr(self, value: float | Tensor) -> None:
+        rate = Call(self._operation).number(
+            "lr", value.item() if isinstance(value, Tensor) else value
+        )
+        if not 0 <= rate < math.inf:
+            raise ValueError(f"{self._operation}: lr must be finite, and 0 or more, got {rate}")
+        self._known_lr = rate
+        self._lr.fill_(rate)
+
+    @property
+    def grad_scale(self) -> Tensor:
+        """A scalar on the device that divides the gradients. A tensor that is assigned is kept, and
+        read at each step. A number, or None for 1, is written to the module's own."""
+        return self._grad_scale
+
+    @grad_scale.setter
+    def grad_scale(self, value: float | Tensor | None) -> None:
+        if isinstance(value, Tensor):
+            self._grad_scale = value
+            return
+        scale = Call(self._operation).number("grad_scale", 1.0 if value is None else value)
+        if not scale > 0:
+            raise ValueError(f"{self._operation}: grad_scale must be above 0, got {scale}")
+        self._grad_scale = self._own_scale.fill_(scale)
+
+    def reset_parameters(self) -> None:
+        """Starts again: the weights from the seed, and the state and the step from 0."""
+        self._states.flat.zero_()
+        self.step.zero_()
+        self.lr, self.grad_scale = self.lr, None
+        self._initialize()
+
+    @eager
+    def forward(self, ids: Tensor, offsets: Tensor, weights: Maybe = None) -> Tensor:
+        """`offsets` has F * B + 1 entries, feature by feature. Returns [B, sum of their widths]."""
+        return self._look_up(self.features, ids, offsets, weights)
+
+    def extra_repr(self) -> str:
+        rows = sum(rows for rows, _ in self.shapes)
+        return f"{len(self.shapes)} tables of {rows} rows in all, optimizer={self.optimizer!r}"
+
+    def _owns(self, table: int) -> bool:
+        """A table that is kept elsewhere has no rows here."""
+        return True
+
+    def _initialize(self) -> None:
+        for number, table in enumerate(self.weights):
+            if not table.is_meta:
+                call = Call(self._operation, "table", table, True)
+                _core.initialize_table(call.first, self.seed, number, call)
+
+    def _check_pinning(self, device: torch.device) -> None:
+        if self._pinned and device.type != "cuda":
+            raise ValueError(
+                f"{self._operation}: pinned tables need a GPU for a device, got {device}"
+            )
+
+    def _check_options(self) -> None:
+        """An update of nothing, so that a bad option is not first met in a backward pass."""
+        nothing = torch.zeros(1, dtype=torch.int64, device="cpu")
+        empty = torch.zeros(0, 0, device="cpu")
+        update_tables(
+            [empty],
+            [],
+            nothing[0].clone(),
+            nothing[:0],
+            nothing,
+            empty,
+            optimizer="sgd",
+            eps=self.eps,
+            betas=self.betas,
+        )
+
+    def _look_up(self, features: list[int], ids: Tensor, offsets: Tensor, weights: Maybe) -> Tensor:
+        require_tensors(self._operation, ids=ids, offsets=offsets)
+        if weights is not None:
+            require_tensors(self._operation, weights=weights)
+            weights = weights if weights.is_floating_point() else weights.float()
+        if ids.device != self.step.device:
+            raise ValueError(
+                f"{self._operation}: ids is on {ids.device}, but the module is on {self.step.device}"
+            )
+        return _Step.apply(self.anchor, weights, self, features, ids, offsets)
+
+    def _begin(
+        self, ids: Tensor, offsets: Tensor
+    ) -> tuple[Call, list[_core.Array], tuple[_core.Array, _core.Array]]:
+        call = Call(self._operation, "ids", ids)
+        bags = call.read_as("ids", ids, "index"), call.read_as("offsets", offsets, "index")
+        return call, self._tables.views(call), bags
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follows `to`, `half` and the like. Only the tables change their type."""
+        like = convert(self._tables.flat.new_empty(0, device=self.step.device))
+        self._check_pinning(like.device)
+        super()._apply(convert, recurse)
+
+        def moved(tensor: Tensor, dtype: torch.dtype, is_pinned: bool = False) -> Tensor:
+            if is_pinned:
+                return tensor.to(dtype).pin_memory()
+            if tensor.is_meta:
+                return torch.empty_like(tensor, dtype=dtype, device=like.device)
+            tensor = tensor.to(like.device, dtype)
+            return (
+                tensor.share_memory_() if like.device.type == "cpu" and like.is_shared() else tensor
+            )
+
+        self._tables, self._states = (
+            Store(store.shapes, moved(store.flat, dtype, self._pinned))
+            for store, dtype in ((self._tables, like.dtype), (self._states, real_of(like.dtype)))
+        )
+        was_meta = self.step.is_meta
+        for name in ("step", "_lr", "_own_scale"):
+            setattr(self, name, moved(getattr(self, name), getattr(self, name).dtype))
+        self.lr = self.lr
+        if was_meta or self._grad_scale.device != like.device:
+            self.grad_scale = None if was_meta else self._grad_scale.item()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._check_version(state["_version_of_pickle"])
+        super().__setstate__(state)
+        if self._pinned:  # A copy is not.
+            self._apply(lambda tensor: tensor)
+
+    def __getattr__(self, name: str) -> Any:
+        """torch.distributed.checkpoint takes each key of a state dict for an attribute."""
+        if re.fullmatch(r"(weight|state)_\d+|version", name) and name in (own := self._stored()):
+            return own[name]
+        return super().__getattr__(name)
+
+    def _stored(self) -> dict[str, Tensor]:
+        found = {
+            f"{name}_{number}": array
+            for name, arrays in (("weight", self.weights), ("state", self.states))
+            for number, array in enumerate(arrays)
+            if self._owns(number)
+        }
+        return found | {
+            "step": self.step,
+            "lr": torch.tensor(self.lr, dtype=torch.float64, device="cpu"),
+            "seed": torch.tensor(self.seed, device="cpu"),
+            "version": torch.tensor(_VERSION, device="cpu"),
+        }
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, _: bool) -> None:
+        self._wait_for_gpu()
+        state.update({prefix + name: tensor for name, tensor in self._stored().items()})
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Nothing is loaded if any shape is wrong."""
+        given = {
+            key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)
+        }
+        self._check_version(int(given.get("version", _VERSION)))
+        own = self._stored()
+        missing += [prefix + name for name in own if name not in given]
+        # The whole model's state dict has other ranks' tables too.
+        others = [
+            f"{kind}_{i}"
+            for kind in ("weight", "state")
+            for i in range(len(self.shapes))
+            if not self._owns(i)
+        ]
+        unexpected += [prefix + name for name in given if name not in own and name not in others]
+        found = {name: tensor for name, tensor in given.items() if name in own}
+        wrong = [
+            f"size mismatch for {prefix}{name}: the checkpoint has {list(tensor.shape)}, and the "
+            f"model, whose optimizer is {self.optimizer!r}, has {list(own[name].shape)}."
+            for name, tensor in found.items()
+            if tensor.shape != own[name].shape
+        ]
+        if self.step.is_meta:
+            wrong.append(f"{prefix or 'the module'} is on the meta device: call to_empty first.")
+        errors += wrong
+        if wrong:
+            return
+        self._wait_for_gpu()
+        with torch.no_grad():
+            for name, tensor in found.items():
+                own[name].copy_(tensor)
+        self.lr, self.seed = own["lr"].item(), int(own["seed"])
+
+    def _wait_for_gpu(self) -> None:
+        """PyTorch does not know that a GPU may still be writing pinned tables."""
+        if self._pinned:
+            torch.cuda.synchronize(self.step.device)
+
+    def _check_version(self, version: int) -> None:
+        if version != _VERSION:
+            raise ValueError(
+                f"{self._operation}: this was saved in format {version}, and this release reads {_VERSION}"
+            )
+
+
+def checked_shapes(checks: Call, shapes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    listed = list(shapes)
+    for each in listed:
+        if not hasattr(each, "__len__") or len(each) != 2:
+            raise TypeError(f"{checks.operation}: each shape must be (rows, dim), got {each!r}")
+        if min(checks.integer("rows and dim", size, 64) for size in each) < 0:
+            raise ValueError(f"{checks.operation}: rows and dim must be 0 or more, got {each!r}")
+    return [(int(rows), int(dim)) for rows, dim in listed]
+
+
+class _Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    @staticmethod
+    def forward(
+        ctx: Any,
+        _: Tensor,
+        weights: Maybe,
+        module: EmbeddingTables,
+        features: list[int],
+        ids: Tensor,
+        offsets: Tensor,
+    ) -> Tensor:
+        ctx.module, ctx.features = module, features
+        ctx.save_for_backward(ids, offsets, weights)
+        call, tables, bags = module._begin(ids, offsets)
+        samples = max(offsets.numel() - 1, 0) // len(features)
+        shape = samples, sum(module.shapes[each][1] for each in features)
+        out, view = call.empty(shape, call.dtype(module.output_dtype or tables[0].dtype))
+        options = {"mode": module.mode, "weights": call.read_optional("weights", weights)}
+        _core.bag_tables(tables, features, *bags, view, options, call)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
+        module, (ids, offsets, weights) = ctx.module, ctx.saved_tensors
+        refuse_higher_derivatives(module._operation, upstream)
+        call, tables, bags = module._begin(ids, offsets)
+        if torch.float64 in (upstream.dtype, module._tables.flat.dtype):
+            upstream = upstream.to(module._states.flat.dtype)
+        above, for_weights = call.read("upstream", with_contiguous_rows(upstream)), None
+        if ctx.needs_input_grad[1]:
+            for_weights, view = call.empty(bags[0].shape, call.dtype(weights.dtype))
+            _core.weights_gradient(tables, ctx.features, *bags, above, view, {}, call)
+        if ctx.needs_input_grad[0]:
+            options = {
+                "mode": module.mode,
+                "weights": call.read_optional("weights", weights),
+                "optimizer": module._optimizer,
+                "lr": module._lr,
+                "eps": module.eps,
+                **named_betas(call, module.betas),
+                "grad_scale": module._grad_scale,
+                "seed": module.seed,
+            }
+            kept = module._states.views(call), call.read("step", module.step, True)
+            _core.update_tables(tables, *kept, ctx.features, *bags, above, options, call)
+            call.changed(module._tables.flat)
+        return None, for_weights, None, None, None, None

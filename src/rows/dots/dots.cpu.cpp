@@ -1,0 +1,66 @@
+// Each thread takes a run of pairs, and asks for their rows some way ahead.
+#include "rows/dots/dots.hpp"
+
+#include "core/simd/row.hpp"
+#include "rows/sums/add_rows.hpp"
+
+namespace hotloop::rows {
+namespace {
+
+template <class Real>
+Real dot(const Real* a, const Real* b, int64_t width) {
+  if (width < 4) {
+    Real sum = 0;
+    for (int64_t i = 0; i < width; ++i) sum += a[i] * b[i];
+    return sum;
+  }
+  simd::Vec<Real> sums{};
+  simd::for_each_vector<Real>(width, [&](auto at) { sums += at.load(a) * at.load(b); });
+  return simd::sum(sums);
+}
+
+template <class Real>
+void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
+  const int64_t widest = job.heads * job.rows.widest;
+  const int64_t grain = grain_for(widest * int64_t{sizeof(Real)});
+  const int64_t pitch = round_up(2 * widest, simd::cache_line);
+  auto* const scratch = arena.take<Real>(workers_for(cpu.threads, job.count, grain) * pitch);
+  if (arena.sizing()) return;
+
+  const ConvertRow widen_row = converter(cpu, dtype_of<Real>(), job.rows.dtype);
+  const ConvertRow widen_upstream = converter(cpu, dtype_of<Real>(), job.upstream.dtype);
+  const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
+  parallel_for(cpu.threads, job.count, grain, [&](Piece piece) {
+    Real* const own = scratch + piece.worker * pitch;
+    for (int64_t i = piece.begin; i < piece.end; ++i) {
+      const Pair &pair = job.pairs[i], &later = job.pairs[min_of(i + ahead, job.count - 1)];
+      prefetch_row(later.row, job.heads * later.width * job.rows.bytes);
+      prefetch_row(later.upstream, job.heads * later.width * job.upstream.bytes);
+      const int64_t width = pair.width, dim = job.heads * width;
+      const Real* const row = Widener<Real>{widen_row, dim}(pair.row, own);
+      const Real* upstream = Widener<Real>{widen_upstream, dim}(pair.upstream, own + widest);
+      if (job.gates.data != nullptr) {
+        for (int64_t head = 0, j = 0; head < job.heads; ++head) {
+          const Real weight = number_at<Real>(job.gates.even_row(i, head), job.gates.dtype);
+          for (; j < (head + 1) * width; ++j)
+            own[widest + j] = gated(upstream[j], upstream[dim + j], weight, row[j], job.rows.dtype);
+        }
+        upstream = own + widest;
+      }
+      for (int64_t head = 0; head < job.heads; ++head) {
+        store_number(job.out.even_row(i, head), job.out.dtype,
+                     dot(row + head * width, upstream + head * width, width));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void run(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
+  with_dtype<float, double>(job.sums_type(),
+                            [&]<class Real>(Real) { multiply<Real>(cpu, job, arena); });
+}
+
+}  // namespace hotloop::rows

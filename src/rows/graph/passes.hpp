@@ -1,0 +1,112 @@
+// The passes that a graph's operations make around their reductions.
+#pragma once
+
+#include "rows/dots/dots.hpp"
+
+namespace hotloop::rows {
+
+/// Divides each upstream gradient among the terms that share it, an element to an item. With
+/// `best`, a row of `shares` goes on with the maxima, as Reduction::own wants.
+template <class Real>
+struct ShareOut {
+  TypedSource upstream;
+  SpacedSource counts;
+  TypedSource best;
+  int64_t dim;
+  Real* shares;
+
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
+    const bool is_extreme = best.data != nullptr;
+    for_each_element(begin, end, dim, [&](int64_t row, int64_t column) {
+      Real* const to = shares + row * dim * (is_extreme ? 2 : 1) + column;
+      const Real count = counts.at<Real>(row)[is_extreme ? column : 0];
+      *to =
+          number_at<Real>(upstream.even_row(row, column), upstream.dtype) / max_of<Real>(count, 1);
+      if (is_extreme) to[dim] = number_at<Real>(best.even_row(row, column), best.dtype);
+    });
+  }
+};
+
+struct ListEdgePairs {
+  Lookup targets;
+  Lookup senders;  ///< If it has no ids, each edge has its own row.
+  SpacedSource source;
+  SpacedSource upstream;
+  int64_t width;
+  Pair* pairs = nullptr;
+
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t to = targets.ids.listed(i);
+      const int64_t from = senders.count() > 0 ? senders.ids.listed(i) : i;
+      const bool counts = targets.names_row(to) && senders.names_row(from);
+      pairs[i] = counts ? Pair{source.at<char>(from), upstream.at<char>(to), width} : Pair{};
+    }
+  }
+};
+
+/// The elementwise steps of a softmax over edges, a score to an item. With s for the scores, y for
+/// their softmax and g for its gradient, `per_edge` and `per_node` are dense scratch:
+///
+///   forward    per_node = max(s);   per_edge = exp(s - per_node);   per_node = sum(per_edge);
+///              y = per_edge / per_node
+///   backward   per_edge = y g;   per_node = sum(per_edge);   the gradient is y (g - per_node)
+template <class Real>
+struct SoftmaxStep {
+  enum class Stage : std::uint8_t { exponentiate, divide, multiply, subtract };
+
+  Stage stage;
+  Lookup lookup;
+  int64_t heads;
+  TypedSource given;  ///< s, or y.
+  TypedSource upstream;
+  TypedSink out;
+  Real* per_edge;
+  Real* per_node;
+
+  /// `exp` is for the device to supply. The CPU's leaves its argument for a pass in vectors.
+  template <Stage Now, class Exp>
+  HOTLOOP_INLINE void take(int64_t edge, int64_t head, Exp exp) const {
+    const auto read = [&](const TypedSource& from) {
+      return number_at<Real>(from.even_row(edge, head), from.dtype);
+    };
+    Real& own = per_edge[edge * heads + head];
+    if (Now == Stage::multiply) {
+      own = read(given) * read(upstream);
+      return;
+    }
+    const int64_t node = lookup.ids.listed(edge);
+    const bool counts = lookup.names_row(node);
+    const Real shared = counts ? per_node[node * heads + head] : 0;
+    if (Now == Stage::exponentiate) {
+      own = exp(read(given) - shared);
+      return;
+    }
+    Real result = lookup.is_bad(node) ? not_a_number<Real> : 0;
+    if (counts)
+      result = Now == Stage::divide ? own / shared : read(given) * (read(upstream) - shared);
+    store_number(out.even_row(edge, head), out.dtype, result);
+  }
+
+  template <class Exp>
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end, Exp exp) const {
+    const auto all = [&](auto now) {
+      for_each_element(begin, end, heads, [&](int64_t edge, int64_t head) {
+        take<decltype(now)::value>(edge, head, exp);
+      });
+    };
+    switch (stage) {
+      case Stage::exponentiate: return all(std::integral_constant<Stage, Stage::exponentiate>{});
+      case Stage::divide: return all(std::integral_constant<Stage, Stage::divide>{});
+      case Stage::multiply: return all(std::integral_constant<Stage, Stage::multiply>{});
+      default: return all(std::integral_constant<Stage, Stage::subtract>{});
+    }
+  }
+};
+
+template <Isa isa, class Real>
+void take_step(Cpu<isa> cpu, const SoftmaxStep<Real>& step);
+template <class Real>
+void take_step(const Cuda& gpu, const SoftmaxStep<Real>& step);
+
+}  // namespace hotloop::rows
