@@ -1,7 +1,10 @@
-"""Trains a small mixture-of-experts language model on Python's own help text. Needs PyTorch.
+"""Trains a small mixture-of-experts language model on Python's own help text.
+
+It needs PyTorch 2.10 or later, for the grouped product.
 
 The model predicts each byte from the eight before it. `router_loss` picks two experts for each
-token and keeps them evenly used, and `linear_cross_entropy` is the last layer and the loss at once.
+token and keeps them evenly used. `dispatch` sends the tokens to them, a grouped product runs them all,
+and `combine` mixes their outputs. `linear_cross_entropy` is the last layer and the loss at once.
 
     python mixture_of_experts.py [cpu|cuda]
 """
@@ -11,7 +14,7 @@ import sys
 import time
 
 import torch
-from torch.nn.functional import embedding, gelu, rms_norm
+from torch.nn.functional import embedding, gelu, grouped_mm, rms_norm
 
 import hotloop.torch
 
@@ -37,11 +40,10 @@ def new_parameters() -> Parameters:
 def losses(p: Parameters, windows: torch.Tensor) -> tuple[torch.Tensor, hotloop.torch.Routing]:
     x = rms_norm(embedding(windows[:, :-1], p["bytes"]).flatten(1), [WIDTH])
     routing = hotloop.torch.router_loss(x @ p["router"], CHOSEN, alpha=0.02, z_loss=1e-3)
-    mixed = x
-    for expert in range(EXPERTS):
-        token, slot = torch.where(routing.experts == expert)
-        output = gelu(x[token] @ p["up"][expert]) @ p["down"][expert]
-        mixed = mixed.index_add(0, token, routing.gates[token, slot, None] * output)
+    sent = hotloop.torch.dispatch(x, routing.experts, EXPERTS)
+    inner = gelu(grouped_mm(sent.rows.bfloat16(), p["up"].bfloat16(), offs=sent.offsets[1:]))
+    outputs = grouped_mm(inner, p["down"].bfloat16(), offs=sent.offsets[1:])
+    mixed = x + hotloop.torch.combine(outputs, sent, routing.gates)
     return hotloop.torch.linear_cross_entropy(mixed, p["head"], windows[:, -1]), routing
 
 

@@ -63,6 +63,20 @@ def on_rows(function, *more):
     )
 
 
+def on_tables(function, *more):
+    def scenario(a):
+        bags = a.below(100, 5000, dtype="u1"), a([0, 9, 9, 2000, 5000], "i2")
+        tables = [a.normal(100, 32), a.normal(100, 8)]
+        kept = (
+            ([a(np.ones(100), "f4") for _ in tables], a(0, "i8"))
+            if function is rows.update_tables
+            else ()
+        )
+        return partial(function, tables, *kept, *bags, *(each(a) for each in more))
+
+    return scenario
+
+
 def logits_and_targets(a):
     return a.normal(3000, 50), a.below(50, 3000, dtype="u1")
 
@@ -197,6 +211,9 @@ CAPTURABLE = {
     "rows.gather": on_rows(rows.gather),
     "rows.scatter": on_rows(rows.scatter, lambda a: a.normal(5000, 32)),
     "rows.scatter_add": on_rows(rows.scatter_add, lambda a: a.normal(5000, 32)),
+    "rows.bag_tables": on_tables(rows.bag_tables),
+    "rows.update_tables": on_tables(rows.update_tables, lambda a: a.normal(2, 40)),
+    "rows.weights_gradient": on_tables(rows.weights_gradient, lambda a: a.normal(2, 40)),
     "rows.bag": on_rows(rows.bag, lambda a: a([0, 3, 5000], "i2")),
     "rows.route": lambda a: partial(rows.route, a.below(100, 5000), a([0, 50]), 100),
     "loss.cross_entropy": with_weights(loss.cross_entropy),

@@ -118,10 +118,16 @@ def test_a_bfloat16_gradient_is_rounded_once(torch, ht, device):
 
 
 @pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
-def test_what_they_lack_is_refused(torch, ht, name):
-    for option in ({"max_norm": 1.0}, {"scale_grad_by_freq": True}):
-        with pytest.raises(NotImplementedError, match=next(iter(option))):
-            getattr(ht, name)(3, 2, **option)
+def test_rows_can_be_shortened_and_gradients_divided_by_their_counts(torch, ht, device, name):
+    module = getattr(ht, name)(3, 2, max_norm=1.0, scale_grad_by_freq=True, device=device)
+    torch.nn.init.constant_(module.weight, 3)
+    module(torch.tensor([[0], [2], [0]], device=device)).sum().backward()
+    assert module.weight.norm(dim=1).tolist() == pytest.approx([1, 18**0.5, 1])
+    assert module.weight.grad[:, 0].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["Embedding", "EmbeddingBag"])
+def test_ids_must_be_integers(torch, ht, name):
     module = getattr(ht, name).from_pretrained(torch.eye(3))
     assert module(torch.tensor([[1]])).flatten().tolist() == [0, 1, 0]
     with pytest.raises(TypeError, match="must be int32 or int64"):

@@ -6,7 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.torch
 
-NAMES = ["cross_entropy", "linear_cross_entropy"]
+NAMES = ["cross_entropy", "embedding", "embedding_bag", "linear_cross_entropy"]
 
 
 def both(torch, name):
@@ -40,6 +40,8 @@ def test_opinfo_samples(torch, device, name, dtype):
     for sample in (
         s for each in infos for s in each.sample_inputs(device, dtype, requires_grad=True)
     ):
+        if "embedding" in name:  # Its samples have the table first.
+            sample.input, sample.args = sample.args[0], (sample.input,)
         given = [sample.input, *sample.args, *sample.kwargs.values()]
         leaves = [each for each in given if getattr(each, "requires_grad", False)]
         # PyTorch's plain form is the reference for its chunked one too.
@@ -53,9 +55,9 @@ def test_opinfo_samples(torch, device, name, dtype):
             (expected, *torch.autograd.grad(expected, leaves, upstream)),
             strict=True,
         ):
-            floor = tolerance * max(other.abs().max().item() if other.numel() else 0, 1)
-            torch.testing.assert_close(one, other, rtol=tolerance, atol=floor)
-    assert count > 10
+            floor = tolerance * max(other.to_dense().abs().max().item() if other.numel() else 0, 1)
+            torch.testing.assert_close(one.to_dense(), other.to_dense(), rtol=tolerance, atol=floor)
+    assert count >= (3 if name == "embedding" else 10)
 
 
 def test_older_arguments_one_row_and_autocast(torch):
