@@ -107,11 +107,17 @@ class ShardedEmbeddingTables(EmbeddingTables):
     def _owns(self, table: int) -> bool:
         return self.owners[table] == self._ranks.me
 
+    def _count_step(self, _: Tensor) -> None:
+        self.step += 1
+
     def _pool(self, bodies: list[tuple[Tensor, ...]], weights: Maybe) -> Tensor:
         """From each rank's lengths and then its ids, for each of this rank's features."""
         own = [self.features[f] for f in self._shares[self._ranks.me]]
-        if not own:  # Even so, this rank must take part in the backward pass.
-            nothing = self.anchor if weights is None else self.anchor + weights
+        if not own:  # Even so, this rank must take part in the backward pass, and count the step.
+            nothing = self.anchor.clone()
+            if nothing.requires_grad:
+                nothing.register_hook(self._count_step)
+            nothing = nothing if weights is None else nothing + weights
             return nothing.to(self.output_dtype or self.weights[0].dtype)
         listed, half = _by_feature(bodies), len(own) * len(bodies)
         offsets = torch.cat([listed[0].new_zeros(1), *listed[:half]]).cumsum(0)

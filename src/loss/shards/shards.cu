@@ -8,6 +8,9 @@
 namespace hotloop::loss {
 namespace {
 
+template <class Team>
+constexpr int threads_for = std::is_same_v<Team, RowWarp> ? gpu::usual_block : most_threads;
+
 __device__ uint64_t fingerprint_of(const Indices& targets, uint64_t of_options) {
   return of_options + block_sum<uint64_t>(targets.count, [&](int64_t row) {
            return fingerprint_term(row, targets[row]);
@@ -25,7 +28,7 @@ __global__ void __launch_bounds__(most_threads)
 }
 
 template <class Team, class T, bool General>
-__global__ void __launch_bounds__(most_threads)
+__global__ void __launch_bounds__(threads_for<Team>)
     summarize_rows(const __grid_constant__ Summarize job) {
   const CrossEntropy& whole = job.whole;
   const int64_t row = Team::number();
@@ -82,7 +85,7 @@ __global__ void merge_rows(const __grid_constant__ Merge job, const HeaderCheck*
 }
 
 template <class Team, class T, bool General>
-__global__ void __launch_bounds__(most_threads)
+__global__ void __launch_bounds__(threads_for<Team>)
     write_rows(const __grid_constant__ ShardGradient job, const Totals* totals,
                gpu::FaultReporter faults) {
   const CrossEntropy& whole = job.whole;

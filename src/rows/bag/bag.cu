@@ -81,7 +81,7 @@ struct Pooler {
 
   __device__ void finish(Pool& pool, const Step& step, const Loaded&, const Member& me) const {
     if (me.lane >= step.target_lanes) return;
-    const int64_t column = me.word * Floats::width;
+    const int64_t column = me.column<Floats>();
     if constexpr (!IsMax) {
       if (job.bags.mode == Mode::mean) pool.average();
     } else if (job.winners.data != nullptr) {

@@ -69,7 +69,7 @@ struct Adder {
   }
 
   __device__ char* word_of(const Step& step, const Member& me) const {
-    return step.target + me.word * Floats::width * job.table.bytes;
+    return step.target + me.column<Floats>() * job.table.bytes;
   }
 };
 
@@ -107,7 +107,7 @@ struct Aggregator : Adder<Floats> {
 
   template <int Count>
   __device__ void load(const Step* steps, Loaded* loaded, const Member& me) const {
-    const int64_t column = me.word * Floats::width;
+    const int64_t column = me.column<Floats>();
     const auto for_terms = [&](auto body) {
 #pragma unroll
       for (int k = 0; k < Count; ++k) {
@@ -165,7 +165,7 @@ struct Aggregator : Adder<Floats> {
       pool.row.scale(job.sign());
 #pragma unroll
       for (int j = 0; j < Floats::width; ++j) {
-        if (counts != nullptr) counts[me.word * Floats::width + j] = pool.marks[j];
+        if (counts != nullptr) counts[me.column<Floats>() + j] = pool.marks[j];
       }
     } else if (job.reduce == Reduce::mean) {
       pool.average();

@@ -49,7 +49,7 @@ struct Member {
   uint32_t mask;  ///< 0 for the lanes of a warp that are left over.
   uint32_t piece;
   int64_t number;  ///< Of the team, among those that have this piece.
-  int64_t word;
+  uint32_t word;
 
   __device__ explicit Member(const Teams& teams) {
     const uint32_t in_warp = gpu::Warp::rank() / teams.lanes;
@@ -59,7 +59,13 @@ struct Member {
                                     : 0;
     number = int64_t{blockIdx.x / teams.pieces} * teams.per_block() + team;
     piece = blockIdx.x % teams.pieces;
-    word = int64_t{piece} * teams.lanes + lane;
+    word = piece * teams.lanes + lane;
+  }
+
+  /// The first column of this lane's word.
+  template <class Floats>
+  __device__ int64_t column() const {
+    return int64_t{word} * Floats::width;
   }
 
   /// How many of the team's lanes have a word in a row of so many.
@@ -79,9 +85,11 @@ struct Member {
   __device__ void walk(const Teams& teams, int64_t begin, int64_t end, Plan plan, Take take) const {
     using Step = decltype(plan(begin));
     Step* const steps = gpu::dynamic_shared<Step>() + team * teams.span;
+    int64_t first = begin;
 #pragma unroll 1
-    for (int64_t first = begin; first < end; first += teams.span) {
-      const auto count = static_cast<uint32_t>(min_of<int64_t>(end - first, teams.span));
+    for (auto left = static_cast<int32_t>(end - begin); left > 0;
+         left -= teams.span, first += teams.span) {
+      const uint32_t count = min_of<uint32_t>(left, teams.span);
 #pragma unroll 1
       for (uint32_t i = lane; i < round_up(count, InFlight); i += teams.lanes)
         steps[i] = i < count ? plan(first + i) : Step{};

@@ -34,7 +34,7 @@ struct alignas(8) BasicStep {
 /// Loads this lane's word of each step's row, into `bits(k)`.
 template <class Floats, int Count, class Step, class BitsOf>
 __device__ void load_rows(const Step* steps, const Member& me, const Format& format, BitsOf bits) {
-  const int64_t offset = me.word * Floats::width * format.bytes;
+  const int64_t offset = me.column<Floats>() * format.bytes;
   Floats::load(format.bytes, [&](auto load) {
 #pragma unroll
     for (int k = 0; k < Count; ++k) {
@@ -119,10 +119,8 @@ class WindowWorker {
     for (int64_t begin = from.position; begin < to.position;) {
       const bool is_later = begin < from.end && from.is_inside();
       const int64_t end = is_later ? min_of(from.end, to.position) : to.position;
-      Pool pool = walk(begin, end, from.segment, !is_later);
-      const Cut& open = is_later ? from : to;
-      if (open.is_inside() && climb(pool, open, is_later ? windows_.stretches.number_of(from) : 0))
-        finish(pool, open.segment, open.end - 1);
+      const Pool pool = walk(begin, end, from.segment, !is_later);
+      if (is_later || to.is_inside()) climb_apart(op_, windows_, pool, is_later);
       begin = end;
     }
   }
@@ -196,13 +194,13 @@ class WindowWorker {
   }
 
   /// Slots are written by other multiprocessors, so they go past L1.
-  __device__ bool climb(Pool& pool, const Cut& segment, int64_t stretch) const {
+  __device__ void climb(Pool pool, const Cut& segment, int64_t stretch) const {
     const int64_t pitch = windows_.teams.pieces * int64_t{windows_.teams.lanes};
     const auto word = [&](int64_t of, int i) {
       const int64_t slot = windows_.stretches.slot(segment, of);
       return windows_.slots + (slot * (sizeof(Pool) / 4) + i) * pitch + me_.word;
     };
-    return windows_.stretches.climb(segment, stretch, [&](int64_t own, const Group& group) {
+    const auto meet = [&](int64_t own, const Group& group) {
       auto words = bits_as<Words>(pool);
 #pragma unroll
       for (int i = 0; i < sizeof(Pool) / 4; ++i) __stcg(word(own, i), words.at[i]);
@@ -222,7 +220,17 @@ class WindowWorker {
         pool.append(bits_as<Pool>(words));
       }
       return true;
-    });
+    };
+    if (windows_.stretches.climb(segment, stretch, meet))
+      finish(pool, segment.segment, segment.end - 1);
+  }
+
+  /// Inlined, the rare work's loop invariants would take registers from the walk.
+  __noinline__ __device__ static void climb_apart(const Op& op, const Windows& windows, Pool pool,
+                                                  bool is_later) {
+    const Member me(windows.teams);
+    const Cut& cut = windows.cuts[me.number + (is_later ? 0 : 1)];
+    WindowWorker(op, windows, me).climb(pool, cut, is_later ? windows.stretches.number_of(cut) : 0);
   }
 
   const Op& op_;

@@ -75,7 +75,7 @@ struct Updater {
   __device__ void load(const Step* steps, Loaded* loaded, const Member& me) const {
     load_rows<Floats, Count>(steps, me, job.list.format, [&](int k) -> auto& { return loaded[k]; });
     if (takes_notes) return;
-    const int64_t column = me.word * Floats::width;
+    const int64_t column = me.column<Floats>();
     const Optimizer optimizer = job.rule.optimizer;
 #pragma unroll
     for (int k = 0; k < Count; ++k) {
@@ -117,7 +117,7 @@ struct Updater {
     } else if (is_finite(size) && me.lane < step.target_lanes) {
       const Real rate = is_rowwise ? formulas.rowwise_rate(size, step.dim, squares) : formulas.rate;
       if (is_rowwise && me.word == 0) *step.state = squares;
-      apply(formulas, rate, gradient, step, me.word * Floats::width);
+      apply(formulas, rate, gradient, step, me.column<Floats>());
     }
   }
 
