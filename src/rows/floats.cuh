@@ -15,18 +15,17 @@ using Word = std::conditional_t<
                        std::conditional_t<Bytes == 4, uint32_t,
                                           std::conditional_t<Bytes == 2, uint16_t, uint8_t>>>>;
 
-/// A width of 8 is only for the 16-bit types.
 template <class Real, int Width>
-struct Floats {
-  static_assert(Width == 1 || (sizeof(Real) == 4 && (Width == 4 || Width == 8)));
-  static constexpr bool halves = Width == 8;
+struct alignas(Width * sizeof(Real)) Floats {
+  static_assert(Width == 1 || sizeof(Real) * Width == 16);
   static constexpr int width = Width;
   static constexpr bool doubles = std::is_same_v<Real, double>;
+  static constexpr DType own_type = doubles ? DType::float64 : DType::float32;
   using Value = Real;
 
   /// Elements as they were stored, in the low bytes. Nothing waits for them until they are read.
   struct Bits {
-    uint32_t words[halves ? 4 : Width * sizeof(Real) / 4];
+    uint32_t words[Width * sizeof(Real) / 4];
   };
 
   Real values[Width];
@@ -35,17 +34,25 @@ struct Floats {
   /// so that they are in flight together.
   template <class Each>
   __device__ static void load(int element_bytes, Each each) {
-    if (element_bytes == 2 || halves) return each(Loader<Word<2 * Width>>{});
-    if (element_bytes == 4 && doubles) return each(Loader<uint32_t>{});
+    if (element_bytes == 2) return each(Loader<Word<2 * Width>>{});
+    if (element_bytes == 4 || !doubles) return each(Loader<Word<4 * Width>>{});
     each(Loader<Word<sizeof(Bits)>>{});
   }
 
+  /// `each(unpack)` calls `unpack(bits)` for all that are wanted, again under one branch.
+  template <class Each>
+  __device__ static auto unpack_as(DType dtype, Each each) {
+    const auto as = [&]<class T>(T) {
+      return each([](const Bits& bits) { return unpack<T>(bits); });
+    };
+    if (dtype == DType::float32) return as(float{});
+    if (doubles && dtype == DType::float64) return as(Real{});
+    if (dtype == DType::float16) return as(Float16{});
+    return as(BFloat16{});
+  }
+
   __device__ static Floats from(const Bits& bits, DType dtype) {
-    if constexpr (!halves) {
-      if (dtype == DType::float32) return unpack<float>(bits);
-      if (doubles && dtype == DType::float64) return unpack<Real>(bits);
-    }
-    return dtype == DType::float16 ? unpack<Float16>(bits) : unpack<BFloat16>(bits);
+    return unpack_as(dtype, [&](auto unpack) { return unpack(bits); });
   }
 
   /// Loads one, and waits for it.
@@ -55,11 +62,16 @@ struct Floats {
     return from(bits, format.dtype);
   }
 
+  __device__ static Floats of(const Real (&values)[Width]) {
+    Floats floats;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) floats.values[i] = values[i];
+    return floats;
+  }
+
   __device__ void store(void* to, DType dtype) const {
-    if constexpr (!halves) {
-      if (dtype == DType::float32) return store_as<float>(to);
-      if (doubles && dtype == DType::float64) return store_as<Real>(to);
-    }
+    if (dtype == DType::float32) return store_as<float>(to);
+    if (doubles && dtype == DType::float64) return store_as<Real>(to);
     const auto single = [&](int i) { return doubles ? round_to_odd(values[i]) : values[i]; };
     uint32_t pairs[(Width + 1) / 2];
 #pragma unroll
@@ -126,6 +138,8 @@ struct Floats {
 /// Calls `body(Floats<...>{})` with the widest kind that suits both arrays of rows.
 template <class A, class B, class Body>
 void with_floats(const A& a, const B& b, int64_t dim, Body body) {
+  if (a.bytes == 8 && b.bytes == 8 && a.splits_into(dim, 2) && b.splits_into(dim, 2))
+    return body(Floats<double, 2>{});
   if (working_type(a.dtype, b.dtype) == DType::float64) return body(Floats<double, 1>{});
   if (a.splits_into(dim, 4) && b.splits_into(dim, 4)) return body(Floats<float, 4>{});
   body(Floats<float, 1>{});

@@ -56,12 +56,24 @@ using Halves = Vec<std::uint16_t, vector_bytes / 2>;
 HOTLOOP_INLINE Vec<float> load(const BFloat16* from) {
   Halves packed;
   __builtin_memcpy(&packed, from, sizeof packed);
-  return bits_as<Vec<float>>(__builtin_convertvector(packed, Vec<uint32_t>) << 16);
+  // g++ 12 would widen the two halves apart.
+#ifdef __AVX512F__
+  const auto wide = _mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(packed));
+#elif defined(__AVX2__)
+  const auto wide = _mm256_cvtepu16_epi32(bits_as<__m128i>(packed));
+#else
+  const auto wide = __builtin_convertvector(packed, Vec<uint32_t>);
+#endif
+  return bits_as<Vec<float>>(bits_as<Vec<uint32_t>>(wide) << 16);
 }
 
 HOTLOOP_INLINE void store(BFloat16* to, Vec<float> value) {
   const Vec<uint32_t> rounded = round_to_bfloat16(bits_as<Vec<uint32_t>>(value));
+#ifdef __AVX512F__
+  const auto packed = _mm512_maskz_cvtepi32_epi16(0xFFFF, bits_as<__m512i>(rounded));
+#else
   const auto packed = __builtin_convertvector(rounded, Halves);
+#endif
   __builtin_memcpy(to, &packed, sizeof packed);
 }
 

@@ -38,11 +38,10 @@ template <class Backend, class Lookups>
 void run(const Backend& backend, const SparseGradient<Lookups>& job, Arena& arena) {
   const Reduction& result = job.lookups.result;
   const int64_t count = result.list.runs.count;
-  if (!arena.sizing())
-    clear_rows(backend, result.table.spaced(), count, result.dim * result.table.bytes);
   const std::optional<SortedTerms> list = scatter_and_reduce(backend, job.lookups, arena);
-  if (list && !arena.sizing())
-    each(backend, count, ListKeys{*list, max_of<int64_t>(job.padding, 0), job.keys});
+  if (!list || arena.sizing()) return;
+  clear_rows(backend, result.table.spaced(), count, result.dim * result.table.bytes, *list);
+  each(backend, count, ListKeys{*list, max_of<int64_t>(job.padding, 0), job.keys});
 }
 
 BagBackward check(Call& call, const TypedSink& to, int64_t rows, int64_t dim, const View& ids,

@@ -7,7 +7,7 @@ namespace hotloop::rows {
 namespace {
 
 // A table smaller than this is likely to be in the cache, where prefetching only costs.
-constexpr int64_t least_prefetched_bytes = 512 << 10;
+constexpr int64_t least_prefetched_bytes = 1 << 20;
 
 // The rows that one table's ids name. They have been checked, so any other id is padding.
 struct Terms {
@@ -55,6 +55,34 @@ struct Terms {
   }
 };
 
+// Short bags have so few terms that even a call for each would double the time. Returns the first
+// bag that it has not done.
+template <class T, int Half>
+int64_t pool_short_bags(const Bag& job, const Terms& given, int64_t dim, SpacedSink out,
+                        int64_t first, int64_t last, int64_t most) {
+  using Real = decltype(widen(T{}));
+  const auto loop = [&, terms = given, is_mean = job.bags.mode == Mode::mean](auto is_plain) {
+    const Indices& offsets = job.bags.offsets.given;
+    Terms own = terms;
+    if (is_plain) own.weights.data = nullptr, own.ahead = 0;
+    T* row = out.at<T>(0);
+    for (int64_t bag = first, begin = job.bags.offsets[bag]; bag < last; ++bag) {
+      const int64_t end =
+          bag + 1 < offsets.count ? offsets.listed(bag + 1) : job.bags.offsets[bag + 1];
+      if (end - begin > most) return bag;
+      add_rows<T, Half>(own, begin, end, 0, dim, [=](int64_t column, auto sum, int64_t count) {
+        if (is_mean && count > 1) sum /= static_cast<Real>(count);
+        simd::store_few<sizeof sum / sizeof(Real)>(row + column, sum);
+      });
+      begin = end;
+      row = SpacedSink(row, out.stride).at<T>(1);
+    }
+    return last;
+  };
+  return given.weights.data == nullptr && !given.prefetches() ? loop(std::true_type{})
+                                                              : loop(std::false_type{});
+}
+
 template <class Real>
 class Worker {
  public:
@@ -67,7 +95,17 @@ class Worker {
         terms_(job.bags, home_.table),
         add_(job.bags.format.dtype, 1) {}
 
-  static void expect(const Cut&) {}
+  bool hurry(Cut& cut, int64_t end, int64_t most) {
+    enter(cut.segment);
+    if (hurried_ == nullptr) return false;
+    const int64_t stop =
+        hurried_(job_, terms_, home_.table.dim, {out(cut), job_.out.spaced().stride}, cut.segment,
+                 min_of(end, end_bag_), most);
+    if (stop == cut.segment) return false;
+    cut.segment = stop - 1;
+    return true;
+  }
+
   int64_t dim(const Cut&) const { return home_.table.dim; }
 
   Real* place_for(const Cut& cut) {
@@ -97,6 +135,8 @@ class Worker {
   }
 
  private:
+  using ShortLoop = decltype(&pool_short_bags<Real, 1>);
+
   void* out(const Cut& cut) const {
     return job_.out.even_row(cut.segment - first_bag_, home_.column);
   }
@@ -111,7 +151,14 @@ class Worker {
     end_bag_ = bags.features != nullptr ? first_bag_ + bags.samples : bags.offsets.bags();
     terms_ = {bags, home_.table};
     add_ = {bags.format.dtype, home_.table.dim};
-    adds_ = add_.is_possible() && !pooling_.is_greatest && home_.table.dim > 0;
+    adds_ = add_.is_possible() && !pooling_.is_greatest;
+    if (!adds_ || job_.out.dtype != bags.format.dtype) {
+      hurried_ = nullptr;
+      return;
+    }
+    hurried_ = choose_loop<Real>(
+        bags.format.dtype, home_.table.dim,
+        []<class T, int Half>() -> ShortLoop { return pool_short_bags<T, Half>; });
   }
 
   [[gnu::noinline]] void pool_row_by_row(int64_t begin, int64_t end, Pool<Real>& pool) const {
@@ -138,6 +185,7 @@ class Worker {
   Terms terms_;
   RowAdder<Real, Terms> add_;
   bool adds_ = false;
+  ShortLoop hurried_ = nullptr;
 };
 
 template <class Real>

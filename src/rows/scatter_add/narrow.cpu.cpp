@@ -16,6 +16,9 @@ constexpr int most_dim = 4;
 constexpr int64_t most_rows_for_each_id = 2;
 constexpr int64_t slots_for_each_id = 3;
 constexpr int64_t ahead = 24;
+constexpr int64_t batch = 128;
+// Fewer are still in the cache of the thread that made them.
+constexpr int64_t least_shared_tallies = 1 << 18;
 
 // A tally starts with these bits, which no sum has. Taken as a number they are a NaN.
 constexpr uint64_t unused = ~uint64_t{0};
@@ -38,14 +41,9 @@ class Tallies {
         slots_(arena.take<uint32_t>(slots_for_each_id * job.input.count)) {}
 
   template <class T>
-  void gather(Cpu<simd::isa> cpu) {
-    const auto fill = [&](void* memory, int64_t bytes) {
-      parallel_for(cpu.threads, bytes, 4 * grain_for(1) * 16, [=](Piece piece) {
-        __builtin_memset(static_cast<char*>(memory) + piece.begin, 0xFF, piece.end - piece.begin);
-      });
-    };
-    fill(tallies_, count_ * width_ * sizeof(double));
-    fill(slots_, slot_count_ * sizeof(uint32_t));
+  void gather() {
+    __builtin_memset(tallies_, 0xFF, count_ * width_ * sizeof(double));
+    __builtin_memset(slots_, 0xFF, slot_count_ * sizeof(uint32_t));
     const bool is_plain =
         width_ == 1 && job_.result.reduce == Reduce::sum && !job_.input.lists_terms();
     const auto with = [&](auto hashed) {
@@ -56,29 +54,43 @@ class Tallies {
 
   template <class T>
   void write(Cpu<simd::isa> cpu) const {
-    parallel_for(cpu.threads, count_, grain_for(width_ * sizeof(double)), [&](Piece piece) {
-      const Reduction& to = job_.result;
-      const SpacedSink table = to.table.spaced();
-      const int64_t dim = to.dim, width = width_;
-      const bool adds = to.ending == Ending::add, is_mean = to.reduce == Reduce::mean;
-      const double alpha = to.alpha * to.sign();
-      for (int64_t i = piece.begin; i < piece.end; ++i) {
-        if (is_hashed_) simd::prefetch(table.at<T>(keys_[min_of(i + ahead, count_ - 1)]));
-        const double* const tally = tallies_ + i * width;
-        if (bits_as<uint64_t>(tally[0]) == unused) continue;
-        const int64_t key = is_hashed_ ? keys_[i] : i;
-        T* const row = table.at<T>(key);
-        for (int64_t j = 0; j < dim; ++j) {
-          const double result = alpha * (is_mean ? tally[j] / tally[dim] : tally[j]);
-          row[j] = rounded<T>(adds ? simd::load_few<1>(row + j) + result : result);
-        }
-        if (to.counts.data != nullptr)
-          store_number(to.counts.at<char>(key), to.sums_type(), tally[dim]);
-      }
+    parallel_for(cpu.threads, count_, least_shared_tallies, [&](Piece piece) {
+      for (int64_t first = piece.begin; first < piece.end; first += batch)
+        write_batch<T>(first, min_of(first + batch, piece.end));
     });
   }
 
  private:
+  // Which tallies are in use cannot be predicted, so they are listed first, with no branch.
+  template <class T>
+  void write_batch(int64_t begin, int64_t end) const {
+    const Reduction& to = job_.result;
+    const SpacedSink table = to.table.spaced();
+    const int64_t dim = to.dim, width = width_;
+    const bool adds = to.ending == Ending::add, is_mean = to.reduce == Reduce::mean;
+    const double alpha = to.alpha * to.sign();
+    const int64_t* const keys = is_hashed_ ? keys_ : nullptr;
+    int64_t used[batch], count = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      if (keys != nullptr) simd::prefetch(table.at<T>(keys[i]));
+      used[count] = i;
+      count += bits_as<uint64_t>(tallies_[i * width]) != unused;
+    }
+    for (int64_t k = 0; k < count; ++k) {
+      const double* const tally = tallies_ + used[k] * width;
+      const int64_t key = keys != nullptr ? keys[used[k]] : used[k];
+      T* const row = table.at<T>(key);
+#pragma GCC unroll most_dim
+      for (int64_t j = 0; j < most_dim; ++j) {
+        if (j == dim) break;
+        const double result = alpha * (is_mean ? tally[j] / tally[dim] : tally[j]);
+        row[j] = rounded<T>(adds ? simd::load_few<1>(row + j) + result : result);
+      }
+      if (to.counts.data != nullptr)
+        store_number(to.counts.at<char>(key), to.sums_type(), tally[dim]);
+    }
+  }
+
   template <class T, bool IsHashed, bool IsPlain>
   void go_through() {
     const Scattering input = job_.input;
@@ -160,7 +172,7 @@ template <>
 void take_shortcut(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
   Tallies tallies(job, arena);
   if (arena.sizing()) return;
-  with_real_type(job.input.source.dtype, [&]<class T>(T) { tallies.gather<T>(cpu); });
+  with_real_type(job.input.source.dtype, [&]<class T>(T) { tallies.gather<T>(); });
   with_real_type(job.result.table.dtype, [&]<class T>(T) { tallies.write<T>(cpu); });
 }
 

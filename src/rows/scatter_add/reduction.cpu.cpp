@@ -28,8 +28,9 @@ class Worker {
 
   int64_t dim(const Cut&) const { return job_.dim; }
 
-  void expect(const Cut& cut) const {
-    if (cut.segment != job_.list.skipped) prefetch_row(target(cut), job_.dim * job_.table.bytes);
+  Targets targets_of(const Cut& cut) const {
+    if (cut.segment == job_.list.skipped) return {};
+    return {target(cut), job_.dim * job_.table.bytes};
   }
 
   Real* place_for(const Cut& cut) const {

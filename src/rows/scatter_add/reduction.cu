@@ -1,4 +1,4 @@
-// Reduction on a GPU, as operations of sums/windows.cuh. Each term is read once, and each row of
+// Reduction on a GPU, as operations of sums/pooling.cuh. Each term is read once, and each row of
 // the table that has any is written once.
 #include "rows/scatter_add/reduction.hpp"
 #include "rows/sums/runs.cuh"
@@ -6,19 +6,16 @@
 namespace hotloop::rows {
 namespace {
 
-// A plain sum. The table's rows are loaded with the terms that end their runs, so that the
-// latencies overlap.
+// A plain sum.
 template <class Word>
 struct Adder {
   using Floats = Word;
   using Real = typename Floats::Value;
   using Pool = Total<Floats>;
   using Step = BasicStep<Real>;
-  struct Loaded {
-    typename Floats::Bits term;
-    typename Floats::Bits before;
-  };
-  static constexpr int resident_blocks = 6;
+  static constexpr int depth = 8;
+  static constexpr int resident_blocks = Floats::width == 1 ? 8 : 5;
+  static constexpr bool reads_targets = true;
 
   Reduction job;
 
@@ -27,45 +24,34 @@ struct Adder {
 
   template <class Own = Step>
   __device__ Own term(int64_t i, int64_t key, const Member& me) const {
-    return key != job.list.skipped ? step_for<Own>(job.list, i, lanes(me)) : Own{};
+    return key != job.list.skipped ? step_for<Own>(job.list, i, me.lanes_in<Floats>(job.dim))
+                                   : Own{};
   }
 
   __device__ void aim(Step& step, int64_t key, int64_t i, const Member& me) const {
     if (key == job.list.skipped) return;
     step.target = job.target(key, i);
-    step.target_lanes = lanes(me);
+    step.target_lanes = me.lanes_in<Floats>(job.dim);
   }
 
-  template <int Count>
-  __device__ void load(const Step* steps, Loaded* loaded, const Member& me) const {
-    load_rows<Floats, Count>(steps, me, job.list.format,
-                             [&](int k) -> auto& { return loaded[k].term; });
-    if (job.ending != Ending::add) return;
-    Floats::load(job.table.bytes, [&](auto load) {
-#pragma unroll
-      for (int k = 0; k < Count; ++k) {
-        if (me.lane < steps[k].target_lanes) load(loaded[k].before, word_of(steps[k], me));
-      }
-    });
+  __device__ void stage(const Share<Floats, Step, depth>& share, const Member& me) const {
+    share.copy_rows(job.list.format, me);
+    if (job.ending == Ending::add) share.copy_targets(job.table, me);
   }
 
-  __device__ void take(Pool& pool, const Step& step, const Loaded& loaded, int64_t) const {
-    pool.take(Floats::from(loaded.term, job.list.format.dtype), step.weight);
+  __device__ void take(Pool& pool, const Staged<Floats, Step>& terms) const {
+    pool.take(terms, job.list.format.dtype, true);
   }
 
-  __device__ void finish(Pool& pool, const Step& step, const Loaded& loaded,
+  __device__ void finish(const Pool& pool, const Step& step, const Floats* old,
                          const Member& me) const {
     if (me.lane >= step.target_lanes) return;
-    Floats result = pool.row;
+    Floats result = pool.row();
     if (job.ending == Ending::add) {
-      result = Floats::from(loaded.before, job.table.dtype);
-      result.add(pool.row, static_cast<Real>(job.alpha));
+      result = word_at(word_of(step, me), old, job.table);
+      result.add(pool.row(), static_cast<Real>(job.alpha));
     }
     result.store(word_of(step, me), job.table.dtype);
-  }
-
-  __device__ std::uint8_t lanes(const Member& me) const {
-    return me.lanes_in(static_cast<uint64_t>(job.dim) / Floats::width);
   }
 
   __device__ char* word_of(const Step& step, const Member& me) const {
@@ -75,7 +61,8 @@ struct Adder {
 
 enum class Kind : std::uint8_t { total, extreme, gated };
 
-// All the rest, whose results are stored. With heads, each lane loads a weight of its own.
+// All the rest, whose results are stored. Their terms go through registers, where they are
+// weighted: with heads, each lane loads a weight of its own.
 template <class Floats, Kind Is>
 struct Aggregator : Adder<Floats> {
   using Base = Adder<Floats>;
@@ -88,10 +75,9 @@ struct Aggregator : Adder<Floats> {
     const char* weights;
     int64_t key;
   };
-  struct Loaded {
-    typename Floats::Bits term, best, own;
-    typename Weight::Bits weight;
-  };
+  static constexpr int depth = sizeof(Floats) == 4 ? 8 : 4;
+  static constexpr int resident_blocks = Floats::doubles ? 5 : 6;
+  static constexpr bool reads_targets = false;
 
   __device__ Step term(int64_t i, int64_t key, const Member& me) const {
     Step step = Base::template term<Step>(i, key, me);
@@ -105,73 +91,67 @@ struct Aggregator : Adder<Floats> {
     step.key = key;
   }
 
-  template <int Count>
-  __device__ void load(const Step* steps, Loaded* loaded, const Member& me) const {
+  __device__ void stage(const Share<Floats, Step, depth>& share, const Member& me) const {
+    const Heads& heads = job.heads;
     const int64_t column = me.column<Floats>();
-    const auto for_terms = [&](auto body) {
-#pragma unroll
-      for (int k = 0; k < Count; ++k) {
-        if (me.lane < steps[k].lanes) body(steps[k], loaded[k]);
-      }
-    };
     const Format& format = job.list.format;
-    load_rows<Floats, Count>(steps, me, format, [&](int k) -> auto& { return loaded[k].term; });
+    typename Floats::Bits rows[depth], best[depth], own[depth];
+    typename Weight::Bits weights[depth];
+    share.template load<Floats>(rows, format.bytes, me,
+                                [&](const Step& step) { return step.row + column * format.bytes; });
     if constexpr (Is == Kind::gated) {
-      Floats::load(sizeof(Real), [&](auto load) {
-        const int64_t offset = (job.dim + column) * sizeof(Real);
-        for_terms([&](const Step& step, Loaded& to) { load(to.best, step.row + offset); });
+      share.template load<Floats>(best, sizeof(Real), me, [&](const Step& step) {
+        return step.row + (job.dim + column) * sizeof(Real);
       });
-      Floats::load(job.own.bytes, [&](auto load) {
-        for_terms([&](const Step& step, Loaded& to) {
-          load(to.own, job.own.even_row(step.key, column));
-        });
+      share.template load<Floats>(own, job.own.bytes, me, [&](const Step& step) {
+        return job.own.even_row(step.key, column);
       });
     }
-    if (job.heads.weights.data == nullptr) return;
-    Weight::load(job.heads.format.bytes, [&](auto load) {
-      const int64_t offset = column / job.heads.width * job.heads.format.bytes;
-      for_terms([&](const Step& step, Loaded& to) { load(to.weight, step.weights + offset); });
+    if (heads.weights.data != nullptr) {
+      const int64_t offset = static_cast<uint64_t>(column) / heads.width * heads.format.bytes;
+      share.template load<Weight>(weights, heads.format.bytes, me,
+                                  [&](const Step& step) { return step.weights + offset; });
+    }
+    share.for_each([&](int k, const Step& step) {
+      const Real weight = heads.weights.data != nullptr
+                              ? Weight::from(weights[k], heads.format.dtype).values[0]
+                              : step.weight;
+      Floats word = Floats::from(rows[k], format.dtype);
+      if constexpr (Is == Kind::gated) {
+        word.values[0] = gated(word.values[0], bits_as<Real>(best[k]), weight,
+                               Floats::from(own[k], job.own.dtype).values[0], job.own.dtype);
+      }
+      word.scale(job.sign() * weight);
+      if (Is == Kind::extreme && format.bytes == 2) {
+#pragma unroll
+        for (Real& value : word.values) value = as_stored(value, format.dtype);
+      }
+      share.words[k * share.pitch] = word;
     });
   }
 
-  __device__ void take(Pool& pool, const Step& step, const Loaded& loaded, int64_t i) const {
-    const DType dtype = job.list.format.dtype;
-    const Real weight = job.heads.weights.data != nullptr
-                            ? Weight::from(loaded.weight, job.heads.format.dtype).values[0]
-                            : step.weight;
-    Floats row = Floats::from(loaded.term, dtype);
-    if constexpr (Is == Kind::extreme) {
-#pragma unroll
-      for (Real& value : row.values) value = as_stored(job.sign() * weight * value, dtype);
-      pool.take(row, i);
-    } else {
-      if constexpr (Is == Kind::gated) {
-        const Floats best = Floats::from(loaded.best, dtype);
-        const Floats own = Floats::from(loaded.own, job.own.dtype);
-#pragma unroll
-        for (int j = 0; j < Floats::width; ++j)
-          row.values[j] =
-              gated(row.values[j], best.values[j], weight, own.values[j], job.own.dtype);
-      }
-      pool.take(row, weight);
-    }
+  __device__ static void take(Pool& pool, const Staged<Floats, Step>& terms) {
+    pool.take(terms, Floats::own_type, false);
   }
 
-  __device__ void finish(Pool& pool, const Step& step, const Loaded&, const Member& me) const {
+  __device__ void finish(const Pool& pool, const Step& step, const Floats*,
+                         const Member& me) const {
     if (me.lane >= step.target_lanes) return;
     Real* const counts =
         job.counts.data != nullptr ? job.counts.template at<Real>(step.key) : nullptr;
+    Floats result;
     if constexpr (Is == Kind::extreme) {
-      pool.row.scale(job.sign());
+      result = pool.row();
+      result.scale(job.sign());
 #pragma unroll
       for (int j = 0; j < Floats::width; ++j) {
         if (counts != nullptr) counts[me.column<Floats>() + j] = pool.marks[j];
       }
-    } else if (job.reduce == Reduce::mean) {
-      pool.average();
+    } else {
+      result = pool.row(job.reduce == Reduce::mean);
       if (counts != nullptr && me.word == 0) *counts = pool.count;
     }
-    pool.row.store(Base::word_of(step, me), job.table.dtype);
+    result.store(Base::word_of(step, me), job.table.dtype);
   }
 };
 
@@ -179,7 +159,7 @@ template <class Op>
 void launch(const Cuda& gpu, const Reduction& job, Arena& arena) {
   using Floats = typename Op::Floats;
   const Runs& runs = job.list.runs;
-  const Windows windows(gpu, arena, runs, Teams(job.dim / Floats::width, rows_in_flight<Floats>),
+  const Windows windows(gpu, arena, runs, Teams(job.dim / Floats::width),
                         Stretches(runs.count, job.dim), sizeof(typename Op::Pool));
   if (!arena.sizing()) pool_segments(gpu, Op{Adder<Floats>{job}}, runs, windows);
 }

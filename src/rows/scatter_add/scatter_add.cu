@@ -6,7 +6,9 @@
 namespace hotloop {
 
 template void each(const Cuda&, int64_t, const rows::ListScattering&);
-template void each(const Cuda&, int64_t, const rows::ClearRows&);
+template void each(const Cuda&, int64_t, const rows::ClearRows<2>&);
+template void each(const Cuda&, int64_t, const rows::ClearRows<4>&);
+template void each(const Cuda&, int64_t, const rows::ClearRows<16>&);
 
 namespace rows {
 namespace {

@@ -3,6 +3,7 @@
 // shortcut.
 #pragma once
 
+#include "rows/scatter_add/clear.hpp"
 #include "rows/scatter_add/reduction.hpp"
 
 namespace hotloop::rows {
@@ -80,23 +81,6 @@ struct ListScattering {
     }
   }
 };
-
-/// Zeroes rows that have gaps between them, two bytes to an item.
-struct ClearRows {
-  SpacedSink rows;
-  int64_t halves;
-
-  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
-    for_each_element(begin, end, halves,
-                     [&](int64_t row, int64_t i) { rows.at<std::uint16_t>(row)[i] = 0; });
-  }
-};
-
-template <class Backend>
-void clear_rows(const Backend& backend, SpacedSink rows, int64_t count, int64_t bytes) {
-  if (count == 1 || rows.stride == bytes) return clear(backend, rows.data, count * bytes);
-  each(backend, count * bytes / 2, ClearRows{rows, bytes / 2});
-}
 
 struct ScatterAdd {
   Scattering input;

@@ -11,12 +11,17 @@
 // if it `prefetches()`, `later_row(i)`: a row to ask for while on term i, which may be any address.
 #pragma once
 
+#include <utility>
+
 #include "core/simd/cache.hpp"
 #include "core/simd/few.hpp"
 #include "rows/convert.hpp"
 
 namespace hotloop::rows {
 inline namespace HOTLOOP_ISA {
+
+/// In a half. Eight sums leave every instruction set registers for the rest.
+inline constexpr int most_vectors = 4;
 
 /// How many terms ahead to prefetch rows of this many bytes.
 HOTLOOP_INLINE int64_t terms_ahead(int64_t row_bytes) {
@@ -31,50 +36,18 @@ HOTLOOP_INLINE void prefetch_row(const char* row, int64_t bytes) {
     simd::prefetch(simd::unchecked_row(row, done, 1));
 }
 
-template <class Real, class Terms>
-class RowAdder {
- public:
-  /// For rows whose own working type is Real.
-  RowAdder(DType dtype, int64_t width) : width_(width) {
-    with_real_type(dtype, [&]<class T>(T) {
-      if constexpr (std::is_same_v<decltype(widen(T{})), Real>) {
-        whole_ = add_columns<T, block / 2>;
-        rest_ = loop_for<T, block / 2>((width - 1) % block + 1);
-      }
-    });
-  }
-
-  HOTLOOP_INLINE bool is_possible() const { return rest_ != nullptr; }
-
-  /// Writes `width` columns of the sum, from `first` on. Returns how many terms counted.
-  HOTLOOP_INLINE int64_t operator()(const Terms& terms, int64_t begin, int64_t end, int64_t first,
-                                    Real* sum) const {
-    int64_t left = width_;
-    for (; left > block; left -= block, first += block)
-      whole_(terms, begin, end, first, block, sum);
-    return rest_(terms, begin, end, first, left, sum);
-  }
-
- private:
-  static constexpr int block = 8 * simd::lanes<Real>;
-
-  using Loop = int64_t (*)(const Terms&, int64_t, int64_t, int64_t, int64_t, Real*);
-
-  template <class T, int Half>
-  static Loop loop_for(int64_t width) {
-    if constexpr (Half > 1) {
-      if (width <= Half) return loop_for<T, Half / 2>(width);
-    }
-    return add_columns<T, Half>;
-  }
-
-  template <class T, int Half>
-  static int64_t add_columns(const Terms& terms, int64_t begin, int64_t end, int64_t first,
-                             int64_t width, Real* sum) {
-    constexpr int lanes = Half * sizeof(Real) < 16 ? 1 : min_of(Half, simd::lanes<Real>);
-    constexpr int vectors = Half / lanes;
-    using Values = simd::Few<Real, lanes>;
-    const int64_t second = first + width - Half;
+/// The sum of the terms in [begin, end), for rows of T that are `width` wide, from the column
+/// `first` on. `Half` comes from choose_loop. It calls `store(column, values, count)` for each
+/// vector of the sum, where `count` is how many terms counted, and returns that.
+template <class T, int Half, class Terms, class Store>
+HOTLOOP_INLINE int64_t add_rows(const Terms& terms, int64_t begin, int64_t end, int64_t first,
+                                int64_t width, Store store) {
+  using Real = decltype(widen(T{}));
+  constexpr int lanes = Half * sizeof(Real) < 16 ? 1 : min_of(Half, simd::lanes<Real>);
+  constexpr int vectors = Half / lanes;
+  using Values = simd::Few<Real, lanes>;
+  for (const int64_t last = first + width - Half;; first = min_of(first + 2 * Half, last)) {
+    const int64_t second = min_of(first + Half, last);
     Values low[vectors] = {}, high[vectors] = {};
     int64_t count = end - begin;
     for (int64_t i = begin; i < end; ++i) {
@@ -93,20 +66,71 @@ class RowAdder {
       }
       const Values weight = terms.template weight<Real>(i) - Values{};
       for (int k = 0; k < vectors; ++k) {
-        low[k] += weight * simd::load_few<lanes>(row + first + k * lanes);
-        high[k] += weight * simd::load_few<lanes>(row + second + k * lanes);
+        low[k] = simd::fused(weight, simd::load_few<lanes>(row + first + k * lanes), low[k]);
+        high[k] = simd::fused(weight, simd::load_few<lanes>(row + second + k * lanes), high[k]);
       }
     }
+#pragma GCC unroll 4
     for (int k = 0; k < vectors; ++k) {
-      __builtin_memcpy(sum + first + k * lanes, &low[k], sizeof(Values));
-      __builtin_memcpy(sum + second + k * lanes, &high[k], sizeof(Values));
+      store(first + k * lanes, low[k], count);
+      store(second + k * lanes, high[k], count);
     }
-    return count;
+    if (vectors < most_vectors || second == last) return count;
+  }
+}
+
+/// Returns `make.operator()<T, Half>()` for rows of this type and width, or null unless they have
+/// any columns and their working type is Real.
+template <class Real, class Make>
+auto choose_loop(DType dtype, int64_t width, Make make) {
+  decltype(make.template operator()<Real, 1>()) chosen = nullptr;
+  with_real_type(dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<decltype(widen(T{})), Real>) {
+      // The least that covers the width, or else the greatest.
+      const auto offer = [&]<int... Halves>(std::integer_sequence<int, Halves...>) {
+        int covered = 0;
+        ((chosen = width > covered ? make.template operator()<T, Halves>() : chosen,
+          covered = 2 * Halves),
+         ...);
+      };
+      constexpr int lanes = simd::lanes<Real>;
+      offer(std::integer_sequence<int, 1, min_of(2, lanes), min_of(4, lanes), min_of(8, lanes),
+                                  lanes, 2 * lanes, 3 * lanes, most_vectors * lanes>{});
+    }
+  });
+  return chosen;
+}
+
+/// add_rows into a row of Real.
+template <class Real, class Terms>
+class RowAdder {
+ public:
+  RowAdder(DType dtype, int64_t width)
+      : width_(width), loop_(choose_loop<Real>(dtype, width, []<class T, int Half>() -> Loop {
+          return add<T, Half>;
+        })) {}
+
+  HOTLOOP_INLINE bool is_possible() const { return loop_ != nullptr; }
+
+  HOTLOOP_INLINE int64_t operator()(const Terms& terms, int64_t begin, int64_t end, int64_t first,
+                                    Real* sum) const {
+    return loop_(terms, begin, end, first, width_, sum);
+  }
+
+ private:
+  using Loop = int64_t (*)(const Terms&, int64_t, int64_t, int64_t, int64_t, Real*);
+
+  template <class T, int Half>
+  static int64_t add(const Terms& terms, int64_t begin, int64_t end, int64_t first, int64_t width,
+                     Real* sum) {
+    return add_rows<T, Half>(terms, begin, end, first, width,
+                             [=](int64_t column, auto values, int64_t) {
+                               __builtin_memcpy(sum + column, &values, sizeof values);
+                             });
   }
 
   int64_t width_;
-  Loop whole_ = nullptr;
-  Loop rest_ = nullptr;
+  Loop loop_;
 };
 
 }  // namespace HOTLOOP_ISA

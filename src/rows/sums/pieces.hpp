@@ -3,11 +3,16 @@
 //
 // An operation makes a worker for each window, with:
 //
-//   expect(cut)                   comes some segments before the others, to prefetch its target
-//   place_for(cut)                where the result may be pooled directly, or null
-//   pool(cut, end, pool)          pools the terms from the cut's position to `end`
+//   place_for(cut)         where the result may be pooled directly, or null
+//   pool(cut, end, pool)   pools the terms from the cut's position to `end`
 //   finish(cut, pool)
 //   dim(cut)
+//
+// and one of:
+//
+//   targets_of(cut)        comes some segments before those, so that they can be prefetched
+//   hurry(cut, end, most)  may do all of that itself for some segments before the number `end`, of
+//                          up to `most` terms each. It then moves `cut` to the last, and says so
 #pragma once
 
 #include "core/arena.hpp"
@@ -24,6 +29,19 @@ struct Pool {
   Real* row;
   int64_t* marks;
   int64_t count;
+};
+
+/// The memory that finishing a segment will touch.
+struct Targets {
+  const char* row = nullptr;
+  int64_t row_bytes = 0;
+  const char* state = nullptr;
+  int64_t state_bytes = 0;
+
+  HOTLOOP_INLINE void prefetch(int64_t most_bytes) const {
+    prefetch_row(row, min_of(row_bytes, most_bytes));
+    if (state_bytes > 0) prefetch_row(state, min_of(state_bytes, most_bytes));
+  }
 };
 
 /// How pools grow, a row at a time.
@@ -122,25 +140,36 @@ class Pieces {
   template <class Segments, class Worker>
   void pool_window(const Segments segments, Piece piece, Worker& worker, Pool<Real> own) const {
     const Cut to = stretches_.cut_at(segments, piece.end);
-    constexpr unsigned ahead = 16;
-    Cut queue[ahead];
-    Cut next = stretches_.cut_at(segments, piece.begin);
-    for (unsigned taken = 0, queued = 0;; ++taken) {
-      for (; queued - taken < ahead && next.precedes(to); ++queued) {
-        worker.expect(next);
-        queue[queued % ahead] = next;
-        next = next.segment < to.segment ? segments.after(next) : to;
-      }
-      if (taken == queued) return;
-      const Cut& cut = queue[taken % ahead];
-      if (cut.end - cut.begin > stretches_.length()) [[unlikely]] {
-        pool_stretches(cut, min_of(cut.end, to.position), worker);
-        continue;
-      }
+    const auto take = [&](const Cut& cut) {
+      if (cut.end - cut.begin > stretches_.length()) [[unlikely]]
+        return pool_stretches(cut, min_of(cut.end, to.position), worker);
       Real* const direct = worker.place_for(cut);
       Pool<Real> pool{direct != nullptr ? direct : own.row, own.marks, 0};
       worker.pool(cut, cut.end, pool);
       worker.finish(cut, pool);
+    };
+    const auto after = [&](const Cut& cut) {
+      return cut.segment < to.segment ? segments.after(cut) : to;
+    };
+    Cut next = stretches_.cut_at(segments, piece.begin);
+    if constexpr (requires { worker.targets_of(next); }) {
+      // As in RowPrefetcher, the targets' first lines are asked for in bursts, and the rest later.
+      constexpr unsigned burst = 16, near = 4;
+      Cut cuts[2 * burst];
+      Targets targets[2 * burst];
+      for (unsigned taken = 0, queued = 0;; take(cuts[taken++ % (2 * burst)])) {
+        if (const unsigned first = queued; queued - taken <= burst) {
+          for (; queued - taken < 2 * burst && next.precedes(to); next = after(next), ++queued)
+            targets[queued % (2 * burst)] = worker.targets_of(cuts[queued % (2 * burst)] = next);
+          for (unsigned i = first; i != queued; ++i) targets[i % (2 * burst)].prefetch(1);
+        }
+        if (taken == queued) return;
+        if (queued - taken > near) targets[(taken + near) % (2 * burst)].prefetch(largest<int64_t>);
+      }
+    } else {
+      for (; next.precedes(to); next = after(next)) {
+        if (!worker.hurry(next, to.segment, stretches_.length())) take(next);
+      }
     }
   }
 

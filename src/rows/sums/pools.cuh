@@ -2,8 +2,8 @@
 // 32-bit words.
 #pragma once
 
-#include "rows/floats.cuh"
 #include "rows/sums/segments.hpp"
+#include "rows/sums/stage.cuh"
 
 namespace hotloop::rows {
 
@@ -11,25 +11,39 @@ template <class Floats>
 struct Total {
   using Real = typename Floats::Value;
 
-  Floats row;
+  Real values[Floats::width];
   Real count;
 
-  __device__ void take(const Floats& term, Real weight) {
-    row.add(term, weight);
-    count += 1;
+  template <class Step>
+  __device__ void take(const Staged<Floats, Step>& terms, DType dtype, bool weighs) {
+    terms.for_each(dtype, [&](uint32_t i, const Floats& word) {
+      add(word.values, weighs ? terms.steps[i * terms.step_pitch].weight : 1);
+    });
+    count += static_cast<Real>(__popc(terms.present));
   }
 
-  __device__ void spoil() { row.scale(not_a_number<Real>); }
+  __device__ void spoil() {
+#pragma unroll
+    for (Real& value : values) value = not_a_number<Real>;
+  }
 
   __device__ void append(const Total& later) {
-    row.add(later.row, 1);
+    add(later.values, 1);
     count += later.count;
   }
 
-  __device__ void average() {
-    if (count == 0) return;
+  __device__ Floats row(bool is_mean = false) const {
+    auto result = Floats::of(values);
+    if (!is_mean || count == 0) return result;
 #pragma unroll
-    for (Real& value : row.values) value /= count;
+    for (Real& value : result.values) value /= count;
+    return result;
+  }
+
+ private:
+  __device__ void add(const Real* more, Real weight) {
+#pragma unroll
+    for (int i = 0; i < Floats::width; ++i) values[i] += weight * more[i];
   }
 };
 
@@ -40,33 +54,41 @@ struct Greatest {
   using Mark = std::conditional_t<Kind == Marks::winners, int64_t, Real>;
 
   Mark marks[Floats::width];
-  Floats row;
+  Real values[Floats::width];
   int32_t has_terms;
 
-  __device__ void take(const Floats& term, int64_t position) {
-    compare(term, [&](int) { return Kind == Marks::winners ? position : 1; });
+  template <class Step>
+  __device__ void take(const Staged<Floats, Step>& terms, DType dtype, bool) {
+    terms.for_each(dtype, [&](uint32_t i, const Floats& word) {
+      if ((terms.present >> i & 1) == 0) return;
+      compare(word.values, [&](int) { return Kind == Marks::winners ? terms.position + i : 1; });
+    });
   }
 
   __device__ void spoil() {
-    row.scale(not_a_number<Real>);
     has_terms = 1;
 #pragma unroll
-    for (Mark& mark : marks) mark = Kind == Marks::winners ? -1 : 1;
+    for (int i = 0; i < Floats::width; ++i) {
+      values[i] = not_a_number<Real>;
+      marks[i] = Kind == Marks::winners ? -1 : 1;
+    }
   }
 
   __device__ void append(const Greatest& later) {
-    if (later.has_terms != 0) compare(later.row, [&](int i) { return later.marks[i]; });
+    if (later.has_terms != 0) compare(later.values, [&](int i) { return later.marks[i]; });
   }
+
+  __device__ Floats row() const { return Floats::of(values); }
 
  private:
   template <class MarkOf>
-  __device__ void compare(const Floats& term, MarkOf mark_of) {
+  __device__ void compare(const Real* term, MarkOf mark_of) {
 #pragma unroll
     for (int i = 0; i < Floats::width; ++i) {
-      if (has_terms == 0 || beats(term.values[i], row.values[i])) {
-        row.values[i] = term.values[i];
+      if (has_terms == 0 || beats(term[i], values[i])) {
+        values[i] = term[i];
         marks[i] = mark_of(i);
-      } else if (Kind == Marks::ties && attains(term.values[i], row.values[i])) {
+      } else if (Kind == Marks::ties && attains(term[i], values[i])) {
         marks[i] += mark_of(i);
       }
     }

@@ -22,6 +22,7 @@ struct Runs {
 
   HOTLOOP_INLINE int64_t first_of_run(int64_t i) const {
     const int64_t own = key(i);
+    if (i >= far && key(i - far) == own) return first_above(own - 1);
     return i + 1 - gallop(1, i + 1, [&](int64_t back) { return key(i - back) != own; });
   }
 
@@ -38,9 +39,18 @@ struct Runs {
   }
 
  private:
+  // The ends of a run this long are found by bisecting the whole list. All that search for them
+  // then take the same path, which stays in the cache.
+  static constexpr int64_t far = 256;
+
+  HOTLOOP_INLINE int64_t first_above(int64_t own) const {
+    return first_where(count, [&](int64_t i) { return key(i) > own; });
+  }
+
   HOTLOOP_INLINE Cut start_at(int64_t i) const {
     if (i >= count) return {count, largest<int64_t>, count, count};
     const int64_t own = key(i);
+    if (i + far < count && key(i + far) == own) return {i, own, i, first_above(own)};
     return {i, own, i, gallop(i + 1, count, [&](int64_t later) { return key(later) != own; })};
   }
 };

@@ -58,7 +58,8 @@ struct Group {
 class Stretches {
  public:
   /// For a list of `terms` rows of `dim` elements.
-  HOTLOOP_INLINE Stretches(int64_t terms, int64_t dim) : terms_(terms) {
+  HOTLOOP_INLINE Stretches(int64_t terms, int64_t dim)
+      : terms_(terms), shift_(dim <= most_narrow_dim ? least_shift + 1 : least_shift) {
     while (shift_ < most_shift && (terms >> shift_) * dim > ample_elements) ++shift_;
   }
 
@@ -103,14 +104,16 @@ class Stretches {
 
  private:
   // Short stretches spread a small job over more workers, and are summed more accurately. They are
-  // made longer only where their slots would otherwise take much memory.
+  // made longer where their slots would take much memory, and for rows so narrow that the tree
+  // would cost as much as the terms.
   static constexpr int least_shift = 7;
   static constexpr int most_shift = 10;
   static constexpr int64_t ample_elements = 1 << 24;
+  static constexpr int64_t most_narrow_dim = 32;
   static constexpr int group_shift = 5;
 
   int64_t terms_;
-  int shift_ = least_shift;
+  int shift_;
 };
 
 /// Whether a later value replaces the greatest so far. The first NaN stays. Scalars or vectors.

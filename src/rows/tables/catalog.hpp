@@ -20,6 +20,7 @@ class Catalog {
           const Rule& rule = {});
 
   const RowsFormat& format() const { return format_; }
+  bool has_one_width() const { return has_one_width_; }
   int64_t rows() const { return rows_; }
   int64_t table_count() const { return std::ssize(tables_); }
 
@@ -71,6 +72,7 @@ class Catalog {
   Views states_;
   std::span<const int64_t> features_;
   RowsFormat format_;
+  bool has_one_width_ = true;
   int64_t rows_ = 0;
 };
 

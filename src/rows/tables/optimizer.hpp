@@ -6,14 +6,6 @@
 
 namespace hotloop::rows {
 
-/// What a step's options come to. Some are read on the device, so a pass there works it out.
-struct Pace {
-  double rate;     ///< The learning rate, with Adam's corrections of its bias.
-  double unscale;  ///< One over grad_scale.
-  uint64_t seed;   ///< For this step's rounding.
-  uint32_t is_stopped;
-};
-
 struct Rule {
   Optimizer optimizer;
   double eps;
@@ -29,17 +21,17 @@ struct Rule {
 };
 
 template <class Real>
-struct Formulas {
-  Real rate;
+struct alignas(16) Formulas {
+  Real rate;  ///< The learning rate, with Adam's corrections of its bias.
   Real unscale;
   Real eps;
   Real forget1;
   Real forget2;
   Real squared;  ///< 0 for SGD, which can use a gradient whose square overflows.
 
-  HOTLOOP_INLINE Formulas(const Rule& rule, const Pace& pace)
-      : rate(pace.rate),
-        unscale(pace.unscale),
+  HOTLOOP_INLINE Formulas(const Rule& rule, double rate, double grad_scale)
+      : rate(rate),
+        unscale(1 / grad_scale),
         eps(rule.eps),
         forget1(1 - rule.beta1),
         forget2(1 - rule.beta2),
@@ -67,6 +59,23 @@ struct Formulas {
   HOTLOOP_INLINE Real rowwise_rate(Real size, int64_t dim, Real& squares) const {
     squares += size / static_cast<Real>(dim);
     return rate / (square_root(squares) + eps);
+  }
+};
+
+/// What a step's options come to. Some are read on the device, so a pass there works it out.
+struct Pace {
+  Formulas<float> in_float;
+  Formulas<double> in_double;
+  uint64_t seed;  ///< For this step's rounding.
+  uint32_t is_stopped;
+
+  template <class Real>
+  HOTLOOP_INLINE const Formulas<Real>& formulas() const {
+    if constexpr (sizeof(Real) == 4) {
+      return in_float;
+    } else {
+      return in_double;
+    }
   }
 };
 

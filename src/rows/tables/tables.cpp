@@ -136,7 +136,8 @@ UpdateTables check(Call& call, std::span<const MutableView> tables,
           bags,
           rows,
           pace,
-          {terms_of(call, bags, rows, catalog.rows()), bags.format, rule, catalog.table_count()}};
+          {terms_of(call, bags, rows, catalog.rows()), bags.format, rule, catalog.table_count(),
+           catalog.has_one_width()}};
 }
 
 struct Initialize {

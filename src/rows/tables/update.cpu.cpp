@@ -11,7 +11,7 @@ class Worker {
  public:
   Worker(Cpu<simd::isa> cpu, const Update& job, Real* spare)
       : job_(job),
-        formulas_(job.rule, *job.pace),
+        formulas_(job.pace->formulas<Real>()),
         spare_(spare),
         terms_(job.list, job.format.widest),
         add_(job.list.format.dtype, 1),
@@ -21,12 +21,12 @@ class Worker {
   int64_t dim(const Cut&) const { return table_ != nullptr ? table_->dim : 0; }
   static Real* place_for(const Cut&) { return nullptr; }
 
-  void expect(const Cut& cut) {
-    if (cut.segment == job_.list.skipped) return;
+  Targets targets_of(const Cut& cut) {
+    if (cut.segment == job_.list.skipped) return {};
     if (!has(expected_, cut.segment)) expected_ = &job_.table_of(cut.segment);
     const int64_t row = cut.segment - expected_->first_key, dim = expected_->dim;
-    prefetch_row(expected_->rows.at<char>(row), dim * job_.format.bytes);
-    prefetch_row(expected_->state.at<char>(row), job_.rule.state_width(dim) * sizeof(Real));
+    return {expected_->rows.at<char>(row), dim * job_.format.bytes, expected_->state.at<char>(row),
+            job_.rule.state_width(dim) * int64_t{sizeof(Real)}};
   }
 
   void pool(const Cut& cut, int64_t end, Pool<Real>& pool) {

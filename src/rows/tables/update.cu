@@ -1,4 +1,4 @@
-// The update on a GPU, as an operation of sums/windows.cuh. The upstream gradient is small and is
+// The update on a GPU, as an operation of sums/pooling.cuh. The upstream gradient is small and is
 // read many times, so L2 is the bound, until most ids are distinct and the tables' rows take over.
 //
 // Whether a row is updated, and in row-wise Adagrad by how much, depends on its whole gradient. A
@@ -27,14 +27,16 @@ struct Updater {
   using Floats = Word;
   using Real = typename Floats::Value;
   using Pool = Total<Floats>;
-  using Loaded = typename Floats::Bits;
   struct Step : BasicStep<Real> {
     Real* state;
-    Real* notes;  ///< The row's, if it is in pieces: its row-wise state, and then each one's size.
+    Real* notes;   ///< The row's, if it is in pieces: its row-wise state, and then each one's size.
+    Real squares;  ///< A row-wise state.
     uint32_t dim;
     uint32_t seed;
   };
-  static constexpr int resident_blocks = Floats::doubles ? 5 : 7;
+  static constexpr int depth = 8;
+  static constexpr int resident_blocks = Floats::doubles ? 5 : 6;
+  static constexpr bool reads_targets = false;
   static constexpr uint32_t piece_width = gpu::warp_size * Floats::width;
 
   Update job;
@@ -55,7 +57,9 @@ struct Updater {
 
   __device__ Step term(int64_t i, int64_t key, const Member& me) const {
     if (key == job.list.skipped) return {};
-    return step_for<Step>(job.list, i, lanes_for(job.table_of(key), me));
+    return step_for<Step>(job.list, i,
+                          job.has_one_width ? me.lanes_in<Floats>(job.format.widest)
+                                            : lanes_for(job.table_of(key), me));
   }
 
   __device__ void aim(Step& step, int64_t key, int64_t i, const Member& me) const {
@@ -67,70 +71,73 @@ struct Updater {
     step.state = table.state.at<Real>(row);
     step.notes = table.dim > piece_width ? notes + i * notes_each : nullptr;
     step.dim = table.dim;
+    // The other pieces of a wide row would race with the one that writes it.
+    if (job.rule.optimizer == Optimizer::rowwise_adagrad && step.target_lanes > 0)
+      step.squares = step.notes != nullptr && !takes_notes ? step.notes[0] : *step.state;
     if (job.format.bytes == 2) step.seed = row_seed(job.pace->seed, &table - job.tables, row);
   }
 
-  // Few steps end a run, so their rows get no registers. They are only brought as far as L2.
-  template <int Count>
-  __device__ void load(const Step* steps, Loaded* loaded, const Member& me) const {
-    load_rows<Floats, Count>(steps, me, job.list.format, [&](int k) -> auto& { return loaded[k]; });
+  // Few steps end a run, so their rows get no shared memory. They are brought only as far as L2.
+  __device__ void stage(const Share<Floats, Step, depth>& share, const Member& me) const {
+    share.copy_rows(job.list.format, me);
     if (takes_notes) return;
     const int64_t column = me.column<Floats>();
     const Optimizer optimizer = job.rule.optimizer;
-#pragma unroll
-    for (int k = 0; k < Count; ++k) {
-      const Step& step = steps[k];
-      if (me.lane >= step.target_lanes) continue;
+    share.for_each([&](int, const Step& step) {
+      if (me.lane >= step.target_lanes) return;
       gpu::prefetch(step.target + column * job.format.bytes);
-      if (optimizer == Optimizer::sgd) continue;
-      gpu::prefetch(step.state + (optimizer == Optimizer::rowwise_adagrad ? 0 : column));
+      if (optimizer != Optimizer::adagrad && optimizer != Optimizer::adam) return;
+      gpu::prefetch(step.state + column);
       if (optimizer == Optimizer::adam) gpu::prefetch(step.state + step.dim + column);
-    }
+    });
   }
 
-  __device__ void take(Pool& pool, const Step& step, const Loaded& loaded, int64_t) const {
-    pool.take(Floats::from(loaded, job.list.format.dtype), step.weight);
+  __device__ void take(Pool& pool, const Staged<Floats, Step>& terms) const {
+    pool.take(terms, job.list.format.dtype, true);
   }
 
-  __device__ void finish(Pool& pool, const Step& step, const Loaded&, const Member& me) const {
+  __device__ void finish(const Pool& pool, const Step& step, const Floats*,
+                         const Member& me) const {
     if (step.target_lanes == 0) return;
-    const Formulas<Real> formulas(job.rule, *job.pace);
     const bool is_rowwise = job.rule.optimizer == Optimizer::rowwise_adagrad;
-    Floats& gradient = pool.row;
+    const bool writes = !takes_notes && me.lane < step.target_lanes;
+    char* const stored = step.target + me.column<Floats>() * job.format.bytes;
+    Floats weights;
+    if (writes) weights = Floats::at(stored, job.format);
+    const Formulas<Real> formulas = job.pace->template formulas<Real>();
+    Floats gradient = pool.row();
     gradient.scale(formulas.unscale);
-    Real size = 0, squares = 0;
+    Real size = 0, squares = step.squares;
     if (step.notes == nullptr || takes_notes) {
-      if (is_rowwise && me.word == 0) squares = *step.state;
 #pragma unroll
       for (const Real value : gradient.values) size += formulas.size_of(value);
-      for (uint32_t distance = 1; distance < lanes; distance *= 2)
-        size += __shfl_xor_sync(me.mask, size, distance);
-      squares = me.from_leader(squares);
+#pragma unroll
+      for (uint32_t distance = 1; distance < gpu::warp_size; distance *= 2) {
+        if (distance < lanes) size += __shfl_xor_sync(me.mask, size, distance);
+      }
     } else {
-      squares = step.notes[0];
       for (uint32_t piece = 0; piece * piece_width < step.dim; ++piece)
         size += step.notes[1 + piece];
     }
     if (takes_notes) {
       if (me.lane == 0) step.notes[1 + me.piece] = size;
       if (me.word == 0) step.notes[0] = squares;
-    } else if (is_finite(size) && me.lane < step.target_lanes) {
+    } else if (writes && is_finite(size)) {
       const Real rate = is_rowwise ? formulas.rowwise_rate(size, step.dim, squares) : formulas.rate;
       if (is_rowwise && me.word == 0) *step.state = squares;
-      apply(formulas, rate, gradient, step, me.column<Floats>());
+      apply(formulas, rate, gradient, step, me.column<Floats>(), weights);
+      weights.store(stored, job.format.dtype);
     }
   }
 
  private:
   __device__ std::uint8_t lanes_for(const TableEntry& table, const Member& me) const {
     if (takes_notes && table.dim <= piece_width) return 0;
-    return me.lanes_in(static_cast<uint64_t>(table.dim) / Floats::width);
+    return me.lanes_in<Floats>(table.dim);
   }
 
   __device__ void apply(const Formulas<Real>& formulas, Real rate, const Floats& gradient,
-                        const Step& step, int64_t column) const {
-    char* const stored = step.target + column * job.format.bytes;
-    Floats weights = Floats::at(stored, job.format);
+                        const Step& step, int64_t column, Floats& weights) const {
     const Optimizer optimizer = job.rule.optimizer;
     if (optimizer == Optimizer::adagrad || optimizer == Optimizer::adam) {
       const bool is_adam = optimizer == Optimizer::adam;
@@ -157,7 +164,6 @@ struct Updater {
             weights.values[i], job.format.dtype == DType::float16, noise_at(step.seed, column + i));
       }
     }
-    weights.store(stored, job.format.dtype);
   }
 };
 
@@ -166,9 +172,8 @@ void update(const Cuda& gpu, const Update& job, Arena& arena) {
   using Op = Updater<Floats>;
   const Runs& runs = job.list.runs;
   const uint64_t words = job.format.widest / Floats::width;
-  const Teams teams(
-      words <= gpu::warp_size ? std::bit_ceil(words) : round_up(words, gpu::warp_size),
-      rows_in_flight<Floats>);
+  const Teams teams(words <= gpu::warp_size ? std::bit_ceil(words)
+                                            : round_up(words, gpu::warp_size));
   const Windows windows(gpu, arena, runs, teams, Stretches(runs.count, job.format.widest),
                         sizeof(typename Op::Pool));
   const uint32_t notes_each = teams.pieces > 1 ? 1 + teams.pieces : 0;

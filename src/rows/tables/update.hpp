@@ -16,6 +16,7 @@ struct Update {
   RowsFormat format;  ///< Of the tables. It allows for their states' alignment too.
   Rule rule;
   int64_t table_count;
+  bool has_one_width;
   const TableEntry* tables = nullptr;
   const Pace* pace = nullptr;
 
@@ -73,8 +74,9 @@ struct SetPace {
     const double correction = rule.optimizer == Optimizer::adam
                                   ? sqrt(1 - pow(rule.beta2, count)) / (1 - pow(rule.beta1, count))
                                   : 1;
-    *pace = {lr.get() * correction, 1 / grad_scale.get(), scramble(scramble(seed) + *step),
-             is_stopped};
+    const double rate = lr.get() * correction, scale = grad_scale.get();
+    *pace = {
+        {rule, rate, scale}, {rule, rate, scale}, scramble(scramble(seed) + *step), is_stopped};
   }
 };
 

@@ -106,7 +106,7 @@ TEST_P(ScatterAdd, TakesAnyPairOfTypesInOrderOrNot) {
   const Array ids = integers(DType::int32, {200}, 1, -2, 40);
   for (const DType to : reals) {
     for (const DType from : reals) {
-      for (const int64_t dim : {12, 19}) {
+      for (const int64_t dim : {3, 12, 19}) {
         SCOPED_TRACE(text(from, " to ", to, ", dim ", dim));
         const Array table = normal(to, {40, dim}, 1);
         const Array source = normal(from, {200, dim}, 2);

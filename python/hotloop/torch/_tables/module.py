@@ -82,9 +82,8 @@ class EmbeddingTables(torch.nn.Module):  # type: ignore[misc, unused-ignore]
 
         own = [(rows if self._owns(i) else 0, dim) for i, (rows, dim) in enumerate(self.shapes)]
         kept = [state_shape(optimizer, *each) for each in own if optimizer != "sgd"]
-        where = {"device": "cpu", "pin_memory": True} if pinned else {"device": device}
-        self._tables = Store.of_zeros(list(own), dtype=dtype, **where)
-        self._states = Store.of_zeros(kept, dtype=real_of(dtype), **where)
+        self._tables = Store.of_zeros(list(own), dtype, self.anchor.device, pinned)
+        self._states = Store.of_zeros(kept, real_of(dtype), self.anchor.device, pinned)
         self.step = torch.zeros((), dtype=torch.int64, device=device)
         self._lr = torch.zeros((), dtype=torch.float64, device=device)
         self._own_scale = torch.ones((), dtype=torch.float32, device=device)

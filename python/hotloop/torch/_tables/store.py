@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,8 +29,18 @@ class Store:
         self._address = 0
 
     @classmethod
-    def of_zeros(cls, shapes: list[Shape], **placement: Any) -> "Store":
-        return cls(shapes, torch.zeros(sum(map(_room, shapes)), **placement))
+    def of_zeros(
+        cls, shapes: list[Shape], dtype: torch.dtype, device: torch.device, pinned: bool
+    ) -> "Store":
+        count = sum(map(_room, shapes))
+        if pinned or device.type != "cpu":
+            place = "cpu" if pinned else device
+            return cls(shapes, torch.zeros(count, dtype=dtype, device=place, pin_memory=pinned))
+        # NumPy asks for huge pages, without which nearly every row misses the TLB.
+        memory = torch.from_numpy(np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)).zero_()
+        return cls(
+            shapes, memory.view(dtype)[-memory.data_ptr() % _ALIGNMENT // dtype.itemsize :][:count]
+        )
 
     def views(self, call: Call) -> list[_core.Array]:
         """They are kept, since making hundreds would take longer than the step."""

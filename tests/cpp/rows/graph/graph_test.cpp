@@ -146,6 +146,8 @@ TEST_P(Aggregate, ReducesAndDifferentiatesAnyWidthAndHeads) {
 TEST_P(Aggregate, TakesEveryTypeAndARowForEachEdge) {
   for (const Reduce reduce : reductions) {
     Graph{reduce, 8, 2, DType::bfloat16, false}.expect_all(device());
+    Graph{reduce, 4, 2, DType::float64}.expect_all(device());
+    Graph{reduce, 3, 1, DType::bfloat16}.expect_all(device());
     Graph{reduce, 5, 0, DType::float64, reduce != Reduce::sum}.expect_all(device());
   }
 }
