@@ -1,4 +1,4 @@
-"""Whole jobs on rows: a recommender's step, a graph's uneven bags, and an expert layer's routing."""
+"""Whole jobs on rows: a recommender's step, a graph's uneven bags, and routing to experts."""
 
 import importlib
 import importlib.util

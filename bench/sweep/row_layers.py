@@ -101,7 +101,7 @@ def experts(_: SweepBench, slots: Lookups, k: int, dtype: torch.dtype) -> Contes
 def tables(
     _: SweepBench, ids: Lookups, count: int, length: int, sizes: str, optimizer: Any
 ) -> Contest:
-    """A step of `count` tables, some half as wide, which share the ids and the rows between them."""
+    """A step of `count` tables, some half as wide, which share out the ids and the rows."""
     each = ids._replace(length=max(ids.length // count, 1), number=max(ids.number // count, 1))
     samples, dims = max(each.number // length, 1), [max(ids.dim >> i % 2, 1) for i in range(count)]
     module = hotloop.torch.EmbeddingTables(
@@ -150,7 +150,7 @@ def smaller(ids: Lookups) -> Lookups:
 
 def recipes(draws: Draws) -> Iterator[Recipe]:
     for draw in draws("aggregate", 10):
-        options = {
+        options: Any = {
             "reduce": draw.one_of("sum", "sum", "mean", "max"),
             "heads": draw.one_of(0, 1, 4),
         }

@@ -1,7 +1,7 @@
 """Finds the communities of a made-up social graph, from the labels of a tenth of its members.
 
-The network is a graph convolution (Kipf and Welling, 2017) and then a layer of attention (Veličković
-et al., 2018). A few members have thousands of links, and no message is ever stored for each link.
+The network is a graph convolution (Kipf and Welling, 2017) and then a layer of attention
+(Veličković et al., 2018). A few members have thousands of links, and no message is stored for each.
 
     python graph_network.py [cpu | cuda]
 """
@@ -59,9 +59,7 @@ def main(device: str = "cpu") -> None:
         (each.argmax(1) == labels)[~is_known].float().mean()
         for each in (features, network(features))
     )
-    print(
-        f"Members' own features place {alone:.0%} of them, and the network {linked:.0%}, on {device}."
-    )
+    print(f"Features alone place {alone:.0%} of them, and the network {linked:.0%}, on {device}.")
     if not linked > 2 * alone:
         sys.exit("The network did not learn.")
 

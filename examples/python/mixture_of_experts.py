@@ -3,8 +3,8 @@
 It needs PyTorch 2.10 or later, for the grouped product.
 
 The model predicts each byte from the eight before it. `router_loss` picks two experts for each
-token and keeps them evenly used. `dispatch` sends the tokens to them, a grouped product runs them all,
-and `combine` mixes their outputs. `linear_cross_entropy` is the last layer and the loss at once.
+token and keeps them evenly used. `dispatch` sends the tokens to them, a grouped product runs
+them, and `combine` mixes their outputs. `linear_cross_entropy` is the last layer and the loss.
 
     python mixture_of_experts.py [cpu|cuda]
 """

@@ -1,8 +1,8 @@
 """Trains a small click model on made-up shoppers, with its embedding tables' optimiser inside them.
 
-Each item has a hidden kind, and a shopper clicks on an item if it is of the kind that they have been
-browsing. The model sees the item, the shopper's history and the hour. The first two features share a
-table, and the history is a bag of any length.
+Each item has a hidden kind, and a shopper clicks on an item if it is of the kind that they have
+been browsing. The model sees the item, the shopper's history and the hour. The first two features
+share a table, and the history is a bag of any length.
 
     python recommender.py [cpu | cuda]
 """

@@ -141,8 +141,8 @@ class ShardedEmbeddingTables(EmbeddingTables):
             raise ValueError(f"{name}: weights go only with mode sum, and one for each id")
         if len(offsets) % count != 1 % count or len(offsets) == 0:
             raise ValueError(
-                f"{name}: offsets must have one entry more than a multiple of the {count} features, "
-                f"got {len(offsets)}"
+                f"{name}: offsets must have one entry more than a multiple of the {count} "
+                f"features, got {len(offsets)}"
             )
         samples, ids, offsets = (len(offsets) - 1) // count, ids.long(), offsets.long()
         lengths = offsets.diff()
@@ -173,7 +173,7 @@ class _Batch(NamedTuple):
     weights: Sequence[Tensor]
 
     def parcel(self, share: list[int]) -> Tensor:
-        """The numbers of samples and of each feature's ids, then the bags' lengths, then the ids."""
+        """The counts of samples and of each feature's ids, the bags' lengths, and the ids."""
         header = self.lengths.new_tensor([self.samples, *(len(self.ids[f]) for f in share)])
         return torch.cat([header, *(self.lengths[f] for f in share), *(self.ids[f] for f in share)])
 

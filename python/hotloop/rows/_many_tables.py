@@ -1,8 +1,8 @@
 """A recommender's embedding step: bags in many tables, and the update of the rows that they named.
 
 There are F features and B samples. `offsets` has F * B + 1 entries: feature 0's bags, then feature
-1's, and so on. `features[f]` is the table in which feature f's ids are looked up, and by default each
-has its own. The output is [B, sum of the features' widths].
+1's, and so on. `features[f]` is the table in which feature f's ids are looked up, and by default
+each has its own. The output is [B, sum of the features' widths].
 """
 
 from collections.abc import Sequence

@@ -192,8 +192,8 @@ def _bag_backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
     if ctx.needs_input_grad[0]:
         for_table = ctx.table.gradient(upstream, ids, weights, offsets, ctx.mode, ctx.starts)
     if table is not None:
-        options = weights.dtype, ctx.table.padding, ctx.starts
-        for_weights = _weights_operator(upstream, table, ids, offsets, *options)
+        rules = weights.dtype, ctx.table.padding, ctx.starts
+        for_weights = _weights_operator(upstream, table, ids, offsets, *rules)
     return for_table, None, None, for_weights
 
 

@@ -1,7 +1,7 @@
 """Functions of `torch.nn.functional`, with its signatures, so that only the import changes.
 
-They differ from PyTorch's in that they have no second derivatives, and in that a loss's mean over no
-counted targets is 0 and not NaN.
+They differ from PyTorch's in that they have no second derivatives, and in that a loss's mean over
+no counted targets is 0 and not NaN.
 """
 
 from typing import Any

@@ -6,7 +6,6 @@ which gives autograd a reason to run the backward pass, and lets the tables be f
 """
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -19,7 +18,6 @@ from hotloop.rows._many_tables import (
     Mode,
     Optimizer,
     checked_features,
-    named_betas,
     state_shape,
     update_tables,
 )
@@ -27,24 +25,23 @@ from hotloop.torch._common import (
     Maybe,
     eager,
     real_of,
-    refuse_higher_derivatives,
     require_tensors,
-    with_contiguous_rows,
 )
+from hotloop.torch._tables.saving import SavedModule
+from hotloop.torch._tables.step import Step
 from hotloop.torch._tables.store import Store
 
-_VERSION = 1
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _OPTIMIZERS = "sgd", "adagrad", "rowwise_adagrad", "adam"
 
 
-class EmbeddingTables(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+class EmbeddingTables(SavedModule):
     """Looks up bags in many tables at once. The backward pass updates the rows that they named.
 
-    `shapes` has the rows and the width of each table, and `features[f]` is feature f's table. Weights
-    start uniform within 1 / sqrt(rows) of 0, from `seed`. With `pinned`, the tables and their states
-    stay in host memory, and `device` is the GPU that works on them. `output_dtype` is by default
-    the tables' `dtype`.
+    `shapes` has the rows and the width of each table, and `features[f]` is feature f's table.
+    Weights start uniform within 1 / sqrt(rows) of 0, from `seed`. With `pinned`, the tables and
+    their states stay in host memory, and `device` is the GPU that works on them. `output_dtype` is
+    by default the tables' `dtype`.
     """
 
     _operation = "torch.EmbeddingTables"
@@ -77,7 +74,6 @@ class EmbeddingTables(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         self.eps, self.betas, self.seed = eps, betas, checks.integer("seed", seed, 64)
         self._pinned = checks.flag("pinned", pinned)
         self.anchor = torch.nn.Parameter(torch.empty(0, device=device))
-        self._version_of_pickle = _VERSION
         self._check_pinning(self.anchor.device)
 
         own = [(rows if self._owns(i) else 0, dim) for i, (rows, dim) in enumerate(self.shapes)]
@@ -191,16 +187,9 @@ class EmbeddingTables(torch.nn.Module):  # type: ignore[misc, unused-ignore]
             weights = weights if weights.is_floating_point() else weights.float()
         if ids.device != self.step.device:
             raise ValueError(
-                f"{self._operation}: ids is on {ids.device}, but the module is on {self.step.device}"
+                f"{self._operation}: ids is on {ids.device}, and the module on {self.step.device}"
             )
-        return _Step.apply(self.anchor, weights, self, features, ids, offsets)
-
-    def _begin(
-        self, ids: Tensor, offsets: Tensor
-    ) -> tuple[Call, list[_core.Array], tuple[_core.Array, _core.Array]]:
-        call = Call(self._operation, "ids", ids)
-        bags = call.read_as("ids", ids, "index"), call.read_as("offsets", offsets, "index")
-        return call, self._tables.views(call), bags
+        return Step.apply(self.anchor, weights, self, features, ids, offsets)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `to`, `half` and the like. Only the tables change their type."""
@@ -231,88 +220,28 @@ class EmbeddingTables(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._check_version(state["_version_of_pickle"])
         super().__setstate__(state)
         if self._pinned:  # A copy is not.
             self._apply(lambda tensor: tensor)
 
-    def __getattr__(self, name: str) -> Any:
-        """torch.distributed.checkpoint takes each key of a state dict for an attribute."""
-        if re.fullmatch(r"(weight|state)_\d+|version", name) and name in (own := self._stored()):
-            return own[name]
-        return super().__getattr__(name)
-
-    def _stored(self) -> dict[str, Tensor]:
-        found = {
-            f"{name}_{number}": array
-            for name, arrays in (("weight", self.weights), ("state", self.states))
-            for number, array in enumerate(arrays)
-            if self._owns(number)
+    def _stored(self) -> dict[str, Tensor | None]:
+        arrays = {
+            f"{name}_{number}": array if self._owns(number) else None
+            for name, each in (("weight", self.weights), ("state", self.states))
+            for number, array in enumerate(each)
         }
-        return found | {
+        return arrays | {
             "step": self.step,
             "lr": torch.tensor(self.lr, dtype=torch.float64, device="cpu"),
             "seed": torch.tensor(self.seed, device="cpu"),
-            "version": torch.tensor(_VERSION, device="cpu"),
         }
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, _: bool) -> None:
-        self._wait_for_gpu()
-        state.update({prefix + name: tensor for name, tensor in self._stored().items()})
+    def _restore(self, stored: dict[str, Tensor]) -> None:
+        self.lr, self.seed = stored["lr"].item(), int(stored["seed"])
 
-    def _load_from_state_dict(
-        self,
-        state: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        """Nothing is loaded if any shape is wrong."""
-        given = {
-            key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)
-        }
-        self._check_version(int(given.get("version", _VERSION)))
-        own = self._stored()
-        missing += [prefix + name for name in own if name not in given]
-        # The whole model's state dict has other ranks' tables too.
-        others = [
-            f"{kind}_{i}"
-            for kind in ("weight", "state")
-            for i in range(len(self.shapes))
-            if not self._owns(i)
-        ]
-        unexpected += [prefix + name for name in given if name not in own and name not in others]
-        found = {name: tensor for name, tensor in given.items() if name in own}
-        wrong = [
-            f"size mismatch for {prefix}{name}: the checkpoint has {list(tensor.shape)}, and the "
-            f"model, whose optimizer is {self.optimizer!r}, has {list(own[name].shape)}."
-            for name, tensor in found.items()
-            if tensor.shape != own[name].shape
-        ]
-        if self.step.is_meta:
-            wrong.append(f"{prefix or 'the module'} is on the meta device: call to_empty first.")
-        errors += wrong
-        if wrong:
-            return
-        self._wait_for_gpu()
-        with torch.no_grad():
-            for name, tensor in found.items():
-                own[name].copy_(tensor)
-        self.lr, self.seed = own["lr"].item(), int(own["seed"])
-
-    def _wait_for_gpu(self) -> None:
-        """PyTorch does not know that a GPU may still be writing pinned tables."""
+    def _wait_for_writes(self) -> None:
         if self._pinned:
             torch.cuda.synchronize(self.step.device)
-
-    def _check_version(self, version: int) -> None:
-        if version != _VERSION:
-            raise ValueError(
-                f"{self._operation}: this was saved in format {version}, and this release reads {_VERSION}"
-            )
 
 
 def checked_shapes(checks: Call, shapes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -323,52 +252,3 @@ def checked_shapes(checks: Call, shapes: Sequence[tuple[int, int]]) -> list[tupl
         if min(checks.integer("rows and dim", size, 64) for size in each) < 0:
             raise ValueError(f"{checks.operation}: rows and dim must be 0 or more, got {each!r}")
     return [(int(rows), int(dim)) for rows, dim in listed]
-
-
-class _Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    @staticmethod
-    def forward(
-        ctx: Any,
-        _: Tensor,
-        weights: Maybe,
-        module: EmbeddingTables,
-        features: list[int],
-        ids: Tensor,
-        offsets: Tensor,
-    ) -> Tensor:
-        ctx.module, ctx.features = module, features
-        ctx.save_for_backward(ids, offsets, weights)
-        call, tables, bags = module._begin(ids, offsets)
-        samples = max(offsets.numel() - 1, 0) // len(features)
-        shape = samples, sum(module.shapes[each][1] for each in features)
-        out, view = call.empty(shape, call.dtype(module.output_dtype or tables[0].dtype))
-        options = {"mode": module.mode, "weights": call.read_optional("weights", weights)}
-        _core.bag_tables(tables, features, *bags, view, options, call)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
-        module, (ids, offsets, weights) = ctx.module, ctx.saved_tensors
-        refuse_higher_derivatives(module._operation, upstream)
-        call, tables, bags = module._begin(ids, offsets)
-        if torch.float64 in (upstream.dtype, module._tables.flat.dtype):
-            upstream = upstream.to(module._states.flat.dtype)
-        above, for_weights = call.read("upstream", with_contiguous_rows(upstream)), None
-        if ctx.needs_input_grad[1]:
-            for_weights, view = call.empty(bags[0].shape, call.dtype(weights.dtype))
-            _core.weights_gradient(tables, ctx.features, *bags, above, view, {}, call)
-        if ctx.needs_input_grad[0]:
-            options = {
-                "mode": module.mode,
-                "weights": call.read_optional("weights", weights),
-                "optimizer": module._optimizer,
-                "lr": module._lr,
-                "eps": module.eps,
-                **named_betas(call, module.betas),
-                "grad_scale": module._grad_scale,
-                "seed": module.seed,
-            }
-            kept = module._states.views(call), call.read("step", module.step, True)
-            _core.update_tables(tables, *kept, ctx.features, *bags, above, options, call)
-            call.changed(module._tables.flat)
-        return None, for_weights, None, None, None, None

@@ -1,0 +1,72 @@
+"""The lookup as a node of autograd's graph, whose backward pass is the update."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop import _core
+from hotloop._arrays import Call
+from hotloop.rows._many_tables import named_betas
+from hotloop.torch._common import Maybe, refuse_higher_derivatives, with_contiguous_rows
+
+
+def _begin(
+    module: Any, ids: Tensor, offsets: Tensor
+) -> tuple[Call, list[_core.Array], _core.Array, _core.Array]:
+    call = Call(module._operation, "ids", ids)
+    bags = call.read_as("ids", ids, "index"), call.read_as("offsets", offsets, "index")
+    return call, module._tables.views(call), *bags
+
+
+class Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """`module` is an EmbeddingTables, and the first argument is its anchor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        _: Tensor,
+        weights: Maybe,
+        module: Any,
+        features: list[int],
+        ids: Tensor,
+        offsets: Tensor,
+    ) -> Tensor:
+        ctx.module, ctx.features = module, features
+        ctx.save_for_backward(ids, offsets, weights)
+        call, tables, listed, bounds = _begin(module, ids, offsets)
+        samples = max(offsets.numel() - 1, 0) // len(features)
+        shape = samples, sum(module.shapes[each][1] for each in features)
+        out, view = call.empty(shape, call.dtype(module.output_dtype or tables[0].dtype))
+        options = {"mode": module.mode, "weights": call.read_optional("weights", weights)}
+        _core.bag_tables(tables, features, listed, bounds, view, options, call)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
+        module, (ids, offsets, weights) = ctx.module, ctx.saved_tensors
+        refuse_higher_derivatives(module._operation, upstream)
+        call, tables, listed, bounds = _begin(module, ids, offsets)
+        if torch.float64 in (upstream.dtype, module._tables.flat.dtype):
+            upstream = upstream.to(module._states.flat.dtype)
+        above, for_weights = call.read("upstream", with_contiguous_rows(upstream)), None
+        if ctx.needs_input_grad[1]:
+            for_weights, view = call.empty(listed.shape, call.dtype(weights.dtype))
+            _core.weights_gradient(tables, ctx.features, listed, bounds, above, view, {}, call)
+        if ctx.needs_input_grad[0]:
+            options = {
+                "mode": module.mode,
+                "weights": call.read_optional("weights", weights),
+                "optimizer": module._optimizer,
+                "lr": module._lr,
+                "eps": module.eps,
+                **named_betas(call, module.betas),
+                "grad_scale": module._grad_scale,
+                "seed": module.seed,
+            }
+            states, step = module._states.views(call), call.read("step", module.step, True)
+            _core.update_tables(
+                tables, states, step, ctx.features, listed, bounds, above, options, call
+            )
+            call.changed(module._tables.flat)
+        return None, for_weights, None, None, None, None
