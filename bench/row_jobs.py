@@ -18,7 +18,7 @@ _BAG_LENGTH, _LEARNING_RATE = 20, 0.01
 _STEPS_IN_A_ROW = 10
 
 
-def fbgemm_tables(weights: list[Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+def fbgemm_tables(weights: tuple[Tensor, ...]) -> Callable[[Tensor, Tensor], Tensor]:
     """FBGEMM's CPU build, with row-wise Adagrad and a copy of these weights."""
     home = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     tables = home.SplitTableBatchedEmbeddingBagsCodegen(

@@ -69,7 +69,7 @@ const Argument& Argument::dense() const {
   return *this;
 }
 
-const Argument& Call::check(const Argument& argument, const char* may_replace) const {
+void Call::check(const Argument& argument, const char* may_replace) const {
   const auto& [operation, name, view, written] = argument;
   check_well_formed(argument);
   for_each_argument([&](const Argument& earlier) {
@@ -83,7 +83,6 @@ const Argument& Call::check(const Argument& argument, const char* may_replace) c
              " is written");
     }
   });
-  return argument;
 }
 
 const Argument& Call::add(const char* name, const View& view, bool written,

@@ -57,7 +57,7 @@ class Call {
   }
 
   /// The same checks, for one of a list of arrays that is too long to keep. It must come last.
-  const Argument& check(const Argument& argument, const char* may_replace = nullptr) const;
+  void check(const Argument& argument, const char* may_replace = nullptr) const;
 
   template <class Exception = ValueError, class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {

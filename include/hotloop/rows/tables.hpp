@@ -4,8 +4,7 @@
 // There are F *features* and B samples. `offsets` has F B + 1 entries: feature 0's bags, then
 // feature 1's, and so on, as in FBGEMM. Each feature looks its ids up in one table, and has that
 // table's width of the [B, sum of the features' widths] output. The tables have one floating type,
-// and any of them may be pinned. Checking that they do not overlap is quickest if they lie in
-// rising order in memory. Otherwise rows.hpp applies.
+// and any of them may be pinned. Otherwise rows.hpp applies.
 #pragma once
 
 #include <span>

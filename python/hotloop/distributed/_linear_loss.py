@@ -11,7 +11,7 @@ from hotloop._arrays import Call
 from hotloop.distributed._ranks import Group, Ranks
 from hotloop.loss._cross_entropy import CommonOptions
 from hotloop.torch._common import Maybe, eager, real_of
-from hotloop.torch._head.arguments import is_wide, spread_out
+from hotloop.torch._head.arguments import as_budget, is_wide, spread_out
 from hotloop.torch._head.autograd import run_eagerly
 from hotloop.torch._head.engine import Layer
 from hotloop.torch._head.losses import DEFAULT_BUDGET, tokens_of
@@ -63,7 +63,9 @@ def linear_cross_entropy(
         def make(*arguments: Any) -> Targets:
             return _ShardedTargets(exchange, *shard, *arguments)
 
-        value = run_eagerly(make, layer, int(memory_budget), counted, *flags, *operands)[0]
+        value = run_eagerly(
+            make, layer, as_budget(operation, memory_budget), counted, *flags, *operands
+        )[0]
     except Exception:
         exchange.give_up(hidden, targets)
         raise

@@ -72,7 +72,9 @@ def _as_rows(operation: str, name: str, tensor: Tensor) -> Tensor:
 
 def _checked_size(operation: str, size: int) -> int:
     if not isinstance(size, int | torch.SymInt):
-        size = Call(operation).integer("size", size, 64)
+        size = Call(operation).integer(
+            "size", size.item() if isinstance(size, Tensor) else size, 64
+        )
     if size < 0:
         raise ValueError(f"{operation}: size must be 0 or more, got {size}")
     return size

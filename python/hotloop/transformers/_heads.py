@@ -21,8 +21,10 @@ def parts_of(model: str, head: Any) -> tuple[nn.Linear, list[str]]:
     if not _is(head, "peft.tuners.lora.layer", "Linear"):
         refuse(model, f"its head is a {type(head).__name__}, and not a plain linear layer")
     base, inner = parts_of(model, head.base_layer)
-    if inner or (head.merged and head.disable_adapters):
-        refuse(model, "its head has adapters within adapters, or is merged with them switched off")
+    if inner:
+        refuse(model, "its head has adapters within adapters")
+    if head.merged and head.disable_adapters:
+        refuse(model, "its head's adapters are merged and switched off; call unmerge_adapter first")
     is_off = head.merged or head.disable_adapters
     names = [] if is_off else [name for name in head.active_adapters if name in head.lora_A]
     if any(name in head.lora_variant for name in names):

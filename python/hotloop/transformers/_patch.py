@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hotloop.torch import linear_cross_entropy
+from hotloop.torch import cross_entropy, linear_cross_entropy
 from hotloop.transformers._heads import as_layer, parts_of
 from hotloop.transformers._logits import PendingLogits, RefusalError, refuse
 
@@ -118,7 +118,7 @@ class _Forward:
         self.model.eval()
         try:
             error = failure(self)
-            if isinstance(error, RefusalError):
+            if error and (isinstance(error, RefusalError) or "memory_budget" in str(error)):
                 raise error
             if error is not None and failure(self._stock) is None:
                 refuse(self.name, f"without its logits it fails with {error!r}")
@@ -209,22 +209,27 @@ class _Loss:
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
-        def fused(hidden: Tensor) -> Tensor:
-            hidden, weight, bias = as_layer(self.model, self.head, hidden)
+        head, replaced = self.head, self.head.__dict__.get("forward")
+
+        def shared(device: torch.device) -> dict[str, Any]:
             items = num_items_in_batch
-            return linear_cross_entropy(
-                hidden.flatten(0, -2),
-                weight,
-                shift_labels.reshape(-1).to(weight.device),
-                bias,
-                ignore_index=ignore_index,
-                denominator=items.to(weight.device) if isinstance(items, Tensor) else items,
-                skip_ignored=True,
-                **self.options,
+            return {
+                "targets": shift_labels.reshape(-1).to(device),
+                "ignore_index": ignore_index,
+                "denominator": items.to(device) if isinstance(items, Tensor) else items,
                 **logits.options(),
+            }
+
+        def fused(hidden: Tensor, **more: Any) -> Tensor:
+            if more:  # A hook has added them, as PEFT's does to give each sample its own adapter.
+                whole = type(head).forward(head, hidden, **more).flatten(0, -2)
+                return cross_entropy(whole, **shared(whole.device))
+            hidden, weight, bias = as_layer(self.model, head, hidden)
+            options = shared(weight.device) | self.options
+            return linear_cross_entropy(
+                hidden.flatten(0, -2), weight, bias=bias, skip_ignored=True, **options
             )
 
-        head, replaced = self.head, self.head.__dict__.get("forward")
         if replaced is None and not (head._forward_pre_hooks or head._forward_hooks):
             return fused(logits.hidden).to(logits.device)
         head.__dict__["forward"] = fused

@@ -42,14 +42,15 @@ HOTLOOP_INLINE auto load_few(const T* from) {
   }
 }
 
-template <int Count, class T, class Values>
+template <class T, class Values, int Bytes = sizeof(Values)>
 HOTLOOP_INLINE void store_few(T* to, Values values) {
   using Real = decltype(widen(T{}));
-  if constexpr (Count == lanes<Real>) {
+  constexpr int count = Bytes / sizeof(Real);
+  if constexpr (count == lanes<Real>) {
     store(to, values);
   } else if constexpr (std::is_same_v<T, Real>) {
     __builtin_memcpy(to, &values, sizeof values);
-  } else if constexpr (Count == 1) {
+  } else if constexpr (count == 1) {
 #ifdef __F16C__
     if constexpr (std::is_same_v<T, Float16>) {
       to->bits = _cvtss_sh(values, _MM_FROUND_TO_NEAREST_INT);
@@ -59,14 +60,14 @@ HOTLOOP_INLINE void store_few(T* to, Values values) {
     *to = narrow<T>(values);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const auto rounded = round_to_bfloat16(bits_as<Vec<uint32_t, sizeof values>>(values));
-    const auto packed = __builtin_convertvector(rounded, Vec<std::uint16_t, Count * sizeof(T)>);
+    const auto packed = __builtin_convertvector(rounded, Vec<std::uint16_t, count * sizeof(T)>);
     __builtin_memcpy(to, &packed, sizeof packed);
   } else {
 #ifdef __AVX2__
     __m128i packed;
-    if constexpr (Count == 4) packed = _mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-    if constexpr (Count == 8) packed = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-    __builtin_memcpy(to, &packed, Count * sizeof(T));
+    if constexpr (count == 4) packed = _mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+    if constexpr (count == 8) packed = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+    __builtin_memcpy(to, &packed, count * sizeof(T));
 #endif
   }
 }

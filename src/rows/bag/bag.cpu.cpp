@@ -72,7 +72,7 @@ int64_t pool_short_bags(const Bag& job, const Terms& given, int64_t dim, SpacedS
       if (end - begin > most) return bag;
       add_rows<T, Half>(own, begin, end, 0, dim, [=](int64_t column, auto sum, int64_t count) {
         if (is_mean && count > 1) sum /= static_cast<Real>(count);
-        simd::store_few<sizeof sum / sizeof(Real)>(row + column, sum);
+        simd::store_few(row + column, sum);
       });
       begin = end;
       row = SpacedSink(row, out.stride).at<T>(1);

@@ -163,7 +163,7 @@ bool has_shortcut(Cpu<simd::isa>, const ScatterAdd& job) {
   const bool is_even = input.lookup.ids.source.layout.is_even() && input.source.layout.is_even() &&
                        input.picks.source.layout.is_even() && input.weights.layout.is_even();
   const bool is_simple = to.ending != Ending::list && to.heads.weights.data == nullptr &&
-                         to.own.data == nullptr && !(to.is_extreme() && to.counts.data != nullptr);
+                         to.own.data == nullptr && (!to.is_extreme() || to.counts.data == nullptr);
   return to.dim > 0 && to.dim <= most_dim && is_even && is_simple && !input.is_identity() &&
          input.count < largest<uint32_t>;
 }

@@ -50,7 +50,10 @@ SortedTerms terms_of(const Call& call, const Scattering& input, int64_t dim) {
 void Scattering::check(int threads) const {
   if (sites == nullptr) return;
   lookup.check(threads, sites->ids, 0, lookup.count());
-  Lookup{picks, source_rows, {.strict = true}}.check(threads, sites->picks, 0, picks.count);
+  const int64_t bad = find_first(threads, 0, picks.count, [this](int64_t i) {
+    return is_bad_pick(picks[i]) && minds_pick_of(lookup.ids[i]);
+  });
+  if (bad < picks.count) throw_fault(sites->picks, bad, picks[bad], source_rows);
 }
 
 void scatter_add(const MutableView& table, const View& ids, const View& source,

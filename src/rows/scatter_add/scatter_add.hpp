@@ -17,7 +17,7 @@ struct ScatterSites {
 /// What becomes of an id whose pick is no row of the source.
 enum class BadPick : std::uint8_t {
   skipped,  ///< It is padding.
-  spoils,   ///< Its row's result is NaN.
+  spoils,   ///< Its row's result is NaN. Padding has no row, and may pick anything.
   empty,    ///< It adds nothing, but its row is written.
 };
 
@@ -34,6 +34,9 @@ struct Scattering {
 
   HOTLOOP_INLINE bool is_identity() const { return lookup.count() == 0; }
   HOTLOOP_INLINE bool is_bad_pick(int64_t pick) const { return pick < 0 || pick >= source_rows; }
+  HOTLOOP_INLINE bool minds_pick_of(int64_t id) const {
+    return bad_pick != BadPick::spoils || id >= 0;
+  }
 
   /// Whether the terms are worked out before the sort, because a position alone does not give them.
   bool lists_terms() const {
@@ -59,7 +62,7 @@ struct ListScattering {
     const int64_t pick = input.picks.count > 0 ? input.picks[i] : i;
     if (lookup.is_bad(id)) bad_ids.report(i, id, lookup.table_rows);
     if (input.is_bad_pick(pick)) {
-      bad_picks.report(i, pick, input.source_rows);
+      if (input.minds_pick_of(id)) bad_picks.report(i, pick, input.source_rows);
       term = {nullptr, input.bad_pick == BadPick::spoils ? not_a_number<double> : 0};
       if (input.bad_pick == BadPick::skipped) return lookup.table_rows;
     } else {

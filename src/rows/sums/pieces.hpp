@@ -78,7 +78,7 @@ struct Pooling {
       const bool counts_ties = marks == Marks::ties;
       for (int64_t i = 0; i < dim; ++i) {
         const bool wins = is_first | beats(row[i], own[i]);
-        const int64_t mark = mark_of(i), tied = counts_ties & attains(row[i], own[i]) ? mark : 0;
+        const int64_t mark = mark_of(i), tied = (counts_ties & attains(row[i], own[i])) ? mark : 0;
         own_marks[i] = wins ? mark : own_marks[i] + tied;
         own[i] = wins ? row[i] : own[i];
       }

@@ -224,7 +224,8 @@ class Pooler {
         return false;
       __threadfence();
       pool = {};
-#pragma unroll(sizeof(Pool) <= 24 ? 4 : 1)
+      constexpr int in_flight = sizeof(Pool) <= 24 ? 4 : 1;
+#pragma unroll in_flight
       for (int k = 0; k < group.count; ++k) {
 #pragma unroll
         for (int i = 0; i < sizeof(Pool) / 4; ++i)

@@ -1,5 +1,6 @@
 #include "rows/tables/catalog.hpp"
 
+#include <algorithm>
 #include <cstdio>
 
 #include "core/overlap.hpp"
@@ -40,7 +41,8 @@ Catalog<Void>::Catalog(const Call& call, Views tables, std::span<const int64_t> 
   for (int64_t i = 0; i < table_count(); ++i) {
     const Name name("tables", i);
     const Argument table = seen(name, tables[i]);
-    require_real(call.check(table)).dtype({format_.dtype}).rank(2, "[rows, dim]").contiguous_rows();
+    call.check(table);
+    require_real(table).dtype({format_.dtype}).rank(2, "[rows, dim]").contiguous_rows();
     const int64_t rows = table.view.shape[0], dim = table.view.shape[1];
     if (dim > largest<int32_t>) call.fail(name.text, " is too wide: ", dim);
     rows_ += rows;
@@ -51,7 +53,8 @@ Catalog<Void>::Catalog(const Call& call, Views tables, std::span<const int64_t> 
 
     const Name state_name("states", i);
     const Argument state = seen(state_name, states[i]);
-    call.check(state).dtype({working_type(format_.dtype, format_.dtype)});
+    call.check(state);
+    state.dtype({working_type(format_.dtype, format_.dtype)});
     if (rule.optimizer == Optimizer::rowwise_adagrad) {
       state.shape({rows});
     } else {
@@ -71,19 +74,32 @@ void Catalog<Void>::check_apart() const {
   const auto name = [&](int64_t i) {
     return i < table_count() ? Name("tables", i) : Name("states", i - table_count());
   };
-  // An array need be compared with the earlier ones only if it meets the span of all of a list's.
-  int64_t low[2] = {largest<int64_t>, largest<int64_t>}, high[2] = {};
-  for (int64_t i = 0; i < count; ++i) {
-    if (array(i).size() == 0) continue;
-    const auto [start, length] = reach(array(i));
-    const auto meets = [&](int list) { return start < high[list] && start + length > low[list]; };
-    for (int64_t earlier = 0; earlier < i && (meets(0) || meets(1)); ++earlier) {
-      if (may_overlap(array(i), array(earlier)))
-        call_.fail(name(i).text, " overlaps ", name(earlier).text, ", and both are written");
+  // The arrays are sorted by address, as many at a time as the stack has room for. An array can
+  // then overlap only those that start before its end, back to where none reaches its start.
+  struct Extent {
+    int64_t start, end, furthest, number;
+  };
+  const auto extent = [&](int64_t i) {
+    const Span span = array(i).size() > 0 ? reach(array(i)) : Span{};
+    return Extent{span.start, span.start + span.length, 0, i};
+  };
+  constexpr int64_t most = 512;
+  Extent sorted[most];
+  for (int64_t first = 0; first < count; first += most) {
+    const std::span some(sorted, min_of(count - first, most));
+    for (int64_t i = first; Extent& each : some) each = extent(i++);
+    std::ranges::sort(some, {}, &Extent::start);
+    for (int64_t furthest = 0; Extent& each : some)
+      each.furthest = furthest = max_of(furthest, each.end);
+    for (int64_t i = first; i < count; ++i) {
+      const Extent own = extent(i);
+      auto other = std::ranges::lower_bound(some, own.end, {}, &Extent::start);
+      while (other != some.begin() && (--other)->furthest > own.start) {
+        if (other->number < i && may_overlap(array(i), array(other->number)))
+          call_.fail(name(i).text, " overlaps ", name(other->number).text,
+                     ", and both are written");
+      }
     }
-    const int list = i < table_count() ? 0 : 1;
-    low[list] = min_of(low[list], start);
-    high[list] = max_of(high[list], start + length);
   }
 }
 

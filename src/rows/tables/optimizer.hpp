@@ -100,7 +100,7 @@ HOTLOOP_INLINE float round_stochastically(float value, bool to_float16, uint32_t
   const uint32_t sign = bits_as<uint32_t>(value) & 0x80000000U;
   const auto size = bits_as<float>(bits_as<uint32_t>(value) ^ sign);
   // float16's subnormals are spaced as its least normal numbers are, so they go among those.
-  const float lift = to_float16 & (size < 0x1p-14F) ? 0x1p-14F : 0;
+  const float lift = (to_float16 & (size < 0x1p-14F)) ? 0x1p-14F : 0;
   const uint32_t bits = min_of(bits_as<uint32_t>(size + lift) + (noise & lacking), most) & ~lacking;
   const auto rounded = bits_as<float>(bits_as<uint32_t>(bits_as<float>(bits) - lift) | sign);
   return size <= largest<float> ? rounded : value;

@@ -75,6 +75,14 @@ def test_sums_means_and_the_softmax_have_second_derivatives(torch, ht, device):
     assert torch.autograd.gradgradcheck(softmax, (weights,))
 
 
+def test_edges_can_be_padded_and_the_size_be_a_tensor(torch, ht, device):
+    senders, index = torch.tensor([[1, -1, 0], [0, -1, 1]], device=device)
+    x = torch.tensor([3.0, 5.0], device=device, requires_grad=True)
+    out = ht.aggregate(x, index, index.max() + 1, source_ids=senders, reduce="max")
+    assert out.tolist() == [5, 3]
+    assert torch.autograd.grad(out, x, out)[0].tolist() == [3, 5]
+
+
 def graph_of(torch, device):
     """Both directions of each edge, a loop at each node, and the number of nodes."""
     if path := os.environ.get("HOTLOOP_TEST_GRAPH"):

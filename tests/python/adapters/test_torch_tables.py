@@ -122,7 +122,7 @@ def test_a_hundred_steps_match_fbgemm(torch, make, device):
             (out - 1).square().sum().backward()
     states = [each[0] for each in theirs.split_optimizer_states()]
     torch.testing.assert_close(
-        ours.weights + ours.states,
+        [*ours.weights, *ours.states],
         theirs.split_embedding_weights() + states,
         rtol=1e-4,
         atol=1e-5,
@@ -186,6 +186,44 @@ def test_weights_start_from_the_seed_and_follow_the_module(torch, make, device):
     assert_same(torch, *(train(torch, each, device, [0]) for each in (moved, halves)))
     halves.reset_parameters()
     assert_same(torch, halves, make(seed=3, dtype=torch.float16))
+
+
+def test_trained_weights_can_be_put_in_and_taken_out(torch, make, device, tmp_path):
+    tables, trained = train(torch, make(), device, [0]), torch.nn.Embedding(40, 8, device=device)
+    tables.weights[0].copy_(trained.weight)
+    tables.weights[1].data = torch.ones(3, 4, device=device)
+    twin, loaded = copy.deepcopy(tables), make()
+    assert torch.equal(twin.weights[0], trained.weight)
+    assert twin.weights[1].sum() == 12
+    files = pytest.importorskip("safetensors.torch")
+    files.save_model(tables, tmp_path / "tables")
+    files.load_model(loaded, tmp_path / "tables")
+    for each in (tables, twin, loaded):
+        assert_same(torch, train(torch, each, device, [1]), tables)
+
+
+def test_only_a_pass_that_reaches_the_tables_updates_them(torch, make, device):
+    tables, (ids, offsets) = make(), batch_of(torch, device)
+    weights = torch.ones(len(ids), device=device, requires_grad=True)
+    torch.autograd.grad(tables(ids, offsets, weights).sum(), weights)
+    tables(ids, offsets, weights).sum().backward(inputs=[weights])
+    assert_same(torch, tables, make())
+    torch.autograd.grad(tables(ids, offsets).sum(), [*tables.parameters()], allow_unused=True)
+    assert int(tables.step) == 1
+
+
+def test_a_lookup_is_not_recomputed_from_rows_that_have_changed(torch, make, device):
+    from torch.utils.checkpoint import checkpoint
+
+    tables, batch = make(), batch_of(torch, device)
+
+    def loss():
+        return checkpoint(lambda: tables(*batch).square().sum(), use_reentrant=False)
+
+    for _ in range(2):
+        loss().backward()
+    with pytest.raises(RuntimeError, match="outside the checkpointed code"):
+        (loss() + loss()).backward()
 
 
 def test_frozen_tables_still_give_their_weights_gradients(torch, make, device):

@@ -171,6 +171,22 @@ def test_adapters_train(torch, make, patch, device, options, patched_first):
         torch.testing.assert_close(*(each(**batch).loss for each in models))
 
 
+def test_each_sample_may_have_its_own_adapter(torch, make, patch):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["lm_head"], init_lora_weights=False
+    )
+    stock = peft.get_peft_model(make("granite"), config).eval()
+    batch = batch_of(torch) | {"adapter_names": ["default", "__base__", "default"]}
+    torch.testing.assert_close(patch(copy.deepcopy(stock))(**batch).loss, stock(**batch).loss)
+
+
+@pytest.mark.parametrize(("budget", "error"), [(100, ValueError), ("1GB", TypeError)])
+def test_a_bad_budget_is_not_blamed_on_the_model(make, patch, budget, error):
+    with pytest.raises(error, match="memory_budget must"):
+        patch(make(), memory_budget=budget)
+
+
 def test_what_it_cannot_vouch_for_is_refused_by_name(torch, transformers, make, patch):
     class Shifted(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels=None):

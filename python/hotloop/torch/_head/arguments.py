@@ -86,6 +86,15 @@ def is_wide(operation: str, logits_dtype: torch.dtype | None, layer: Layer) -> b
     return bool(logits_dtype == torch.float32 and dtype.itemsize < 4)
 
 
+def as_budget(operation: str, given: Any) -> int:
+    try:
+        return int(given)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(
+            f"{operation}: memory_budget must be a number of bytes, got {given!r}"
+        ) from None
+
+
 def may_skip(asked: bool, layer: Layer) -> bool:
     """Whether to look for tokens that do not count. Only a GPU would have to wait for that."""
     # With fewer multiply-adds to a product, looking takes longer than it can save.

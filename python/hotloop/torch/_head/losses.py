@@ -10,6 +10,7 @@ from hotloop.loss._cross_entropy import CommonOptions
 from hotloop.torch._common import Maybe
 from hotloop.torch._head import whole
 from hotloop.torch._head.arguments import (
+    as_budget,
     as_layer,
     as_targets,
     counted_places,
@@ -114,7 +115,7 @@ def linear_cross_entropy(
     layer, classes, operands, places, is_plain = tokens_of(
         operation, Layer(hidden, weight, bias), targets, named, skip_ignored
     )
-    wide, budget = is_wide(operation, logits_dtype, layer), int(memory_budget)
+    wide, budget = is_wide(operation, logits_dtype, layer), as_budget(operation, memory_budget)
     is_reduced = options.get("reduction") != "none"
     own = classes, wide, False, False, *operands
     if is_plain and not wide and whole.suits(layer, layer.hidden.element_size(), budget):
@@ -164,8 +165,10 @@ def linear_log_probs(
     arguments are as for `linear_cross_entropy`, but by default the logits are not rounded.
     """
     operation = "torch.linear_log_probs"
-    if not 1e-6 <= temperature <= 1e6:
-        raise ValueError(f"{operation}: temperature must be from 1e-6 to 1e6, got {temperature}")
+    if isinstance(temperature, Tensor) or not 1e-6 <= temperature <= 1e6:
+        raise ValueError(
+            f"{operation}: temperature must be a number from 1e-6 to 1e6, got {temperature}"
+        )
     # Dividing after the cap is the same as dividing both the scale and the cap.
     options = {
         "reduction": "none",
@@ -178,7 +181,7 @@ def linear_log_probs(
     )
     flags = is_wide(operation, logits_dtype, layer), True, bool(entropy)
     losses, entropies, is_top = _of_targets(
-        layer, int(memory_budget), False, classes, *flags, *operands
+        layer, as_budget(operation, memory_budget), False, classes, *flags, *operands
     )
     return LogProbs(
         spread_out(0 - losses, places, targets.shape),  # Negation would give -0.
@@ -239,7 +242,7 @@ def linear_divergence(
         mask = None
     shaping = student_logit_scale, student_softcap, teacher_logit_scale, teacher_softcap
     own = *teacher, mask, divisor, is_wide(operation, logits_dtype, student), beta, temperature
-    return _of_teacher(student, int(memory_budget), True, *own, *shaping)[0]
+    return _of_teacher(student, as_budget(operation, memory_budget), True, *own, *shaping)[0]
 
 
 def _former(hidden: Tensor, weight: Tensor, bias: Maybe, targets: Tensor, *rest: Any) -> Any:

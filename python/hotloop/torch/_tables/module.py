@@ -29,7 +29,7 @@ from hotloop.torch._common import (
 )
 from hotloop.torch._tables.saving import SavedModule
 from hotloop.torch._tables.step import Step
-from hotloop.torch._tables.store import Store
+from hotloop.torch._tables.store import Store, zeros
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _OPTIMIZERS = "sgd", "adagrad", "rowwise_adagrad", "adam"
@@ -78,8 +78,9 @@ class EmbeddingTables(SavedModule):
 
         own = [(rows if self._owns(i) else 0, dim) for i, (rows, dim) in enumerate(self.shapes)]
         kept = [state_shape(optimizer, *each) for each in own if optimizer != "sgd"]
-        self._tables = Store.of_zeros(list(own), dtype, self.anchor.device, pinned)
-        self._states = Store.of_zeros(kept, real_of(dtype), self.anchor.device, pinned)
+        where = self.anchor.device, pinned
+        self._tables = Store([zeros(each, dtype, *where) for each in own])
+        self._states = Store([zeros(each, real_of(dtype), *where) for each in kept])
         self.step = torch.zeros((), dtype=torch.int64, device=device)
         self._lr = torch.zeros((), dtype=torch.float64, device=device)
         self._own_scale = torch.ones((), dtype=torch.float32, device=device)
@@ -88,14 +89,14 @@ class EmbeddingTables(SavedModule):
         self._initialize()
 
     @property
-    def weights(self) -> list[Tensor]:
-        """A [rows, dim] view of each table."""
-        return list(self._tables.arrays)
+    def weights(self) -> tuple[Tensor, ...]:
+        """Each table, [rows, dim]."""
+        return self._tables.arrays
 
     @property
-    def states(self) -> list[Tensor]:
-        """A view of each table's state, as `rows.update_tables` describes them."""
-        return list(self._states.arrays)
+    def states(self) -> tuple[Tensor, ...]:
+        """Each table's state, as `rows.update_tables` describes them."""
+        return self._states.arrays
 
     @property
     def optimizer(self) -> str:
@@ -134,8 +135,8 @@ class EmbeddingTables(SavedModule):
 
     def reset_parameters(self) -> None:
         """Starts again: the weights from the seed, and the state and the step from 0."""
-        self._states.flat.zero_()
-        self.step.zero_()
+        for each in (*self.states, self.step):
+            each.zero_()
         self.lr, self.grad_scale = self.lr, None
         self._initialize()
 
@@ -189,11 +190,18 @@ class EmbeddingTables(SavedModule):
             raise ValueError(
                 f"{self._operation}: ids is on {ids.device}, and the module on {self.step.device}"
             )
+        if self._tables.has_changed and torch._C._current_graph_task_id() >= 0:
+            raise RuntimeError(
+                f"{self._operation}: activation checkpointing is repeating a lookup, but another "
+                "call's backward pass has updated the rows since. Look them up outside the "
+                "checkpointed code."
+            )
+        self._tables.has_changed = False
         return Step.apply(self.anchor, weights, self, features, ids, offsets)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows `to`, `half` and the like. Only the tables change their type."""
-        like = convert(self._tables.flat.new_empty(0, device=self.step.device))
+        like = convert(self.weights[0].new_empty(0, device=self.step.device))
         self._check_pinning(like.device)
         super()._apply(convert, recurse)
 
@@ -208,7 +216,7 @@ class EmbeddingTables(SavedModule):
             )
 
         self._tables, self._states = (
-            Store(store.shapes, moved(store.flat, dtype, self._pinned))
+            Store([moved(each, dtype, self._pinned) for each in store.arrays])
             for store, dtype in ((self._tables, like.dtype), (self._states, real_of(like.dtype)))
         )
         was_meta = self.step.is_meta

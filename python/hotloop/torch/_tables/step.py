@@ -8,7 +8,7 @@ from torch import Tensor
 from hotloop import _core
 from hotloop._arrays import Call
 from hotloop.rows._many_tables import named_betas
-from hotloop.torch._common import Maybe, refuse_higher_derivatives, with_contiguous_rows
+from hotloop.torch._common import Maybe, real_of, refuse_higher_derivatives, with_contiguous_rows
 
 
 def _begin(
@@ -17,6 +17,14 @@ def _begin(
     call = Call(module._operation, "ids", ids)
     bags = call.read_as("ids", ids, "index"), call.read_as("offsets", offsets, "index")
     return call, module._tables.views(call), *bags
+
+
+def _reaches(anchor: Any) -> bool:
+    """A pass that wants only some other tensors' gradients must not train the tables."""
+    try:
+        return bool(torch._C._will_engine_execute_node(anchor))
+    except RuntimeError:  # The anchor is among the inputs of torch.autograd.grad.
+        return True
 
 
 class Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
@@ -47,13 +55,13 @@ class Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         module, (ids, offsets, weights) = ctx.module, ctx.saved_tensors
         refuse_higher_derivatives(module._operation, upstream)
         call, tables, listed, bounds = _begin(module, ids, offsets)
-        if torch.float64 in (upstream.dtype, module._tables.flat.dtype):
-            upstream = upstream.to(module._states.flat.dtype)
+        if (upstream.dtype == torch.float64) != (tables[0].dtype == "float64"):
+            upstream = upstream.to(real_of(module.weights[0].dtype))
         above, for_weights = call.read("upstream", with_contiguous_rows(upstream)), None
         if ctx.needs_input_grad[1]:
             for_weights, view = call.empty(listed.shape, call.dtype(weights.dtype))
             _core.weights_gradient(tables, ctx.features, listed, bounds, above, view, {}, call)
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] and _reaches(ctx.next_functions[0][0]):
             options = {
                 "mode": module.mode,
                 "weights": call.read_optional("weights", weights),
@@ -68,5 +76,5 @@ class Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
             _core.update_tables(
                 tables, states, step, ctx.features, listed, bounds, above, options, call
             )
-            call.changed(module._tables.flat)
+            module._tables.mark_changed(call)
         return None, for_weights, None, None, None, None

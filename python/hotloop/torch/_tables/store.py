@@ -1,6 +1,5 @@
-"""The tables and the optimiser's states, each kind in one allocation."""
+"""The memory of the tables, or of the optimiser's states."""
 
-import itertools
 import math
 from typing import Any
 
@@ -11,47 +10,48 @@ from torch import Tensor
 from hotloop import _core
 from hotloop._arrays import Call, Shape
 
-# Each array starts on a multiple of this many elements, so that its rows can be read as vectors.
-_ALIGNMENT = 64
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
+
+
+def zeros(shape: Shape, dtype: torch.dtype, device: torch.device, pinned: bool) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if pinned or device.type != "cpu" or size < _HUGE_PAGE:
+        return torch.zeros(
+            shape, dtype=dtype, device="cpu" if pinned else device, pin_memory=pinned
+        )
+    # NumPy asks for huge pages, without which nearly every row misses the TLB.
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(shape).detach().zero_()
 
 
 class Store:
-    """Arrays that lie in order in one tensor. That makes a call's check for overlap quick."""
+    """Tensors that a user may write to, or point at other memory, and the library's views."""
 
-    def __init__(self, shapes: list[Shape], flat: Tensor) -> None:
-        self.shapes, self.flat = shapes, flat
-        starts = itertools.accumulate(map(_room, shapes), initial=0)
-        self.arrays = [
-            flat[start : start + math.prod(shape)].view(shape)
-            for start, shape in zip(starts, shapes, strict=False)
-        ]
+    def __init__(self, arrays: list[Tensor]) -> None:
+        self._arrays = tuple(arrays)
+        self.has_changed = False  # By an update, since the last lookup.
         self._views: list[_core.Array] = []
-        self._address = 0
+        self._addresses: list[int] = []
 
-    @classmethod
-    def of_zeros(
-        cls, shapes: list[Shape], dtype: torch.dtype, device: torch.device, pinned: bool
-    ) -> "Store":
-        count = sum(map(_room, shapes))
-        if pinned or device.type != "cpu":
-            place = "cpu" if pinned else device
-            return cls(shapes, torch.zeros(count, dtype=dtype, device=place, pin_memory=pinned))
-        # NumPy asks for huge pages, without which nearly every row misses the TLB.
-        memory = torch.from_numpy(np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)).zero_()
-        return cls(
-            shapes, memory.view(dtype)[-memory.data_ptr() % _ALIGNMENT // dtype.itemsize :][:count]
-        )
+    @property
+    def arrays(self) -> tuple[Tensor, ...]:
+        for each in self._arrays:
+            if each.requires_grad:  # A parameter has been copied into it.
+                each.detach_()
+        return self._arrays
 
     def views(self, call: Call) -> list[_core.Array]:
         """They are kept, since making hundreds would take longer than the step."""
-        if self._address != self.flat.data_ptr() or not self._views:
+        if (addresses := list(map(Tensor.data_ptr, self._arrays))) != self._addresses:
             self._views = [call.read("a table", each, True) for each in self.arrays]
-            self._address = self.flat.data_ptr()
+            self._addresses = addresses
         return self._views
 
+    def mark_changed(self, call: Call) -> None:
+        self.has_changed = True
+        for each in self._arrays:
+            call.changed(each)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.shapes, self.flat)
-
-
-def _room(shape: Shape) -> int:
-    return -(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
+        return Store, (list(self.arrays),)

@@ -201,12 +201,14 @@ struct Model {
   }
 };
 
-const std::vector<int64_t> layouts[] = {{8, 4, 16}, {5, 0, 1, 32}, {128, 128}, {4, 260, 132}};
+std::vector<std::vector<int64_t>> layouts() {
+  return {{8, 4, 16}, {5, 0, 1, 33}, {128, 128}, {4, 260, 132}};
+}
 
 HOTLOOP_TEST_ON_EACH_DEVICE(Tables);
 
 TEST_P(Tables, PoolsEachFeatureIntoItsColumnsAndDifferentiatesItsWeights) {
-  for (const std::vector<int64_t>& dims : layouts) {
+  for (const std::vector<int64_t>& dims : layouts()) {
     for (const DType dtype : {DType::float32, DType::bfloat16}) {
       Model model(dims, Optimizer::sgd, dtype);
       if (dtype == DType::float32) model.weights = normal(dtype, {std::ssize(model.ids)}, 3);
@@ -229,7 +231,7 @@ TEST_P(Tables, PoolsEachFeatureIntoItsColumnsAndDifferentiatesItsWeights) {
 }
 
 TEST_P(Tables, UpdatesEachNamedRowOnceByEachOptimizer) {
-  for (const std::vector<int64_t>& dims : layouts) {
+  for (const std::vector<int64_t>& dims : layouts()) {
     for (const Optimizer optimizer : optimizers) Model(dims, optimizer).expect_all(device());
   }
 }
