@@ -118,7 +118,7 @@ void Catalog<Void>::check_layout(Bags& bags, const Argument& like_output) const 
 }
 
 template <class Void>
-TableEntry Catalog<Void>::entry(int64_t table) const {
+TableEntry Catalog<Void>::entry(int64_t table, int64_t first_key) const {
   const auto rows_of = [&](const BasicView<Void>& array) {
     const Spaced<Void> rows(seen_from(call_, call_.device(), "a table", array));
     return SpacedSink(const_cast<void*>(rows.data), rows.stride);
@@ -126,6 +126,7 @@ TableEntry Catalog<Void>::entry(int64_t table) const {
   return {.rows = rows_of(tables_[table]),
           .length = tables_[table].shape[0],
           .dim = tables_[table].shape[1],
+          .first_key = first_key,
           .state = states_.empty() ? SpacedSink() : rows_of(states_[table])};
 }
 

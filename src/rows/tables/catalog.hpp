@@ -1,9 +1,10 @@
 // A call's tables and features: their checks, and their entries on the device.
 #pragma once
 
-#include <utility>
+#include <array>
 
 #include "core/call.hpp"
+#include "rows/tables/courier.hpp"
 #include "rows/tables/update.hpp"
 
 namespace hotloop::rows {
@@ -27,24 +28,27 @@ class Catalog {
   /// Tells `bags` of the tables, and checks an array that is like bag_tables' output.
   void check_layout(Bags& bags, const Argument& like_output) const;
 
-  /// Points `bags` at the features' entries, and returns the tables'.
+  struct Sent {
+    Pace* pace;  ///< Zeros. It goes with the rest, which saves a launch.
+    const TableEntry* tables;
+  };
+
+  /// Also points `bags` at the features' entries.
   template <class Backend>
-  const TableEntry* send(const Backend& backend, Bags& bags, Arena& arena) const {
-    auto* const tables = arena.take<TableEntry>(table_count());
-    auto* const features = arena.take<Feature>(feature_count());
-    if (arena.sizing()) return nullptr;
-    int64_t first_key = 0, column = 0;
-    send(backend, tables, table_count(), [&](int64_t i) {
-      TableEntry own = entry(i);
-      own.first_key = std::exchange(first_key, first_key + own.length);
-      return own;
-    });
-    send(backend, features, feature_count(), [&](int64_t i) {
-      const int64_t table = table_of(i);
-      return Feature{tables + table, std::exchange(column, column + tables_[table].shape[1])};
-    });
-    bags.features = features;
-    return tables;
+  Sent send(const Backend& backend, Bags& bags, Arena& arena) const {
+    char* const memory = arena.take<char>(sizeof(Pace) + table_count() * sizeof(TableEntry) +
+                                          feature_count() * sizeof(Feature));
+    if (arena.sizing()) return {};
+    const auto* const tables = reinterpret_cast<TableEntry*>(memory + sizeof(Pace));
+    bags.features = reinterpret_cast<const Feature*>(tables + table_count());
+    Courier courier(backend, memory);
+    courier.send(std::array<char, sizeof(Pace)>{});
+    for (int64_t i = 0, first_key = 0; i < table_count(); first_key += tables_[i++].shape[0])
+      courier.send(entry(i, first_key));
+    for (int64_t i = 0, column = 0; i < feature_count(); column += tables_[table_of(i++)].shape[1])
+      courier.send(Feature{tables + table_of(i), column});
+    courier.flush();
+    return {reinterpret_cast<Pace*>(memory), tables};
   }
 
  private:
@@ -54,18 +58,8 @@ class Catalog {
   int64_t table_of(int64_t feature) const {
     return features_.empty() ? feature : features_[feature];
   }
-  TableEntry entry(int64_t table) const;
+  TableEntry entry(int64_t table, int64_t first_key) const;
   void check_apart() const;
-
-  template <class Backend, class T, class Make>
-  static void send(const Backend& backend, T* to, int64_t count, Make make) {
-    for (int64_t first = 0; first < count; first += Parcel<T>::most) {
-      Parcel<T> parcel{to + first, {}};
-      const int64_t some = min_of<int64_t>(count - first, Parcel<T>::most);
-      for (int64_t i = 0; i < some; ++i) parcel.items[i] = make(first + i);
-      each(backend, some, parcel);
-    }
-  }
 
   const Call& call_;
   Views tables_;

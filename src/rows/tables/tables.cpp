@@ -84,10 +84,10 @@ void run(const Backend& backend, const UpdateTables& job, Arena& arena) {
   Bags bags = job.bags;
   SetPace pace = job.pace;
   Update update = job.update;
-  update.tables = job.catalog.send(backend, bags, arena);
-  update.pace = pace.pace = arena.take<Pace>(1);
+  const auto sent = job.catalog.send(backend, bags, arena);
+  update.tables = sent.tables;
+  update.pace = pace.pace = sent.pace;
   if (!arena.sizing()) {
-    clear(backend, pace.pace, sizeof(Pace));
     if constexpr (std::is_same_v<Backend, Cuda>) {
       each(backend, bags.offsets.count,
            StopAtBadOffsets{bags.offsets, {backend, bags.site_of_offsets()}, pace.pace});

@@ -9,12 +9,12 @@
 
 #include "core/cuda/each.cuh"
 #include "rows/sums/runs.cuh"
+#include "rows/tables/courier.hpp"
 #include "rows/tables/update.hpp"
 
 namespace hotloop {
 
-template void each(const Cuda&, int64_t, const rows::Parcel<rows::TableEntry>&);
-template void each(const Cuda&, int64_t, const rows::Parcel<rows::Feature>&);
+template void each(const Cuda&, int64_t, const rows::Parcel&);
 template void each(const Cuda&, int64_t, const rows::StopAtBadOffsets&);
 template void each(const Cuda&, int64_t, const rows::SetPace&);
 template void each(const Cuda&, int64_t, const rows::InitializeTable&);

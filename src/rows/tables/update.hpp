@@ -30,19 +30,6 @@ template <Isa isa>
 void run(Cpu<isa> cpu, const Update& job, Arena& arena);
 void run(const Cuda& gpu, const Update& job, Arena& arena);
 
-/// Copies a few objects to the device as a kernel's argument, which a graph can capture.
-template <class T>
-struct Parcel {
-  static constexpr int most = 3584 / sizeof(T);
-
-  T* to;
-  T items[most];
-
-  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
-    for (int64_t i = begin; i < end; ++i) to[i] = items[i];
-  }
-};
-
 /// An offset to an item.
 struct StopAtBadOffsets {
   Offsets offsets;

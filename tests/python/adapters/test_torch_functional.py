@@ -32,6 +32,8 @@ def test_the_signatures_are_pytorchs(torch, name):
 def test_opinfo_samples(torch, device, name, dtype):
     ours, theirs = both(torch, name)
     pytest.importorskip("expecttest")
+    if (device, name, dtype) == ("cuda", "embedding_bag", "bfloat16"):
+        pytest.skip("PyTorch has no gradient for bfloat16 per_sample_weights on a GPU")
     with torch.backends.__allow_nonbracketed_mutation():  # The import would freeze the flags.
         from torch.testing._internal.common_methods_invocations import op_db
 
