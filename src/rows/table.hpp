@@ -77,6 +77,7 @@ using TypedSink = Typed<void>;
 struct RowsFormat : Format {
   int64_t widest = 0;
   uint64_t byte_bits = 0;  ///< Every row's address and length, ORed together.
+  bool is_pinned = false;  ///< Whether a GPU finds any of them in host memory.
 
   RowsFormat() = default;
   template <class Void>

@@ -99,7 +99,8 @@ __global__ void exponentiate_runs(const __grid_constant__ RowsLaunch launch, int
 }
 
 __device__ double count_targets(const CrossEntropy& job) {
-  return block_sum(job.rows(), [&](int64_t row) { return job.share<float>(job.targets[row]); });
+  return sum_over_targets(job.targets,
+                          [&](int64_t, int64_t target) { return job.share<float>(target); });
 }
 
 __global__ void __launch_bounds__(most_threads)
@@ -125,12 +126,11 @@ __global__ void __launch_bounds__(most_threads)
     reduce_rows(const __grid_constant__ CrossEntropy job, const Totals* totals,
                 const float* losses) {
   if (job.is_done()) return;
-  const auto from_output = [&](int64_t row) {
-    const int64_t target = job.targets[row];
+  const auto from_output = [&](int64_t row, int64_t target) {
     return job.is_bad(target) ? not_a_number<float> : -job.out.at<float>(row)[target];
   };
   const double total = job.loss_from_output
-                           ? block_sum(job.rows(), from_output)
+                           ? sum_over_targets(job.targets, from_output)
                            : block_sum(job.rows(), [&](int64_t row) { return losses[row]; });
   const double targets = !job.counts_targets() ? 0
                          : totals != nullptr   ? totals->targets

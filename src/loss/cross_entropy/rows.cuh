@@ -265,6 +265,28 @@ __device__ Sum block_sum(int64_t count, Term term) {
   return gpu::Block::reduce(sum, gpu::Sum{});
 }
 
+/// The sum of term(row, its target). One block is bound by latency, so it loads several targets
+/// before it looks at any, which the general layout's loop would prevent.
+template <class Sum = double, class Term>
+__device__ Sum sum_over_targets(const Indices& targets, Term term) {
+  constexpr int in_flight = 8;
+  if (!targets.source.layout.is_even() || targets.count <= most_threads)
+    return block_sum<Sum>(targets.count, [&](int64_t row) { return term(row, targets[row]); });
+  Sum sum = 0;
+  for (int64_t first = threadIdx.x; first < targets.count; first += in_flight * most_threads) {
+    int64_t loaded[in_flight];
+#pragma unroll
+    for (int k = 0; k < in_flight; ++k)
+      loaded[k] = targets.listed(min_of(first + k * most_threads, targets.count - 1));
+#pragma unroll
+    for (int k = 0; k < in_flight; ++k) {
+      if (first + k * most_threads < targets.count)
+        sum += term(first + k * most_threads, loaded[k]);
+    }
+  }
+  return gpu::Block::reduce(sum, gpu::Sum{});
+}
+
 /// Defined in cross_entropy.cu. Each launches one block: the first computes Totals before the rows
 /// are processed, and the second reduces their losses afterwards.
 void launch_totals(const Cuda& gpu, const CrossEntropy& job, Totals* totals);

@@ -12,8 +12,8 @@ template <class Team>
 constexpr int threads_for = std::is_same_v<Team, RowWarp> ? gpu::usual_block : most_threads;
 
 __device__ uint64_t fingerprint_of(const Indices& targets, uint64_t of_options) {
-  return of_options + block_sum<uint64_t>(targets.count, [&](int64_t row) {
-           return fingerprint_term(row, targets[row]);
+  return of_options + sum_over_targets<uint64_t>(targets, [](int64_t row, int64_t target) {
+           return fingerprint_term(row, target);
          });
 }
 

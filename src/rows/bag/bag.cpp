@@ -13,6 +13,7 @@ Bag check(Call& call, const View& table, const View& ids, const View& offsets,
   require_real({call.operation(), "table", table});
   Bags bags = check_bags(call, bag_sites, ids, offsets, options);
   bags.use_table(from.rows, table.shape[0], from.dim);
+  bags.format.is_pinned = table.device != ids.device;
   if (options.winners && options.mode != Mode::max) call.fail("winners go only with mode max");
 
   const Dims shape{bags.offsets.bags(), from.dim};

@@ -49,7 +49,16 @@ struct Share {
   }
 
   /// Starts to stage the rows as they are stored, by asynchronous copies, which take no registers.
-  __device__ void copy_rows(const Format& format, const Member& me) const {
+  __device__ void copy_rows(const RowsFormat& format, const Member& me) const {
+    if constexpr (sizeof(Floats) == 16) {
+      // L1 is worth having for a frequent row, but slows the reading of host memory.
+      if (format.is_pinned && format.bytes == sizeof(typename Floats::Value)) {
+        return for_each([&](int k, const Step& step) {
+          gpu::copy_async(words + k * pitch, step.row + me.word * sizeof(Floats),
+                          me.lane < step.lanes);
+        });
+      }
+    }
     copy<false>(words, format, me);
   }
 

@@ -46,6 +46,7 @@ Catalog<Void>::Catalog(const Call& call, Views tables, std::span<const int64_t> 
     const int64_t rows = table.view.shape[0], dim = table.view.shape[1];
     if (dim > largest<int32_t>) call.fail(name.text, " is too wide: ", dim);
     rows_ += rows;
+    format_.is_pinned |= tables[i].device != call.device();
     has_one_width_ &= dim == tables[0].shape[1];
     format_.widest = max_of(format_.widest, dim);
     format_.byte_bits |= RowsFormat(TypedSource(table.view), dim).byte_bits;
