@@ -7,100 +7,58 @@ namespace hotloop::rows {
 namespace {
 
 // A table smaller than this is likely to be in the cache, where prefetching only costs.
-constexpr int64_t least_prefetched_bytes = 1 << 20;
+constexpr int64_t least_prefetched_bytes = 4 << 20;
 
-// The rows that one table's ids name. They have been checked, so any other id is padding.
-struct Terms {
-  SpacedSource ids;
-  bool is_wide;
-  int64_t padding;
-  const char* table;
-  int64_t stride;
-  int64_t ahead;
-  int64_t last;
-  SpacedSource weights;
-  DType weights_type;
-
-  Terms(const Bags& bags, const TableEntry& own)
-      : ids(bags.ids.source.spaced()),
-        is_wide(bags.ids.wide),
-        padding(bags.rules.padding),
-        table(static_cast<const char*>(own.rows.data)),
-        stride(own.rows.stride),
-        ahead(own.length * magnitude(stride) >= least_prefetched_bytes
-                  ? terms_ahead(own.dim * bags.format.bytes)
-                  : 0),
-        last(bags.ids.count - 1),
-        weights(bags.weights.spaced()),
-        weights_type(bags.weights.dtype) {}
-
-  HOTLOOP_INLINE int64_t id(int64_t i) const {
-    return is_wide ? *ids.at<int64_t>(i) : *ids.at<int32_t>(i);
-  }
-
-  HOTLOOP_INLINE const char* row(int64_t i) const {
-    const int64_t own = id(i);
-    return own < 0 || own == padding ? nullptr : table + own * stride;
-  }
-
-  template <class Real>
-  HOTLOOP_INLINE Real weight(int64_t i) const {
-    return weights.data != nullptr ? number_at<Real>(weights.at<char>(i), weights_type) : 1;
-  }
-
-  HOTLOOP_INLINE bool prefetches() const { return ahead > 0; }
-
-  HOTLOOP_INLINE const char* later_row(int64_t i) const {
-    return simd::unchecked_row(table, id(min_of(i + ahead, last)), stride);
-  }
-};
+template <class Real>
+int64_t count_present(const Terms<Real>& terms, int64_t count, const char* zeros) {
+  int64_t present = 0;
+  for (int64_t i = 0; i < count; ++i) present += terms.rows[i] != zeros ? 1 : 0;
+  return present;
+}
 
 // Short bags have so few terms that even a call for each would double the time. Returns the first
 // bag that it has not done.
-template <class T, int Half>
-int64_t pool_short_bags(const Bag& job, const Terms& given, int64_t dim, SpacedSink out,
-                        int64_t first, int64_t last, int64_t most) {
-  using Real = decltype(widen(T{}));
-  const auto loop = [&, terms = given, is_mean = job.bags.mode == Mode::mean](auto is_plain) {
-    const Indices& offsets = job.bags.offsets.given;
-    Terms own = terms;
-    if (is_plain) own.weights.data = nullptr, own.ahead = 0;
-    T* row = out.at<T>(0);
-    for (int64_t bag = first, begin = job.bags.offsets[bag]; bag < last; ++bag) {
-      const int64_t end =
-          bag + 1 < offsets.count ? offsets.listed(bag + 1) : job.bags.offsets[bag + 1];
-      if (end - begin > most) return bag;
-      add_rows<T, Half>(own, begin, end, 0, dim, [=](int64_t column, auto sum, int64_t count) {
-        if (is_mean && count > 1) sum /= static_cast<Real>(count);
-        simd::store_few(row + column, sum);
-      });
-      begin = end;
-      row = SpacedSink(row, out.stride).at<T>(1);
-    }
-    return last;
-  };
-  return given.weights.data == nullptr && !given.prefetches() ? loop(std::true_type{})
-                                                              : loop(std::false_type{});
+template <class T, int Half, class Real = decltype(widen(T{}))>
+int64_t pool_short_bags(const Bags& bags, const Plan<Real>& plan, Terms<Real> terms, int64_t dim,
+                        SpacedSink out, int64_t first, int64_t last, int64_t most) {
+  const Offsets& offsets = bags.offsets;
+  const bool is_mean = bags.mode == Mode::mean;
+  const int64_t planned = plan.end();
+  T* row = out.at<T>(0);
+  for (int64_t bag = first, begin = offsets[bag]; bag < last; ++bag) {
+    const int64_t end = offsets[bag + 1], count = end - begin;
+    if (count > most || end > planned) return bag;
+    const int64_t divisor = is_mean ? count_present(terms, count, plan.zeros()) : 1;
+    add_rows<T, Half>(terms, count, 0, dim, [=](int64_t column, auto sum) {
+      if (divisor > 1) [[unlikely]]
+        sum /= static_cast<Real>(divisor);
+      simd::store_few(row + column, sum);
+    });
+    terms = terms.after(count);
+    begin = end;
+    row = SpacedSink(row, out.stride).at<T>(1);
+  }
+  return last;
 }
 
 template <class Real>
 class Worker {
  public:
-  Worker(Cpu<simd::isa> cpu, const Bag& job, Pooling<Real> pooling, Real* spare)
+  Worker(Cpu<simd::isa> cpu, const Bag& job, Pooling<Real> pooling, Real* spare, Plan<Real>& plan)
       : job_(job),
         pooling_(pooling),
         spare_(spare),
         widen_(converter(cpu, dtype_of<Real>(), job.bags.format.dtype)),
         round_(converter(cpu, job.out.dtype, dtype_of<Real>())),
-        terms_(job.bags, home_.table),
+        plan_(plan),
         add_(job.bags.format.dtype, 1) {}
 
   bool hurry(Cut& cut, int64_t end, int64_t most) {
     enter(cut.segment);
-    if (hurried_ == nullptr) return false;
+    if (hurried_ == nullptr || cut.end - cut.begin > most) return false;
     const int64_t stop =
-        hurried_(job_, terms_, home_.table.dim, {out(cut), job_.out.spaced().stride}, cut.segment,
-                 min_of(end, end_bag_), most);
+        hurried_(job_.bags, plan_, planned(cut.begin, cut.end), home_.table.dim,
+                 {out(cut), job_.out.spaced().stride}, cut.segment, min_of(end, end_bag_), most);
     if (stop == cut.segment) return false;
     cut.segment = stop - 1;
     return true;
@@ -115,11 +73,11 @@ class Worker {
 
   void pool(const Cut& cut, int64_t end, Pool<Real>& pool) {
     enter(cut.segment);
-    if (adds_) {
-      pool.count = add_(terms_, cut.position, end, 0, pool.row);
-    } else {
-      pool_row_by_row(cut.position, end, pool);
-    }
+    const Terms<Real> terms = planned(cut.position, end);
+    if (!adds_) return pool_row_by_row(terms, cut.position, end, pool);
+    const int64_t count = end - cut.position;
+    add_(terms, count, 0, pool.row);
+    pool.count = job_.bags.mode == Mode::mean ? count_present(terms, count, plan_.zeros()) : count;
   }
 
   void finish(const Cut& cut, const Pool<Real>& pool) const {
@@ -149,7 +107,9 @@ class Worker {
     home_ = bags.home(bag);
     first_bag_ = bag - home_.sample;
     end_bag_ = bags.features != nullptr ? first_bag_ + bags.samples : bags.offsets.bags();
-    terms_ = {bags, home_.table};
+    const TableEntry& table = home_.table;
+    plan_.start(bags.offsets[end_bag_], table.dim * bags.format.bytes,
+                table.length * magnitude(table.rows.stride) >= least_prefetched_bytes);
     add_ = {bags.format.dtype, home_.table.dim};
     adds_ = add_.is_possible() && !pooling_.is_greatest;
     if (!adds_ || job_.out.dtype != bags.format.dtype) {
@@ -161,15 +121,44 @@ class Worker {
         []<class T, int Half>() -> ShortLoop { return pool_short_bags<T, Half>; });
   }
 
-  [[gnu::noinline]] void pool_row_by_row(int64_t begin, int64_t end, Pool<Real>& pool) const {
+  HOTLOOP_INLINE Terms<Real> planned(int64_t begin, int64_t end) {
+    return plan_.cover(begin, end, [this](auto... given) { list_terms(given...); });
+  }
+
+  // The ids have been checked, so any that names no row is padding.
+  [[gnu::noinline]] void list_terms(int64_t first, int64_t count, const char** __restrict rows,
+                                    Real* __restrict weights) const {
+    const Bags& bags = job_.bags;
+    const char* const zeros = plan_.zeros();
+    bags.ids.with_reader([=, table = home_.table.rows, padding = bags.rules.padding](auto id_at) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t id = id_at(first + i);
+        const char* const row = simd::unchecked_row(table.data, id, table.stride);
+        rows[i] = ((id < 0) | (id == padding)) ? zeros : row;
+      }
+    });
+    if (bags.weights.data == nullptr) {
+      for (int64_t i = 0; i < count; ++i) weights[i] = 1;
+      return;
+    }
+    with_real_type(bags.weights.dtype, [=, given = bags.weights.spaced()]<class T>(T) {
+      for (int64_t i = 0; i < count; ++i)
+        weights[i] = rows[i] != zeros ? simd::load_few<1>(given.at<T>(first + i)) : 0;
+    });
+  }
+
+  [[gnu::noinline]] void pool_row_by_row(const Terms<Real>& terms, int64_t begin, int64_t end,
+                                         Pool<Real>& pool) const {
     const int64_t dim = home_.table.dim;
     pooling_.begin(pool, dim);
-    for (int64_t i = begin; i < end && dim > 0; ++i) {
-      prefetch_row(terms_.later_row(i), dim * job_.bags.format.bytes);
-      if (terms_.row(i) == nullptr) continue;
-      const Real* row = Widener<Real>{widen_, dim}(terms_.row(i), spare_);
-      if (terms_.weights.data != nullptr) row = scaled(spare_, row, dim, terms_.weight<Real>(i));
-      pooling_.take(pool, row, dim, 1, [id = terms_.id(i)](int64_t) { return id; });
+    for (int64_t i = 0; i < end - begin && dim > 0; ++i) {
+      if (terms.later_rows != nullptr)
+        prefetch_row(terms.later_rows[i], dim * job_.bags.format.bytes);
+      if (terms.rows[i] == plan_.zeros()) continue;
+      const Real* row = Widener<Real>{widen_, dim}(terms.rows[i], spare_);
+      if (job_.bags.weights.data != nullptr) row = scaled(spare_, row, dim, terms.weights[i]);
+      pooling_.take(pool, row, dim, 1,
+                    [id = job_.bags.ids.listed(begin + i)](int64_t) { return id; });
     }
   }
 
@@ -182,8 +171,8 @@ class Worker {
   Home home_ = {};
   int64_t first_bag_ = 0;
   int64_t end_bag_ = 0;
-  Terms terms_;
-  RowAdder<Real, Terms> add_;
+  Plan<Real>& plan_;
+  RowAdder<Real> add_;
   bool adds_ = false;
   ShortLoop hurried_ = nullptr;
 };
@@ -198,7 +187,7 @@ void pool(Cpu<simd::isa> cpu, const Bag& job, Arena& arena) {
   if (arena.sizing()) return;
   bags.check(cpu.threads);
   if (bags.format.widest == 0) return;
-  pieces.run(bags.offsets, [&](Real* spare) { return Worker<Real>(cpu, job, pooling, spare); });
+  pieces.run(bags.offsets, [&](auto&&... own) { return Worker<Real>(cpu, job, pooling, own...); });
 }
 
 }  // namespace

@@ -9,14 +9,27 @@ namespace {
 
 template <class Real>
 Real dot(const Real* a, const Real* b, int64_t width) {
-  if (width < 4) {
-    Real sum = 0;
-    for (int64_t i = 0; i < width; ++i) sum += a[i] * b[i];
-    return sum;
-  }
   simd::Vec<Real> sums{};
   simd::for_each_vector<Real>(width, [&](auto at) { sums += at.load(a) * at.load(b); });
   return simd::sum(sums);
+}
+
+// Heads this narrow are multiplied where they lie, a number at a time.
+constexpr int64_t most_narrow_width = 4;
+
+template <class T, class U>
+void multiply_narrow(const Dots job, Piece piece) {
+  for (int64_t i = piece.begin; i < piece.end; ++i) {
+    const Pair pair = job.pairs[i];
+    const auto* row = reinterpret_cast<const T*>(pair.row);
+    const auto* upstream = reinterpret_cast<const U*>(pair.upstream);
+    for (int64_t head = 0; head < job.heads; ++head) {
+      decltype(widen(T{}) * widen(U{})) sum = 0;
+      for (int64_t j = 0; j < most_narrow_width && j < pair.width; ++j)
+        sum += simd::load_few<1>(row++) * simd::load_few<1>(upstream++);
+      store_number(job.out.even_row(i, head), job.out.dtype, sum);
+    }
+  }
 }
 
 template <class Real>
@@ -31,6 +44,11 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
   const ConvertRow widen_upstream = converter(cpu, dtype_of<Real>(), job.upstream.dtype);
   const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
   parallel_for(cpu.threads, job.count, grain, [&](Piece piece) {
+    if (job.rows.widest <= most_narrow_width && job.gates.data == nullptr) {
+      return with_real_type(job.rows.dtype, [&]<class T>(T) {
+        with_real_type(job.upstream.dtype, [&]<class U>(U) { multiply_narrow<T, U>(job, piece); });
+      });
+    }
     Real* const own = scratch + piece.worker * pitch;
     for (int64_t i = piece.begin; i < piece.end; ++i) {
       const Pair &pair = job.pairs[i], &later = job.pairs[min_of(i + ahead, job.count - 1)];

@@ -17,13 +17,29 @@ struct ShareOut {
 
   HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
     const bool is_extreme = best.data != nullptr;
-    for_each_element(begin, end, dim, [&](int64_t row, int64_t column) {
-      Real* const to = shares + row * dim * (is_extreme ? 2 : 1) + column;
-      const Real count = counts.at<Real>(row)[is_extreme ? column : 0];
-      *to =
-          number_at<Real>(upstream.even_row(row, column), upstream.dtype) / max_of<Real>(count, 1);
-      if (is_extreme) to[dim] = number_at<Real>(best.even_row(row, column), best.dtype);
-    });
+    for (int64_t row = begin / dim, first = begin - row * dim; row * dim < end; ++row, first = 0) {
+      const int64_t last = min_of(end - row * dim, dim);
+      Real* const to = shares + row * dim * (is_extreme ? 2 : 1);
+      const Real* const count = counts.at<Real>(row);
+      widen_columns(to, upstream, row, first, last);
+      if (is_extreme) {
+        widen_columns(to + dim, best, row, first, last);
+        for (int64_t j = first; j < last; ++j) to[j] /= max_of<Real>(count[j], 1);
+      } else if (const Real all = *count; all > 1) {
+        for (int64_t j = first; j < last; ++j) to[j] /= all;
+      }
+    }
+  }
+
+ private:
+  HOTLOOP_INLINE static void widen_columns(Real* to, const TypedSource& from, int64_t row,
+                                           int64_t first, int64_t last) {
+    if (from.bytes == sizeof(Real)) {
+      for (int64_t j = first; j < last; ++j) to[j] = from.spaced().at<Real>(row)[j];
+    } else {
+      for (int64_t j = first; j < last; ++j)
+        to[j] = number_at<Real>(from.even_row(row, j), from.dtype);
+    }
   }
 };
 

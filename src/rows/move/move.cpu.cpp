@@ -89,6 +89,20 @@ void move_short_rows(const Move& job, int64_t begin, int64_t end) {
   });
 }
 
+// Gathers a batch of short rows as they are, and converts them as one long row.
+void convert_short_rows(const Move& job, ConvertRow convert, Piece piece) {
+  constexpr int64_t batch = 64;
+  alignas(simd::cache_line) char gathered[batch * most_short_bytes];
+  Move plain = job;
+  for (int64_t first = piece.begin; first < piece.end; first += batch) {
+    const int64_t count = min_of(piece.end - first, batch);
+    plain.lookup.ids.source.data = job.lookup.ids.source.at<char>(first);
+    plain.to = TypedSink(MutableView(gathered, job.from.dtype, {count, job.dim}, {job.dim, 1}));
+    move_short_rows<most_short_bytes / 2>(plain, 0, count);
+    convert(job.to.even_row(first), gathered, count * job.dim);
+  }
+}
+
 }  // namespace
 
 template <>
@@ -110,8 +124,14 @@ void run(Cpu<simd::isa> cpu, const Move& job, Arena& arena) {
   }
   if (repeats.slot_count > 0) find_repeats(cpu.threads, job.lookup, repeats);
   const ConvertRow convert = converter(cpu, job.to.dtype, job.from.dtype);
-  parallel_for(cpu.threads, count, grain_for(row_bytes),
-               [&](Piece piece) { move_rows(job, repeats.overwritten, convert, piece); });
+  const bool batches = convert != nullptr && job.kind == Move::Kind::gather &&
+                       job.dim * job.from.bytes < most_short_bytes &&
+                       job.lookup.ids.source.layout.is_even() && job.to.layout.is_even() &&
+                       job.to.layout.even_stride() == row_bytes;
+  parallel_for(cpu.threads, count, grain_for(row_bytes), [&](Piece piece) {
+    batches ? convert_short_rows(job, convert, piece)
+            : move_rows(job, repeats.overwritten, convert, piece);
+  });
 }
 
 }  // namespace hotloop::rows

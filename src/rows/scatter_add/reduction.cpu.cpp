@@ -12,18 +12,19 @@ constexpr int spare_rows = 2;
 template <class Real>
 class Worker {
  public:
-  Worker(Cpu<simd::isa> cpu, const Reduction& job, Pooling<Real> pooling, Real* spare)
+  Worker(Cpu<simd::isa> cpu, const Reduction& job, Pooling<Real> pooling, Real* spare,
+         Plan<Real>& plan)
       : job_(job),
         pooling_(pooling),
         spare_(spare),
         width_(job.heads.weights.data != nullptr ? job.heads.width : job.dim),
-        terms_(job.list, job.dim),
+        plan_(plan),
         add_(job.list.format.dtype, width_),
         adds_(add_.is_possible() && !job.is_extreme() && job.own.data == nullptr),
         widen_term_{converter(cpu, dtype_of<Real>(), job.list.format.dtype), job.dim},
         widen_table_{converter(cpu, dtype_of<Real>(), job.table.dtype), job.dim},
         round_(converter(cpu, job.table.dtype, dtype_of<Real>())) {
-    terms_.weights_type = job.heads.format.dtype;
+    plan.start(job.list.runs.count, job.dim * job.list.format.bytes, true);
   }
 
   int64_t dim(const Cut&) const { return job_.dim; }
@@ -41,9 +42,15 @@ class Worker {
 
   void pool(const Cut& cut, int64_t end, Pool<Real>& pool) {
     if (cut.segment == job_.list.skipped) return;
-    if (!adds_) return pool_row_by_row(cut, end, pool);
-    for_each_head(
-        [&](int64_t first) { pool.count = add_(terms_, cut.position, end, first, pool.row); });
+    const Terms<Real> terms = planned(plan_, job_.list, cut.position, end);
+    if (!adds_) return pool_row_by_row(terms, cut, end, pool);
+    pool.count = end - cut.position;
+    if (job_.heads.weights.data == nullptr) return add_(terms, pool.count, 0, pool.row);
+    for (int64_t head = 0; head * width_ < job_.dim; ++head) {
+      for (int64_t i = 0; i < pool.count; ++i)
+        terms.weights[i] = terms.rows[i] != plan_.zeros() ? weight_of(cut.position + i, head) : 0;
+      add_(terms, pool.count, head * width_, pool.row);
+    }
   }
 
   void finish(const Cut& cut, const Pool<Real>& pool) const {
@@ -77,30 +84,29 @@ class Worker {
     for (; i < dim; ++i) to[i] += alpha * row[i];
   }
 
-  template <class Body>
-  HOTLOOP_INLINE void for_each_head(Body body) {
+  HOTLOOP_INLINE Real weight_of(int64_t i, int64_t head) const {
     const Heads& heads = job_.heads;
-    if (heads.weights.data == nullptr) return body(0);
-    terms_.weights = heads.weights;
-    for (int64_t first = 0; first < job_.dim; first += width_) {
-      body(first);
-      terms_.weights.data = static_cast<const char*>(terms_.weights.data) + heads.format.bytes;
-    }
+    return number_at<Real>(
+        heads.weights.at<char>(job_.list.position(i)) + head * heads.format.bytes,
+        heads.format.dtype);
   }
 
-  [[gnu::noinline]] void pool_row_by_row(const Cut& cut, int64_t end, Pool<Real>& pool) {
+  [[gnu::noinline]] void pool_row_by_row(const Terms<Real>& terms, const Cut& cut, int64_t end,
+                                         Pool<Real>& pool) {
     const int64_t dim = job_.dim;
     const bool is_gated = job_.own.data != nullptr;
     Real* const own = spare_ + dim;
     for (int64_t j = 0; is_gated && j < dim; ++j)
       own[j] = number_at<Real>(job_.own.even_row(cut.segment, j), job_.own.dtype);
     pooling_.begin(pool, dim);
-    for (int64_t i = cut.position; i < end; ++i) {
-      prefetch_row(terms_.later_row(i), (is_gated ? 2 : 1) * dim * job_.list.format.bytes);
-      if (terms_.row(i) == nullptr) continue;
-      const Real* const row = widen_term_(terms_.row(i), spare_);
-      for_each_head([&](int64_t first) {
-        const Real weight = job_.sign() * terms_.weight<Real>(i);
+    for (int64_t i = 0; i < end - cut.position; ++i) {
+      prefetch_row(terms.later_rows[i], (is_gated ? 2 : 1) * dim * job_.list.format.bytes);
+      if (terms.rows[i] == plan_.zeros()) continue;
+      const Real* const row = widen_term_(terms.rows[i], spare_);
+      for (int64_t head = 0, first = 0; first < dim; ++head, first += width_) {
+        const bool has_heads = job_.heads.weights.data != nullptr;
+        const Real weight =
+            job_.sign() * (has_heads ? weight_of(cut.position + i, head) : terms.weights[i]);
         const DType dtype = is_gated ? job_.own.dtype : job_.list.format.dtype;
         Real* const to = spare_;
         const int64_t last = first + width_;
@@ -112,7 +118,7 @@ class Worker {
         } else {
           for (int64_t j = first; j < last; ++j) to[j] = weight * row[j];
         }
-      });
+      }
       pooling_.take(pool, spare_, dim, 1, [](int64_t) { return 1; });
     }
   }
@@ -130,8 +136,8 @@ class Worker {
   Pooling<Real> pooling_;
   Real* spare_;
   int64_t width_;
-  RunTerms terms_;
-  RowAdder<Real, RunTerms> add_;
+  Plan<Real>& plan_;
+  RowAdder<Real> add_;
   bool adds_;
   Widener<Real> widen_term_;
   Widener<Real> widen_table_;
@@ -146,7 +152,7 @@ void reduce(Cpu<simd::isa> cpu, const Reduction& job, Arena& arena) {
   const Pieces<Real> pieces(cpu.threads, arena, runs.count, runs.count, job.dim, pooling,
                             spare_rows);
   if (arena.sizing() || job.dim == 0) return;
-  pieces.run(runs, [&](Real* spare) { return Worker<Real>(cpu, job, pooling, spare); });
+  pieces.run(runs, [&](auto&&... own) { return Worker<Real>(cpu, job, pooling, own...); });
 }
 
 }  // namespace

@@ -6,9 +6,6 @@
 //
 //   11 columns     [ 0  1  2  3  4  5  6  7 ]
 //                            [ 3  4  5  6  7  8  9  10 ]
-//
-// `Terms` supplies `row(i)`, which is null for a term that does not count; `weight<Real>(i)`; and
-// if it `prefetches()`, `later_row(i)`: a row to ask for while on term i, which may be any address.
 #pragma once
 
 #include <utility>
@@ -23,9 +20,12 @@ inline namespace HOTLOOP_ISA {
 /// In a half. Eight sums leave every instruction set registers for the rest.
 inline constexpr int most_vectors = 4;
 
+inline constexpr int most_terms_ahead = 32;
+
 /// How many terms ahead to prefetch rows of this many bytes.
 HOTLOOP_INLINE int64_t terms_ahead(int64_t row_bytes) {
-  return min_of<int64_t>(max_of<int64_t>(2 * simd::prefetch_bytes / (row_bytes + 1), 4), 32);
+  return min_of<int64_t>(max_of<int64_t>(2 * simd::prefetch_bytes / (row_bytes + 1), 4),
+                         most_terms_ahead);
 }
 
 /// Of a long row, it asks for the start, and leaves the rest to the processor's own prefetcher.
@@ -36,46 +36,60 @@ HOTLOOP_INLINE void prefetch_row(const char* row, int64_t bytes) {
     simd::prefetch(simd::unchecked_row(row, done, 1));
 }
 
-/// The sum of the terms in [begin, end), for rows of T that are `width` wide, from the column
-/// `first` on. `Half` comes from choose_loop. It calls `store(column, values, count)` for each
-/// vector of the sum, where `count` is how many terms counted, and returns that.
-template <class T, int Half, class Terms, class Store>
-HOTLOOP_INLINE int64_t add_rows(const Terms& terms, int64_t begin, int64_t end, int64_t first,
-                                int64_t width, Store store) {
-  using Real = decltype(widen(T{}));
+/// Rows and their weights, as plan.hpp lists them.
+template <class Real>
+struct Terms {
+  const char* const* rows;
+  Real* weights;
+  const char* const* later_rows;  ///< Those to prefetch while on each, or null.
+  int64_t lead;                   ///< Bytes to add to their addresses.
+
+  HOTLOOP_INLINE Terms after(int64_t count) const {
+    return {rows + count, weights + count, later_rows != nullptr ? later_rows + count : nullptr,
+            lead};
+  }
+};
+
+/// The sum of `count` terms, for rows of T that are `width` wide from the column `first` on. `Half`
+/// comes from choose_loop. It calls `store(column, values)` for each vector of the sum.
+template <class T, int Half, class Real, class Store>
+HOTLOOP_INLINE void add_rows(const Terms<Real> terms, int64_t count, int64_t first, int64_t width,
+                             Store store) {
   constexpr int lanes = Half * sizeof(Real) < 16 ? 1 : min_of(Half, simd::lanes<Real>);
   constexpr int vectors = Half / lanes;
   using Values = simd::Few<Real, lanes>;
   for (const int64_t last = first + width - Half;; first = min_of(first + 2 * Half, last)) {
     const int64_t second = min_of(first + Half, last);
-    Values low[vectors] = {}, high[vectors] = {};
-    int64_t count = end - begin;
-    for (int64_t i = begin; i < end; ++i) {
-      if (terms.prefetches()) {
-        const auto ask = [later = terms.later_row(i)](int64_t column) {
-          simd::prefetch(simd::unchecked_row(later, column, sizeof(T)));
-        };
-        for (int k = 0; k < 2 * Half; k += simd::cache_line / sizeof(T))
-          ask(k < Half ? first + k : second + k - Half);
-        if (Half * sizeof(T) >= 16) ask(second + Half - 1);
+    const auto add = [&](Values(&sums)[2][vectors], int64_t i) __attribute__((always_inline)) {
+      if (terms.later_rows != nullptr) {
+        constexpr int bytes = 2 * Half * sizeof(T);
+        const char* const later =
+            simd::unchecked_row(terms.later_rows[i], first * sizeof(T) + terms.lead, 1);
+        for (int k = 0; k < bytes; k += simd::cache_line)
+          simd::prefetch(simd::unchecked_row(later, k, 1));
+        if (bytes >= 32)
+          simd::prefetch(simd::unchecked_row(later, second + Half - first - 1, sizeof(T)));
       }
-      const auto* const row = reinterpret_cast<const T*>(terms.row(i));
-      if (row == nullptr) [[unlikely]] {
-        --count;
-        continue;
+      const Values weight = terms.weights[i] - Values{};
+      const auto* const row = reinterpret_cast<const T*>(terms.rows[i]);
+      for (int half = 0; half < 2; ++half) {
+        const T* const columns = row + (half == 0 ? first : second);
+        for (int k = 0; k < vectors; ++k)
+          sums[half][k] =
+              simd::fused(weight, simd::load_few<lanes>(columns + k * lanes), sums[half][k]);
       }
-      const Values weight = terms.template weight<Real>(i) - Values{};
-      for (int k = 0; k < vectors; ++k) {
-        low[k] = simd::fused(weight, simd::load_few<lanes>(row + first + k * lanes), low[k]);
-        high[k] = simd::fused(weight, simd::load_few<lanes>(row + second + k * lanes), high[k]);
-      }
-    }
+    };
+    // So few sums would wait for their own additions, so odd terms then have a second set.
+    Values sums[2][vectors] = {}, odd[2][vectors] = {};
+    int64_t i = 0;
+    for (; vectors <= 2 && i + 1 < count; i += 2) add(sums, i), add(odd, i + 1);
+    for (; i < count; ++i) add(sums, i);
 #pragma GCC unroll 4
     for (int k = 0; k < vectors; ++k) {
-      store(first + k * lanes, low[k], count);
-      store(second + k * lanes, high[k], count);
+      store(first + k * lanes, vectors <= 2 ? sums[0][k] + odd[0][k] : sums[0][k]);
+      store(second + k * lanes, vectors <= 2 ? sums[1][k] + odd[1][k] : sums[1][k]);
     }
-    if (vectors < most_vectors || second == last) return count;
+    if (vectors < most_vectors || second == last) return;
   }
 }
 
@@ -102,7 +116,7 @@ auto choose_loop(DType dtype, int64_t width, Make make) {
 }
 
 /// add_rows into a row of Real.
-template <class Real, class Terms>
+template <class Real>
 class RowAdder {
  public:
   RowAdder(DType dtype, int64_t width)
@@ -112,21 +126,20 @@ class RowAdder {
 
   HOTLOOP_INLINE bool is_possible() const { return loop_ != nullptr; }
 
-  HOTLOOP_INLINE int64_t operator()(const Terms& terms, int64_t begin, int64_t end, int64_t first,
-                                    Real* sum) const {
-    return loop_(terms, begin, end, first, width_, sum);
+  HOTLOOP_INLINE void operator()(const Terms<Real>& terms, int64_t count, int64_t first,
+                                 Real* sum) const {
+    loop_(terms, count, first, width_, sum);
   }
 
  private:
-  using Loop = int64_t (*)(const Terms&, int64_t, int64_t, int64_t, int64_t, Real*);
+  using Loop = void (*)(const Terms<Real>&, int64_t, int64_t, int64_t, Real*);
 
   template <class T, int Half>
-  static int64_t add(const Terms& terms, int64_t begin, int64_t end, int64_t first, int64_t width,
-                     Real* sum) {
-    return add_rows<T, Half>(terms, begin, end, first, width,
-                             [=](int64_t column, auto values, int64_t) {
-                               __builtin_memcpy(sum + column, &values, sizeof values);
-                             });
+  static void add(const Terms<Real>& terms, int64_t count, int64_t first, int64_t width,
+                  Real* sum) {
+    add_rows<T, Half>(terms, count, first, width, [=](int64_t column, auto values) {
+      __builtin_memcpy(sum + column, &values, sizeof values);
+    });
   }
 
   int64_t width_;

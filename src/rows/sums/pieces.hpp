@@ -18,8 +18,7 @@
 #include "core/arena.hpp"
 #include "core/parallel.hpp"
 #include "core/simd/row.hpp"
-#include "rows/sums/add_rows.hpp"
-#include "rows/sums/segments.hpp"
+#include "rows/sums/plan.hpp"
 
 namespace hotloop::rows {
 inline namespace HOTLOOP_ISA {
@@ -123,15 +122,18 @@ class Pieces {
     marks_ = arena.take<int64_t>(stretches_.slots() * marks_pitch_);
     counts_ = arena.take<int64_t>(stretches_.slots());
     counters_ = arena.take<int>(stretches_.counters());
+    zeros_ = arena.take<char>(dim * sizeof(Real));
   }
 
-  /// `make(spare_rows)` gives a worker.
+  /// `make(spare_rows, plan)` gives a worker.
   template <class Segments, class Make>
   void run(const Segments& segments, Make make) const {
     for (int64_t i = 0; i < stretches_.counters(); ++i) counters_[i] = 0;
+    __builtin_memset(zeros_, 0, dim_ * sizeof(Real));
     parallel_for(threads_, places_, length_, [&](Piece piece) {
       Real* const own = own_rows_ + piece.worker * own_pitch_;
-      auto worker = make(own + row_pitch_);
+      Plan<Real> plan(zeros_);
+      auto worker = make(own + row_pitch_, plan);
       pool_window(segments, piece, worker, {own, own_marks_ + piece.worker * marks_pitch_, 0});
     });
   }
@@ -219,6 +221,7 @@ class Pieces {
   int64_t* marks_;
   int64_t* counts_;
   int* counters_;
+  char* zeros_;
 };
 
 }  // namespace HOTLOOP_ISA

@@ -57,6 +57,9 @@ struct Group {
 
 class Stretches {
  public:
+  static constexpr int most_shift = 10;
+  static constexpr int longest = 1 << most_shift;
+
   /// For a list of `terms` rows of `dim` elements.
   HOTLOOP_INLINE Stretches(int64_t terms, int64_t dim)
       : terms_(terms), shift_(dim <= most_narrow_dim ? least_shift + 1 : least_shift) {
@@ -107,7 +110,6 @@ class Stretches {
   // made longer where their slots would take much memory, and for rows so narrow that the tree
   // would cost as much as the terms.
   static constexpr int least_shift = 7;
-  static constexpr int most_shift = 10;
   static constexpr int64_t ample_elements = 1 << 24;
   static constexpr int64_t most_narrow_dim = 32;
   static constexpr int group_shift = 5;

@@ -9,14 +9,16 @@ namespace {
 template <class Real>
 class Worker {
  public:
-  Worker(Cpu<simd::isa> cpu, const Update& job, Real* spare)
+  Worker(Cpu<simd::isa> cpu, const Update& job, Real* spare, Plan<Real>& plan)
       : job_(job),
         formulas_(job.pace->formulas<Real>()),
         spare_(spare),
-        terms_(job.list, job.format.widest),
+        plan_(plan),
         add_(job.list.format.dtype, 1),
         widen_(converter(cpu, dtype_of<Real>(), job.format.dtype)),
-        round_(converter(cpu, job.format.dtype, dtype_of<Real>())) {}
+        round_(converter(cpu, job.format.dtype, dtype_of<Real>())) {
+    plan.start(job.list.runs.count, job.format.widest * job.list.format.bytes, true);
+  }
 
   int64_t dim(const Cut&) const { return table_ != nullptr ? table_->dim : 0; }
   static Real* place_for(const Cut&) { return nullptr; }
@@ -35,7 +37,9 @@ class Worker {
       table_ = &job_.table_of(cut.segment);
       add_ = {job_.list.format.dtype, table_->dim};
     }
-    if (table_->dim > 0) pool.count = add_(terms_, cut.position, end, 0, pool.row);
+    if (table_->dim == 0) return;
+    pool.count = end - cut.position;
+    add_(planned(plan_, job_.list, cut.position, end), pool.count, 0, pool.row);
   }
 
   void finish(const Cut& cut, const Pool<Real>& pool) const {
@@ -82,8 +86,8 @@ class Worker {
   const Update& job_;
   Formulas<Real> formulas_;
   Real* spare_;
-  RunTerms terms_;
-  RowAdder<Real, RunTerms> add_;
+  Plan<Real>& plan_;
+  RowAdder<Real> add_;
   ConvertRow widen_;
   ConvertRow round_;
   const TableEntry* table_ = nullptr;
@@ -95,7 +99,7 @@ void update(Cpu<simd::isa> cpu, const Update& job, Arena& arena) {
   const Runs& runs = job.list.runs;
   const Pieces<Real> pieces(cpu.threads, arena, runs.count, runs.count, job.format.widest, {}, 1);
   if (arena.sizing() || job.pace->is_stopped != 0) return;
-  pieces.run(runs, [&](Real* spare) { return Worker<Real>(cpu, job, spare); });
+  pieces.run(runs, [&](auto&&... own) { return Worker<Real>(cpu, job, own...); });
 }
 
 }  // namespace
