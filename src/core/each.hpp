@@ -21,7 +21,7 @@ void each(Cpu<isa> cpu, int64_t count, const Pass& pass) {
         const Pass own = *static_cast<const Pass*>(erased);
         own(piece.begin, piece.end);
       },
-      &pass);
+      &pass, nullptr, Order::by_shares);
 }
 
 /// A .cu file includes cuda/each.cuh, and instantiates this for the pass.

@@ -60,11 +60,24 @@ void set_threads(int count) {
 }
 
 void run_pieces(int threads, int64_t count, int64_t grain, void (*run)(const void*, Piece),
-                const void* body, [[maybe_unused]] void (*watch)(const void*)) {
-  std::atomic<int64_t> next{0};
+                const void* body, [[maybe_unused]] void (*watch)(const void*), Order order) {
+  // Each worker starts on a share of its own, and then helps with the others'.
+  struct alignas(64) Share {
+    int64_t next;
+  };
+  constexpr int most_shares = 64;
+  Share taken[most_shares];
+  const int64_t pieces = ceil_div(count, grain);
+  const int shares =
+      order == Order::rising ? 1 : min_of(workers_for(threads, count, grain), most_shares);
+  const auto start = [&](int share) { return pieces * share / shares; };
+  for (int share = 0; share < shares; ++share) taken[share].next = start(share);
   const auto work = [&](int worker) {
-    for (int64_t begin = next.fetch_add(grain); begin < count; begin = next.fetch_add(grain)) {
-      run(body, {begin, min_of(count, begin + grain), worker});
+    for (int turn = 0; turn < shares; ++turn) {
+      const int share = (worker + turn) % shares;
+      const std::atomic_ref next(taken[share].next);
+      for (int64_t piece = next++, end = start(share + 1); piece < end; piece = next++)
+        run(body, {piece * grain, min_of(count, (piece + 1) * grain), worker});
     }
   };
   if ([[maybe_unused]] const int workers = workers_for(threads, count, grain); workers > 1) {

@@ -38,7 +38,7 @@ template MutableView seen_from(const Call&, Device, const char*, MutableView);
 void Lookup::check(int threads, const FaultSite& site, int64_t begin, int64_t end) const {
   // A first look has no branches, so that it is done in vectors: it only gathers sign bits.
   int32_t has_doubts = 0;
-  parallel_for(threads, end - begin, 4 * grain_for(sizeof(int64_t)), [&](Piece piece) {
+  parallel_by_shares(threads, end - begin, 4 * grain_for(sizeof(int64_t)), [&](Piece piece) {
     const uint64_t signs = ids.with_reader([&](auto read) {
       const uint64_t last = table_rows - 1, negatives = rules.strict ? ~uint64_t{0} : 0;
       uint64_t found = 0;

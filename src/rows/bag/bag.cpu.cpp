@@ -8,6 +8,8 @@ namespace {
 
 // A table smaller than this is likely to be in the cache, where prefetching only costs.
 constexpr int64_t least_prefetched_bytes = 4 << 20;
+// Up to here, a maximum is found a column at a time.
+constexpr int64_t most_scalar_dim = 4;
 
 template <class Real>
 int64_t count_present(const Terms<Real>& terms, int64_t count, const char* zeros) {
@@ -74,6 +76,8 @@ class Worker {
   void pool(const Cut& cut, int64_t end, Pool<Real>& pool) {
     enter(cut.segment);
     const Terms<Real> terms = planned(cut.position, end);
+    if (pooling_.is_greatest && home_.table.dim <= most_scalar_dim)
+      return find_narrow_maxima(terms, cut.position, end, pool);
     if (!adds_) return pool_row_by_row(terms, cut.position, end, pool);
     const int64_t count = end - cut.position;
     add_(terms, count, 0, pool.row);
@@ -144,6 +148,31 @@ class Worker {
     with_real_type(bags.weights.dtype, [=, given = bags.weights.spaced()]<class T>(T) {
       for (int64_t i = 0; i < count; ++i)
         weights[i] = rows[i] != zeros ? simd::load_few<1>(given.at<T>(first + i)) : 0;
+    });
+  }
+
+  void find_narrow_maxima(const Terms<Real>& terms, int64_t begin, int64_t end,
+                          Pool<Real>& pool) const {
+    const int64_t count = end - begin;
+    const char* const zeros = plan_.zeros();
+    int64_t first = 0;
+    while (first < count && terms.rows[first] == zeros) ++first;
+    pool.count = count - first;
+    if (first == count) return pooling_.begin(pool, home_.table.dim);
+    with_real_type(job_.bags.format.dtype, [&]<class T>(T) {
+      for (int64_t j = 0; j < home_.table.dim; ++j) {
+        const auto value = [&](int64_t i) -> Real {
+          return simd::load_few<1>(reinterpret_cast<const T*>(terms.rows[i]) + j);
+        };
+        Real best = value(first);
+        int64_t winner = first;
+        for (int64_t i = first + 1; i < count; ++i) {
+          if (!(value(i) <= best) && terms.rows[i] != zeros && beats(value(i), best))
+            best = value(winner = i);
+        }
+        pool.row[j] = best;
+        if (pooling_.marks == Marks::winners) pool.marks[j] = job_.bags.ids.listed(begin + winner);
+      }
     });
   }
 

@@ -43,7 +43,7 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
   const ConvertRow widen_row = converter(cpu, dtype_of<Real>(), job.rows.dtype);
   const ConvertRow widen_upstream = converter(cpu, dtype_of<Real>(), job.upstream.dtype);
   const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
-  parallel_for(cpu.threads, job.count, grain, [&](Piece piece) {
+  parallel_by_shares(cpu.threads, job.count, grain, [&](Piece piece) {
     if (job.rows.widest <= most_narrow_width && job.gates.data == nullptr) {
       return with_real_type(job.rows.dtype, [&]<class T>(T) {
         with_real_type(job.upstream.dtype, [&]<class U>(U) { multiply_narrow<T, U>(job, piece); });

@@ -23,7 +23,7 @@ void run(Cpu<simd::isa> cpu, const Spread& job, Arena& arena) {
   const int64_t bytes = job.dim * job.rows.bytes;
   if (arena.sizing() || bytes == 0) return;
   const bool streams = simd::is_worth_streaming(job.count * job.slots, bytes);
-  parallel_for(cpu.threads, job.count, grain_for(job.slots * bytes), [&](Piece piece) {
+  parallel_by_shares(cpu.threads, job.count, grain_for(job.slots * bytes), [&](Piece piece) {
     for (int64_t token = piece.begin; token < piece.end; ++token) {
       const char* const from = job.tokens.even_row(token);
       for (int64_t slot = token * job.slots; slot < (token + 1) * job.slots; ++slot) {

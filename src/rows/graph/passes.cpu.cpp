@@ -8,7 +8,7 @@ namespace hotloop::rows {
 template <Isa isa, class Real>
 void take_step(Cpu<isa> cpu, const SoftmaxStep<Real>& step) {
   const int64_t scores = step.lookup.count() * step.heads;
-  parallel_for(cpu.threads, scores, grain_for(sizeof(Real)), [&](Piece piece) {
+  parallel_by_shares(cpu.threads, scores, grain_for(sizeof(Real)), [&](Piece piece) {
     const SoftmaxStep<Real> own = step;
     own(piece.begin, piece.end, [](Real exponent) { return exponent; });
     if (own.stage != SoftmaxStep<Real>::Stage::exponentiate) return;

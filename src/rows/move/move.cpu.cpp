@@ -118,7 +118,7 @@ void run(Cpu<simd::isa> cpu, const Move& job, Arena& arena) {
   job.lookup.check(cpu.threads, job.site(), 0, count);
   if (job.dim == 0) return;
   if (is_short) {
-    return parallel_for(
+    return parallel_by_shares(
         cpu.threads, count, may_repeat ? count + 1 : grain_for(row_bytes),
         [&](Piece piece) { move_short_rows<most_short_bytes / 2>(job, piece.begin, piece.end); });
   }
@@ -128,7 +128,7 @@ void run(Cpu<simd::isa> cpu, const Move& job, Arena& arena) {
                        job.dim * job.from.bytes < most_short_bytes &&
                        job.lookup.ids.source.layout.is_even() && job.to.layout.is_even() &&
                        job.to.layout.even_stride() == row_bytes;
-  parallel_for(cpu.threads, count, grain_for(row_bytes), [&](Piece piece) {
+  parallel_by_shares(cpu.threads, count, grain_for(row_bytes), [&](Piece piece) {
     batches ? convert_short_rows(job, convert, piece)
             : move_rows(job, repeats.overwritten, convert, piece);
   });

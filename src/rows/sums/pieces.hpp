@@ -130,7 +130,7 @@ class Pieces {
   void run(const Segments& segments, Make make) const {
     for (int64_t i = 0; i < stretches_.counters(); ++i) counters_[i] = 0;
     __builtin_memset(zeros_, 0, dim_ * sizeof(Real));
-    parallel_for(threads_, places_, length_, [&](Piece piece) {
+    parallel_by_shares(threads_, places_, length_, [&](Piece piece) {
       Real* const own = own_rows_ + piece.worker * own_pitch_;
       Plan<Real> plan(zeros_);
       auto worker = make(own + row_pitch_, plan);
