@@ -84,9 +84,8 @@ struct ScatterAddOptions {
 /// has the shape of `ids` followed by dim.
 ///
 /// A row's contributions are summed first, in an order fixed by the ids, and in float32 unless
-/// either side is float64. The row is then rounded once. An id that repeats many times costs no more
-/// than distinct ids. The table's length and the number of ids must fit
-/// in 64 bits together.
+/// either side is float64. The row is then rounded once. An id that repeats many times costs no
+/// more than distinct ids. The table's length and the number of ids must fit in 64 bits together.
 void scatter_add(const MutableView& table, const View& ids, const View& source,
                  const ScatterAddOptions& options = {}, const Context& context = {});
 
