@@ -28,7 +28,7 @@ def dispatch(x: Tensor, experts: Tensor, count: int) -> Dispatched:
     """
     operation = "torch.dispatch"
     require_tensors(operation, x=x, experts=experts)
-    if not isinstance(count, int | torch.SymInt):
+    if not isinstance(count, (int, torch.SymInt)):
         count = Call(operation).integer("count", count, 64)
     if x.dim() != 2 or experts.dim() != 2 or x.shape[0] != experts.shape[0] or count < 0:
         raise ValueError(

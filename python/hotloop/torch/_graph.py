@@ -71,7 +71,7 @@ def _as_rows(operation: str, name: str, tensor: Tensor) -> Tensor:
 
 
 def _checked_size(operation: str, size: int) -> int:
-    if not isinstance(size, int | torch.SymInt):
+    if not isinstance(size, (int, torch.SymInt)):
         size = Call(operation).integer(
             "size", size.item() if isinstance(size, Tensor) else size, 64
         )
