@@ -44,10 +44,10 @@ class Tallies {
   void gather() {
     __builtin_memset(tallies_, 0xFF, count_ * width_ * sizeof(double));
     __builtin_memset(slots_, 0xFF, slot_count_ * sizeof(uint32_t));
-    const bool is_plain =
-        width_ == 1 && job_.result.reduce == Reduce::sum && !job_.input.lists_terms();
     const auto with = [&](auto hashed) {
-      is_plain ? go_through<T, hashed(), true>() : go_through<T, hashed(), false>();
+      if (job_.result.dim > 1 || job_.result.is_extreme()) return go_through<T, hashed()>();
+      if (width_ == 2) return go_through<T, hashed(), 2>();
+      job_.input.lists_terms() ? go_through<T, hashed(), 1>() : go_through<T, hashed(), 1, true>();
     };
     is_hashed_ ? with(std::true_type{}) : with(std::false_type{});
   }
@@ -91,12 +91,15 @@ class Tallies {
     }
   }
 
-  template <class T, bool IsHashed, bool IsPlain>
+  // `Width` is 1 for a sum of single numbers, 2 for their mean, and otherwise 0. A plain job has
+  // neither picks nor weights.
+  template <class T, bool IsHashed, int Width = 0, bool IsPlain = false>
   void go_through() {
     const Scattering input = job_.input;
     const Reduction& to = job_.result;
-    const int64_t dim = IsPlain ? 1 : to.dim, width = IsPlain ? 1 : width_, last = input.count - 1;
-    const bool is_extreme = !IsPlain && to.is_extreme();
+    const int64_t dim = Width > 0 ? 1 : to.dim, width = Width > 0 ? Width : width_;
+    const int64_t last = input.count - 1;
+    const bool is_extreme = Width == 0 && to.is_extreme();
     const double sign = to.sign();
     double* const tallies = tallies_;
     int64_t distinct = 0;

@@ -95,7 +95,8 @@ void Catalog<Void>::check_apart() const {
     for (int64_t i = first; i < count; ++i) {
       const Extent own = extent(i);
       auto other = std::ranges::lower_bound(some, own.end, {}, &Extent::start);
-      while (other != some.begin() && (--other)->furthest > own.start) {
+      while (other != some.begin() && other[-1].furthest > own.start) {
+        --other;
         if (other->number < i && may_overlap(array(i), array(other->number)))
           call_.fail(name(i).text, " overlaps ", name(other->number).text,
                      ", and both are written");

@@ -198,9 +198,8 @@ def run_with_weight_last(make: Make, layer: Layer, budget: int, *arguments: Any)
     value, *_, sums = run_eagerly(make, layer._replace(weight=weight.detach()), budget, *arguments)
     alone = hidden.detach(), weight, None if bias is None else bias.detach()
     zeros = _Deferred.apply(make, budget, value.detach(), sums, *alone, *arguments)
-    zeros.grad_fn._set_sequence_nr(
-        0
-    )  # Of the nodes that are ready, autograd runs the newest first.
+    # Of the nodes that are ready, autograd runs the newest first.
+    zeros.grad_fn._set_sequence_nr(0)
     return value + zeros
 
 
