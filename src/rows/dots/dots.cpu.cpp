@@ -17,7 +17,7 @@ Real dot(const Real* a, const Real* b, int64_t width) {
 // Heads this narrow are multiplied where they lie, a number at a time.
 constexpr int64_t most_narrow_width = 4;
 
-template <class T, class U>
+template <class T, class U, bool IsGated>
 void multiply_narrow(const Dots job, Piece piece) {
   for (int64_t i = piece.begin; i < piece.end; ++i) {
     const Pair pair = job.pairs[i];
@@ -25,8 +25,18 @@ void multiply_narrow(const Dots job, Piece piece) {
     const auto* upstream = reinterpret_cast<const U*>(pair.upstream);
     for (int64_t head = 0; head < job.heads; ++head) {
       decltype(widen(T{}) * widen(U{})) sum = 0;
-      for (int64_t j = 0; j < most_narrow_width && j < pair.width; ++j)
-        sum += simd::load_few<1>(row++) * simd::load_few<1>(upstream++);
+      using Real = decltype(sum);
+      const Real weight =
+          IsGated ? number_at<Real>(job.gates.even_row(i, head), job.gates.dtype) : 1;
+      for (int64_t j = 0; j < most_narrow_width && j < pair.width; ++j, ++row, ++upstream) {
+        const Real own = simd::load_few<1>(row), share = simd::load_few<1>(upstream);
+        if constexpr (IsGated) {
+          const Real best = simd::load_few<1>(upstream + job.heads * pair.width);
+          sum += own * gated(share, best, weight, own, dtype_of<T>());
+        } else {
+          sum += own * share;
+        }
+      }
       store_number(job.out.even_row(i, head), job.out.dtype, sum);
     }
   }
@@ -44,9 +54,11 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
   const ConvertRow widen_upstream = converter(cpu, dtype_of<Real>(), job.upstream.dtype);
   const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
   parallel_by_shares(cpu.threads, job.count, grain, [&](Piece piece) {
-    if (job.rows.widest <= most_narrow_width && job.gates.data == nullptr) {
+    if (job.rows.widest <= most_narrow_width) {
       return with_real_type(job.rows.dtype, [&]<class T>(T) {
-        with_real_type(job.upstream.dtype, [&]<class U>(U) { multiply_narrow<T, U>(job, piece); });
+        if (job.gates.data != nullptr) return multiply_narrow<T, Real, true>(job, piece);
+        with_real_type(job.upstream.dtype,
+                       [&]<class U>(U) { multiply_narrow<T, U, false>(job, piece); });
       });
     }
     Real* const own = scratch + piece.worker * pitch;

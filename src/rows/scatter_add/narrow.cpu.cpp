@@ -1,9 +1,10 @@
 // The CPU's shortcut for rows of a few numbers, where sorting would cost several times the sums.
 //
-// One thread goes through the ids in order, and keeps a *tally* for each row that they name: its
-// result so far, in float64 so that a frequent id loses nothing. If the table is not much longer
-// than the list of ids, every row has one. Otherwise a hash table finds them. All the threads then
-// write the tallies to the table. Bound by the latency of the caches.
+// Each thread owns a range of the table's rows. It goes through all the ids in order, and keeps a
+// *tally* for each of its rows that they name: the result so far, in float64 so that a frequent id
+// loses nothing. A row's terms are therefore added in the same order on any number of threads. If
+// the table is not much longer than the list of ids, every row has a tally. Otherwise a hash table
+// finds them. Bound by the latency of the caches.
 #include "core/simd/cache.hpp"
 #include "core/simd/few.hpp"
 #include "rows/scatter_add/scatter_add.hpp"
@@ -15,70 +16,200 @@ constexpr int most_dim = 4;
 // A tally for every row must be cleared and looked at, which costs about as much as hashing an id.
 constexpr int64_t most_rows_for_each_id = 2;
 constexpr int64_t slots_for_each_id = 3;
+constexpr int64_t batch = 256;
 constexpr int64_t ahead = 24;
-constexpr int64_t batch = 128;
-// Fewer are still in the cache of the thread that made them.
-constexpr int64_t least_shared_tallies = 1 << 18;
+// Fewer ids are done before a second thread has woken.
+constexpr int64_t least_ids_for_each_thread = 1 << 13;
+// Every thread reads every id, so more threads than this only add to the traffic.
+constexpr int most_threads = 8;
 
 // A tally starts with these bits, which no sum has. Taken as a number they are a NaN.
 constexpr uint64_t unused = ~uint64_t{0};
 
-bool has_all_rows(const Scattering& input) {
-  return input.lookup.table_rows <= most_rows_for_each_id * input.count;
+// Which loop takes the terms in. The first three are for single numbers, and `plain` has neither
+// picks nor weights.
+enum class Loop : std::uint8_t { plain, sum, mean, sums, extremes, gated };
+
+Loop loop_for(const ScatterAdd& job) {
+  const Reduction& to = job.result;
+  if (to.own.data != nullptr) return Loop::gated;
+  if (to.is_extreme()) return Loop::extremes;
+  if (to.dim > 1) return Loop::sums;
+  if (to.reduce == Reduce::mean) return Loop::mean;
+  return job.input.lists_terms() ? Loop::sum : Loop::plain;
 }
+
+// A mean's tally ends with its count, and a maximum's with the ties of each column.
+int64_t width_of(const Reduction& to) {
+  return to.dim + (to.is_extreme() ? to.dim : to.reduce == Reduce::mean ? 1 : 0);
+}
+
+// One thread's rows, and its part of the workspace.
+struct Share {
+  int64_t first_row;
+  int64_t rows;
+  int64_t capacity;  // In tallies.
+  double* tallies;
+  int64_t* keys;  // Null if every row has a tally.
+  uint32_t* slots;
+
+  HOTLOOP_INLINE bool owns(int64_t id, const IdRules& rules) const {
+    return (static_cast<uint64_t>(id) - first_row < static_cast<uint64_t>(rows)) &
+           (id != rules.padding);
+  }
+};
 
 class Tallies {
  public:
-  Tallies(const ScatterAdd& job, Arena& arena)
+  Tallies(const ScatterAdd& job, const Share& share)
       : job_(job),
-        width_(job.result.dim + (job.result.reduce == Reduce::mean ? 1 : 0)),
-        is_hashed_(!has_all_rows(job.input)),
-        count_(is_hashed_ ? job.input.count : job.input.lookup.table_rows),
-        slot_count_(is_hashed_ ? slots_for_each_id * count_ : 0),
-        // There is room for either way, so that the workspace does not depend on the table.
-        tallies_(arena.take<double>(most_rows_for_each_id * job.input.count * width_)),
-        keys_(arena.take<int64_t>(job.input.count)),
-        slots_(arena.take<uint32_t>(slots_for_each_id * job.input.count)) {}
-
-  template <class T>
-  void gather() {
-    __builtin_memset(tallies_, 0xFF, count_ * width_ * sizeof(double));
-    __builtin_memset(slots_, 0xFF, slot_count_ * sizeof(uint32_t));
-    const auto with = [&](auto hashed) {
-      if (job_.result.dim > 1 || job_.result.is_extreme()) return go_through<T, hashed()>();
-      if (width_ == 2) return go_through<T, hashed(), 2>();
-      job_.input.lists_terms() ? go_through<T, hashed(), 1>() : go_through<T, hashed(), 1, true>();
-    };
-    is_hashed_ ? with(std::true_type{}) : with(std::false_type{});
+        share_(share),
+        width_(width_of(job.result)),
+        slot_count_(share.keys != nullptr ? slots_for_each_id * share.capacity : 0),
+        count_(share.keys != nullptr ? 0 : share.capacity) {
+    __builtin_memset(share.tallies, 0xFF, share.capacity * width_ * sizeof(double));
+    __builtin_memset(share.slots, 0xFF, slot_count_ * sizeof(uint32_t));
   }
 
   template <class T>
-  void write(Cpu<simd::isa> cpu) const {
-    parallel_for(cpu.threads, count_, least_shared_tallies, [&](Piece piece) {
-      for (int64_t first = piece.begin; first < piece.end; first += batch)
-        write_batch<T>(first, min_of(first + batch, piece.end));
-    });
+  void take_terms() {
+    const auto take = [&] {
+      switch (loop_for(job_)) {
+        case Loop::plain: return &Tallies::take_batch<T, Loop::plain>;
+        case Loop::sum: return &Tallies::take_batch<T, Loop::sum>;
+        case Loop::mean: return &Tallies::take_batch<T, Loop::mean>;
+        case Loop::sums: return &Tallies::take_batch<T, Loop::sums>;
+        case Loop::extremes: return &Tallies::take_batch<T, Loop::extremes>;
+        default: return &Tallies::take_batch<T, Loop::gated>;
+      }
+    }();
+    Batch own;
+    for (int64_t first = 0; first < job_.input.count;) {
+      first = list_own(first, own);
+      if (share_.keys != nullptr) find_tallies(own);
+      (this->*take)(own);
+    }
+  }
+
+  // Which tallies are in use cannot be predicted, so they are listed first, with no branch.
+  template <class T>
+  void write() const {
+    for (int64_t first = 0; first < count_; first += batch) {
+      int64_t used[batch], count = 0;
+      for (int64_t i = first; i < min_of(first + batch, count_); ++i) {
+        if (share_.keys != nullptr) simd::prefetch(job_.result.table.even_row(key_of(i)));
+        used[count] = i;
+        count += bits_as<uint64_t>(share_.tallies[i * width_]) != unused;
+      }
+      write_rows<T>(used, count);
+    }
   }
 
  private:
-  // Which tallies are in use cannot be predicted, so they are listed first, with no branch.
+  // Some of the thread's terms. A place starts as a row of the share, and ends as a tally.
+  struct Batch {
+    int64_t count;
+    int64_t positions[2 * batch];
+    int64_t places[2 * batch + ahead];
+  };
+
+  // Whose an id is cannot be predicted either. Returns the first position that it has not read.
+  int64_t list_own(int64_t first, Batch& own) const {
+    const Lookup& lookup = job_.input.lookup;
+    int64_t count = 0;
+    lookup.ids.with_reader([&, share = share_, rules = lookup.rules](auto id_at) {
+      int64_t i = first, listed = 0;
+      while (i < lookup.count() && listed < batch) {
+        for (const int64_t end = min_of(i + batch, lookup.count()); i < end; ++i) {
+          const int64_t id = id_at(i);
+          own.positions[listed] = i;
+          own.places[listed] = static_cast<int64_t>(static_cast<uint64_t>(id) - share.first_row);
+          listed += share.owns(id, rules);
+        }
+      }
+      first = i, count = listed;
+    });
+    own.count = count;
+    for (int64_t k = 0; k < ahead; ++k) own.places[count + k] = 0;
+    return first;
+  }
+
+  // Linear probing.
+  void find_tallies(Batch& own) {
+    uint32_t* const slots = share_.slots;
+    int64_t* const keys = share_.keys;
+    int64_t distinct = count_;
+    for (int64_t k = 0; k < own.count; ++k) {
+      simd::prefetch(slots + spread_over(own.places[k + ahead], slot_count_));
+      const int64_t key = own.places[k];
+      int64_t slot = spread_over(key, slot_count_);
+      while (slots[slot] != static_cast<uint32_t>(unused) && keys[slots[slot]] != key)
+        slot = slot + 1 == slot_count_ ? 0 : slot + 1;
+      if (slots[slot] == static_cast<uint32_t>(unused)) {
+        keys[distinct] = key;
+        slots[slot] = distinct++;
+      }
+      own.places[k] = slots[slot];
+    }
+    count_ = distinct;
+  }
+
+  HOTLOOP_INLINE int64_t key_of(int64_t tally) const {
+    return share_.first_row + (share_.keys != nullptr ? share_.keys[tally] : tally);
+  }
+
+  template <class T, Loop Kind>
+  void take_batch(const Batch& own) const {
+    using Real = decltype(widen(T{}));
+    const Scattering input = job_.input;
+    const Reduction& to = job_.result;
+    const int64_t dim = Kind <= Loop::mean ? 1 : to.dim;
+    const int64_t width = Kind < Loop::mean ? 1 : Kind == Loop::mean ? 2 : width_;
+    double* const tallies = share_.tallies;
+    for (int64_t k = 0; k < own.count; ++k) {
+      simd::prefetch(tallies + own.places[k + ahead] * width);
+      const int64_t i = own.positions[k];
+      const int64_t pick = Kind != Loop::plain && input.picks.count > 0 ? input.picks.listed(i) : i;
+      if (Kind != Loop::plain && input.is_bad_pick(pick)) continue;
+      const T* const row = input.source.spaced().at<T>(pick);
+      const double weight = Kind == Loop::plain || input.weights.data == nullptr
+                                ? 1
+                                : number_at<double>(input.weights.even_row(i), input.weights.dtype);
+      double* const tally = tallies + own.places[k] * width;
+      const bool is_first = bits_as<uint64_t>(tally[0]) == unused;
+      for (int64_t j = 0; j < (Kind == Loop::extremes ? dim : width); ++j) {
+        Real value = j < dim ? simd::load_few<1>(row + j) : 0;
+        if constexpr (Kind == Loop::extremes) {
+          const double term = widen(rounded<T>(static_cast<Real>(to.sign() * weight) * value));
+          const bool wins = is_first | beats(term, tally[j]);
+          tally[dim + j] = wins ? 1 : tally[dim + j] + attains(term, tally[j]);
+          tally[j] = wins ? term : tally[j];
+          continue;
+        }
+        if constexpr (Kind == Loop::gated) {
+          const void* const mine = to.own.even_row(key_of(own.places[k]), j);
+          value = gated<Real>(value, simd::load_few<1>(row + dim + j), static_cast<Real>(weight),
+                              number_at<Real>(mine, to.own.dtype), to.own.dtype);
+        }
+        const uint64_t so_far = bits_as<uint64_t>(tally[j]) & (is_first - uint64_t{1});
+        tally[j] = (j < dim ? weight * value : 1) + bits_as<double>(so_far);
+      }
+      // A NaN in the source could have any bits.
+      if (bits_as<uint64_t>(tally[0]) == unused) [[unlikely]]
+        tally[0] = not_a_number<double>;
+    }
+  }
+
   template <class T>
-  void write_batch(int64_t begin, int64_t end) const {
+  void write_rows(const int64_t* used, int64_t count) const {
     const Reduction& to = job_.result;
     const SpacedSink table = to.table.spaced();
     const int64_t dim = to.dim, width = width_;
     const bool adds = to.ending == Ending::add, is_mean = to.reduce == Reduce::mean;
     const double alpha = to.alpha * to.sign();
-    const int64_t* const keys = is_hashed_ ? keys_ : nullptr;
-    int64_t used[batch], count = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      if (keys != nullptr) simd::prefetch(table.at<T>(keys[i]));
-      used[count] = i;
-      count += bits_as<uint64_t>(tallies_[i * width]) != unused;
-    }
     for (int64_t k = 0; k < count; ++k) {
-      const double* const tally = tallies_ + used[k] * width;
-      const int64_t key = keys != nullptr ? keys[used[k]] : used[k];
+      const double* const tally = share_.tallies + used[k] * width;
+      const int64_t key = key_of(used[k]);
       T* const row = table.at<T>(key);
 #pragma GCC unroll most_dim
       for (int64_t j = 0; j < most_dim; ++j) {
@@ -86,76 +217,27 @@ class Tallies {
         const double result = alpha * (is_mean ? tally[j] / tally[dim] : tally[j]);
         row[j] = rounded<T>(adds ? simd::load_few<1>(row + j) + result : result);
       }
-      if (to.counts.data != nullptr)
-        store_number(to.counts.at<char>(key), to.sums_type(), tally[dim]);
-    }
-  }
-
-  // `Width` is 1 for a sum of single numbers, 2 for their mean, and otherwise 0. A plain job has
-  // neither picks nor weights.
-  template <class T, bool IsHashed, int Width = 0, bool IsPlain = false>
-  void go_through() {
-    const Scattering input = job_.input;
-    const Reduction& to = job_.result;
-    const int64_t dim = Width > 0 ? 1 : to.dim, width = Width > 0 ? Width : width_;
-    const int64_t last = input.count - 1;
-    const bool is_extreme = Width == 0 && to.is_extreme();
-    const double sign = to.sign();
-    double* const tallies = tallies_;
-    int64_t distinct = 0;
-    for (int64_t i = 0; i <= last; ++i) {
-      const int64_t id = input.lookup.ids.listed(i);
-      const int64_t later = input.lookup.ids.listed(min_of(i + ahead, last));
-      simd::prefetch(IsHashed ? static_cast<void*>(slots_ + home(later))
-                              : tallies + (input.lookup.names_row(later) ? later : 0) * width);
-      if (!input.lookup.names_row(id)) continue;
-      const int64_t pick = !IsPlain && input.picks.count > 0 ? input.picks.listed(i) : i;
-      if (!IsPlain && input.is_bad_pick(pick)) continue;
-      const T* const row = input.source.spaced().at<T>(pick);
-      const TypedSource& weights = input.weights;
-      const double weight = IsPlain || weights.data == nullptr
-                                ? 1
-                                : number_at<double>(weights.even_row(i), weights.dtype);
-      double* const tally = tallies + (IsHashed ? find(id, distinct) : id) * width;
-      const bool is_first = bits_as<uint64_t>(tally[0]) == unused;
-      for (int64_t j = 0; j < width; ++j) {
-        const double term = j < dim ? weight * simd::load_few<1>(row + j) : 1;
-        if (is_extreme) {
-          tally[j] = is_first | beats(sign * term, tally[j]) ? sign * term : tally[j];
-        } else {
-          tally[j] = term + bits_as<double>(bits_as<uint64_t>(tally[j]) & (is_first - uint64_t{1}));
-        }
-      }
-      // A NaN in the source could have any bits.
-      if (bits_as<uint64_t>(tally[0]) == unused) [[unlikely]]
-        tally[0] = not_a_number<double>;
-    }
-    if (IsHashed) count_ = distinct;
-  }
-
-  int64_t home(int64_t id) const { return spread_over(id, slot_count_); }
-
-  // Linear probing.
-  HOTLOOP_INLINE int64_t find(int64_t id, int64_t& distinct) const {
-    for (int64_t slot = home(id);; slot = slot + 1 == slot_count_ ? 0 : slot + 1) {
-      if (slots_[slot] == static_cast<uint32_t>(unused)) {
-        keys_[distinct] = id;
-        slots_[slot] = distinct;
-        return distinct++;
-      }
-      if (keys_[slots_[slot]] == id) return slots_[slot];
+      if (to.counts.data == nullptr) continue;
+      const TypedSink counts({to.counts.at<char>(key), {}}, to.sums_type());
+      for (int64_t j = dim; j < width; ++j)
+        store_number(counts.even_row(0, j - dim), counts.dtype, tally[j]);
     }
   }
 
   const ScatterAdd& job_;
-  int64_t width_;  // A mean's tally ends with its count.
-  bool is_hashed_;
-  int64_t count_;
+  Share share_;
+  int64_t width_;
   int64_t slot_count_;
-  double* tallies_;
-  int64_t* keys_;
-  uint32_t* slots_;
+  int64_t count_;
 };
+
+int64_t count_own(const Lookup& lookup, const Share& share) {
+  int64_t count = 0;
+  lookup.ids.with_reader([&](auto id_at) {
+    for (int64_t i = 0; i < lookup.count(); ++i) count += share.owns(id_at(i), lookup.rules);
+  });
+  return count;
+}
 
 }  // namespace
 
@@ -165,18 +247,47 @@ bool has_shortcut(Cpu<simd::isa>, const ScatterAdd& job) {
   const Reduction& to = job.result;
   const bool is_even = input.lookup.ids.source.layout.is_even() && input.source.layout.is_even() &&
                        input.picks.source.layout.is_even() && input.weights.layout.is_even();
-  const bool is_simple = to.ending != Ending::list && to.heads.weights.data == nullptr &&
-                         to.own.data == nullptr && (!to.is_extreme() || to.counts.data == nullptr);
-  return to.dim > 0 && to.dim <= most_dim && is_even && is_simple && !input.is_identity() &&
+  return to.dim > 0 && to.dim <= most_dim && is_even && to.ending != Ending::list &&
+         to.heads.weights.data == nullptr && !input.is_identity() &&
          input.count < largest<uint32_t>;
 }
 
 template <>
 void take_shortcut(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
-  Tallies tallies(job, arena);
+  const Lookup& lookup = job.input.lookup;
+  const int64_t count = job.input.count, rows = lookup.table_rows, width = width_of(job.result);
+  // There is room for either way, so that the workspace does not depend on the table.
+  auto* const tallies = arena.take<double>(most_rows_for_each_id * count * width);
+  auto* const keys = arena.take<int64_t>(count);
+  auto* const slots = arena.take<uint32_t>(slots_for_each_id * count);
   if (arena.sizing()) return;
-  with_real_type(job.input.source.dtype, [&]<class T>(T) { tallies.gather<T>(); });
-  with_real_type(job.result.table.dtype, [&]<class T>(T) { tallies.write<T>(cpu); });
+
+  const bool is_hashed = rows > most_rows_for_each_id * count;
+  const int threads =
+      workers_for(min_of(cpu.threads, most_threads), count, least_ids_for_each_thread);
+  const auto for_each_share = [&](auto body) {
+    parallel_by_shares(threads, threads, 1, [&](Piece piece) {
+      for (int64_t share = piece.begin; share < piece.end; ++share) body(share);
+    });
+  };
+  Share shares[most_threads];
+  for (int64_t i = 0, each = ceil_div<int64_t>(rows, threads); i < threads; ++i) {
+    const int64_t first = min_of(i * each, rows), own = min_of(each, rows - first);
+    shares[i] = {first, own, is_hashed ? count : own, nullptr, nullptr, nullptr};
+  }
+  if (is_hashed && threads > 1)
+    for_each_share([&](int64_t i) { shares[i].capacity = count_own(lookup, shares[i]); });
+  for (int64_t i = 0, start = 0; i < threads; start += shares[i++].capacity) {
+    shares[i].tallies = tallies + start * width;
+    shares[i].keys = is_hashed ? keys + start : nullptr;
+    shares[i].slots = slots + (is_hashed ? slots_for_each_id * start : 0);
+  }
+  for_each_share([&](int64_t i) {
+    if (shares[i].capacity == 0) return;
+    Tallies own(job, shares[i]);
+    with_real_type(job.input.source.dtype, [&]<class T>(T) { own.take_terms<T>(); });
+    with_real_type(job.result.table.dtype, [&]<class T>(T) { own.write<T>(); });
+  });
 }
 
 }  // namespace hotloop::rows

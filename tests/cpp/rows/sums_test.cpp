@@ -70,6 +70,12 @@ TEST_P(ScatterAdd, TakesIdsOfAnyShape) {
   }
 }
 
+TEST_P(ScatterAdd, SharesNarrowRowsAmongThreadsWhateverTheTablesLength) {
+  for (const int64_t rows : {1, 3, 200000})
+    expect_scatter_add(device(), {rows, 1}, integers(DType::int32, {40000}, 1, -1, rows));
+  expect_scatter_add(device(), {200000, 3}, integers(DType::int64, {40000}, 1, 150000, 151000));
+}
+
 TEST_P(ScatterAdd, SortsFewIdsAndManyAlike) {
   for (const int64_t count : {31, 33, 1025, 4096, 4097})
     expect_scatter_add(device(), {40, 8}, integers(DType::int64, {count}, 1, -3, 40));
