@@ -24,6 +24,7 @@ add_subdirectory(src/rows)
 add_subdirectory(src/loss)
 add_subdirectory(src/sparse)
 add_subdirectory(src/lbfgs)
+add_subdirectory(src/fit)
 add_subdirectory(src/match)
 add_subdirectory(src/grid)
 

@@ -43,7 +43,7 @@ run: .venv/installed-cuda-$(RUN_CUDA)
 .venv/bin/pip:
 	@tools/make_venv.sh '$(PYTHON)' .venv
 
-test: build/dev/installed
+test: build/dev/installed | build/nist
 	@tools/run_tests.sh build/dev $(DEV)/python -m 'not torch'
 	$(if $(filter test-torch,$(MAKECMDGOALS)),,@echo 'Skipped the PyTorch tests: make test-torch runs them.')
 
@@ -109,6 +109,10 @@ build/venv/has-torch: pyproject.toml | build/venv/bin/pip
 $(OLDEST)/bin/torchrun: | build/venv/bin/pip
 	@tools/make_venv.sh $(DEV)/python $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet torch==$(OLDEST_TORCH)
+
+# If they cannot be had, their test is skipped.
+build/nist: | build/venv/bin/pip
+	-tools/fetch_nist.sh $(DEV)/python $@
 
 build/venv/bin/pip:
 	@tools/make_venv.sh '$(PYTHON)' build/venv $(VENV_FLAGS)

@@ -5,11 +5,11 @@ import re
 import sys
 from pathlib import Path
 
-from bench import calls, grid, head, lbfgs, loss, match, row_jobs, rows, sparse, sparse_jobs
+from bench import calls, fit, grid, head, lbfgs, loss, match, row_jobs, rows, sparse, sparse_jobs
 from bench.harness import Bench, Case, Timings
 from bench.report import Report, duration
 
-_FAMILIES = (rows, row_jobs, loss, head, sparse, sparse_jobs, grid, lbfgs, match, calls)
+_FAMILIES = (rows, row_jobs, loss, head, sparse, sparse_jobs, grid, lbfgs, fit, match, calls)
 
 
 def cases(bench: Bench, only: str) -> list[Case]:

@@ -1,75 +1,88 @@
 """Counts the runs in which a minimiser finds NIST's certified parameters.
 
 Each nonlinear regression problem in the folder is minimised from both of its starts, in float64.
-The files are at https://www.itl.nist.gov/div898/strd/nls/nls_main.shtml.
+The files are at https://www.itl.nist.gov/div898/strd/nls/nls_main.shtml, and `make test` fetches
+them into build/nist.
 """
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
 
+import hotloop
 from bench.strd import Floats, Problem, UnreadableError, read
-from hotloop import lbfgs
+from hotloop import fit, lbfgs
 
-_ITERATIONS = 3000
 # A run is certified if every parameter is this near. It is still right, in a looser sense, if every
 # parameter is within the second bound or if the sum of squares is within the third.
 _CERTIFIED, _NEAR, _SAME_SQUARES = 1e-4, 1e-3, 1e-4
 
-# A method takes a problem and a start, and gives its answer and whether it claims convergence.
-Method = Callable[[Problem, Floats], tuple[Floats, bool]]
+
+class Answer(NamedTuple):
+    x: Floats
+    ok: bool  # Whether the method claims convergence.
+    deviations: Floats | None = None
 
 
-def hotloop_scaled(problem: Problem, start: Floats) -> tuple[Floats, bool]:
-    result = lbfgs.minimize(
-        problem.squares, start, scale=abs(start), gtol=0, ftol=0, max_iter=_ITERATIONS
-    )
-    return result.x, bool(result.ok)
+def curve_fit(problem: Problem, start: Floats, device: str) -> Answer:
+    y = hotloop.to_device(problem.response, device)
+    result = fit.curve_fit(problem.curve, problem.predictors, y, start)
+    x, ok, deviations = map(hotloop.to_host, (result.params, result.ok, result.stderr))
+    return Answer(x, bool(ok), deviations)
 
 
-def scipy_scaled(problem: Problem, start: Floats) -> tuple[Floats, bool]:
-    scale = abs(start)
-
-    def in_units(x: Floats) -> tuple[Floats, Floats]:
-        squares, gradient = problem.squares(x * scale)
-        return squares, gradient * scale
-
-    options = {"gtol": 0, "ftol": 0, "maxiter": _ITERATIONS, "maxfun": sys.maxsize}
-    result = scipy.optimize.minimize(
-        in_units, start / scale, jac=True, method="L-BFGS-B", options=options
-    )
-    return result.x * scale, bool(result.success)
+def least_squares(problem: Problem, start: Floats) -> Answer:
+    with np.errstate(all="ignore"):
+        result = scipy.optimize.least_squares(problem.residuals, start)
+    variance = 2 * result.cost / (len(problem.response) - len(start))
+    deviations = np.sqrt(variance * np.square(np.linalg.pinv(result.jac, rtol=1e-15)).sum(1))
+    return Answer(result.x, bool(result.success), deviations)
 
 
-def hotloop_defaults(problem: Problem, start: Floats) -> tuple[Floats, bool]:
-    result = lbfgs.minimize(problem.squares, start)
-    return result.x, bool(result.ok)
+def minimize(problem: Problem, start: Floats, device: str, **options: Any) -> Answer:
+    def squares(b: Any) -> tuple[Any, Any]:
+        value, gradient = problem.squares(hotloop.to_host(b))
+        return hotloop.to_device(value, device), hotloop.to_device(gradient, device)
+
+    result = lbfgs.minimize(squares, hotloop.to_device(start, device), **options)
+    return Answer(hotloop.to_host(result.x), bool(hotloop.to_host(result.ok)))
 
 
-def scipy_defaults(problem: Problem, start: Floats) -> tuple[Floats, bool]:
+def l_bfgs_b(problem: Problem, start: Floats) -> Answer:
     result = scipy.optimize.minimize(problem.squares, start, jac=True, method="L-BFGS-B")
-    return result.x, bool(result.success)
+    return Answer(result.x, bool(result.success))
 
 
-_METHODS: dict[str, Method] = {
-    "hotloop, scaled": hotloop_scaled,
-    "L-BFGS-B, scaled": scipy_scaled,
-    "hotloop, defaults": hotloop_defaults,
-    "L-BFGS-B, defaults": scipy_defaults,
-}
+def methods(device: str) -> dict[str, Callable[[Problem, Floats], Answer]]:
+    """All are at their defaults, but for the one with a scale and no tolerances."""
+    ours = partial(minimize, device=device)
+    return {
+        "fit.curve_fit": partial(curve_fit, device=device),
+        "least_squares": least_squares,
+        "lbfgs.minimize": ours,
+        "no tolerances": lambda problem, start: ours(
+            problem, start, scale=abs(start).tolist(), gtol=0, ftol=0, max_iter=3000
+        ),
+        "verify=False": partial(ours, verify=False),
+        "L-BFGS-B": l_bfgs_b,
+    }
 
 
 @dataclass(frozen=True)
 class Run:
-    """Both errors are relative to the certified values."""
+    """The errors are relative to the certified values, and are the worst parameter's."""
 
-    parameter_error: float  # The worst parameter's.
+    parameter_error: float
+    deviation_error: float
     squares_error: float
     ok: bool
 
@@ -78,16 +91,23 @@ class Run:
         return self.parameter_error <= _NEAR or self.squares_error <= _SAME_SQUARES
 
 
-def attempt(method: Method, problem: Problem, start: Floats) -> Run:
-    x, ok = method(problem, start)
-    squares = float(problem.squares(x)[0])
-    worst = float(np.abs(x / problem.certified - 1).max())
-    return Run(worst, abs(squares / problem.certified_squares - 1), ok)
+def judge(problem: Problem, answer: Answer) -> Run:
+    def error(found: Any, certified: Any) -> float:
+        return np.inf if found is None else float(np.abs(found / certified - 1).max())
+
+    return Run(
+        error(answer.x, problem.certified),
+        error(answer.deviations, problem.deviations),
+        error(problem.squares(answer.x)[0], problem.certified_squares),
+        answer.ok,
+    )
 
 
 def count(runs: list[Run]) -> dict[str, int]:
+    certified = [run for run in runs if run.parameter_error <= _CERTIFIED]
     return {
-        f"parameters to {_CERTIFIED:.0e}": sum(run.parameter_error <= _CERTIFIED for run in runs),
+        f"parameters to {_CERTIFIED:.0e}": len(certified),
+        "and their deviations": sum(run.deviation_error <= _CERTIFIED for run in certified),
         "right": sum(run.right for run in runs),
         "right and ok": sum(run.right and run.ok for run in runs),
         "ok but wrong": sum(run.ok and not run.right for run in runs),
@@ -105,35 +125,40 @@ def read_folder(folder: Path) -> list[Problem]:
 
 
 def print_row(label: str, cells: list[str]) -> None:
-    print(f"{label:<22}" + "".join(f"{cell:>20}" for cell in cells), flush=True)
+    print(f"{label:<22}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.nist", description=__doc__)
     parser.add_argument("folder", type=Path, help="of NIST's .dat files")
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--only", default="", help="a regular expression for the methods' names")
     parser.add_argument("--json", type=Path, default=Path("build/nist.json"))
     arguments = parser.parse_args()
-    problems = read_folder(arguments.folder)
+    problems, known = read_folder(arguments.folder), methods(arguments.device)
+    named = {name: each for name, each in known.items() if re.search(arguments.only, name)}
 
     print("The worst parameter's relative error, with `ok` if the method claims convergence:")
-    print_row("", list(_METHODS))
+    print_row("", list(named))
     runs: dict[str, dict[str, Run]] = {}
     for problem in problems:
         for number, start in enumerate(problem.starts, 1):
             label = f"{problem.name}, start {number}"
-            runs[label] = {name: attempt(each, problem, start) for name, each in _METHODS.items()}
+            runs[label] = {
+                name: judge(problem, each(problem, start)) for name, each in named.items()
+            }
             cells = (
                 f"{r.parameter_error:.1e} {'ok' if r.ok else '--'}" for r in runs[label].values()
             )
             print_row(label, list(cells))
 
-    counts = {name: count([row[name] for row in runs.values()]) for name in _METHODS}
+    counts = {name: count([row[name] for row in runs.values()]) for name in named}
     print(
         f"\nOf {len(runs)} runs, where right is the parameters to {_NEAR:.0e} or the sum of "
         f"squares to {_SAME_SQUARES:.0e}:"
     )
     for what in count([]):
-        print_row(what, [str(counts[name][what]) for name in _METHODS])
+        print_row(what, [str(counts[name][what]) for name in named])
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     report = json.dumps({"counts": counts, "runs": runs}, indent=2, default=asdict)
     arguments.json.write_text(report + "\n")

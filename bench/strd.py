@@ -38,12 +38,23 @@ class Problem:
     response: Floats
     starts: Floats  # [2, n]
     certified: Floats  # [n]
+    deviations: Floats  # [n], also certified.
     certified_squares: float
+
+    @property
+    def predictors(self) -> tuple[Floats, ...]:
+        return tuple(column for name, column in self.columns.items() if name != "y")
+
+    def curve(self, x: tuple[Any, ...], *b: Any) -> Any:
+        """The model as `curve_fit` takes it."""
+        names = [name for name in self.columns if name != "y"] + [
+            f"b{i + 1}" for i in range(len(b))
+        ]
+        return _evaluate(self.model, dict(zip(names, (*x, *b), strict=True)))
 
     def residuals(self, b: NDArray[Any]) -> Any:
         """[..., observations], for parameters [..., n]."""
-        parameters = {f"b{i + 1}": b[..., i, None] for i in range(b.shape[-1])}
-        return _evaluate(self.model, self.columns | parameters) - self.response
+        return self.curve(self.predictors, *np.moveaxis(b[..., None], -2, 0)) - self.response
 
     def squares(self, b: Floats) -> tuple[Floats, Floats]:
         """The sum of squared residuals, and its gradient by complex steps, exact to rounding."""
@@ -83,7 +94,7 @@ def _parse(name: str, text: str) -> Problem:
     (squares,) = find("residual sum of squares", r"Residual Sum of Squares:\s*(\S+)")
     heading, body = find("table of data", r"^Data:\s+(y(?:[ \t]+x\d*)+)\s*$([\s\S]*)")
     rows = [
-        find(f"row for b{i + 1}", rf"^\s*b{i + 1}\s*=" + r"[ \t]+(\S+)" * 3)
+        find(f"row for b{i + 1}", rf"^\s*b{i + 1}\s*=" + r"[ \t]+(\S+)" * 4)
         for i in range(int(count))
     ]
 
@@ -91,9 +102,12 @@ def _parse(name: str, text: str) -> Problem:
     if len(data) != int(observations) * len(names):
         raise ValueError(f"it has {len(data)} numbers for {observations} rows of {len(names)}")
     columns = dict(zip(names, data.reshape(-1, len(names)).T, strict=True))
-    values = np.array(rows, float).reshape(-1, 3).T
+    values = np.array(rows, float).reshape(-1, 4).T
     response = _evaluate(_formula(left), columns)
-    return Problem(name, _formula(right), columns, response, values[:2], values[2], float(squares))
+    starts, certified, deviations = values[:2], values[2], values[3]
+    return Problem(
+        name, _formula(right), columns, response, starts, certified, deviations, float(squares)
+    )
 
 
 def _formula(text: str) -> ast.expr:

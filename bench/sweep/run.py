@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from bench.report import Report
-from bench.sweep import head, lbfgs, loss, match, row_layers, rows, sparse
+from bench.sweep import fit, head, lbfgs, loss, match, row_layers, rows, sparse
 from bench.sweep.contest import Deadline, Outcome, Recipe, Signal, SweepCase, serve
 from bench.sweep.draws import Draws
 from bench.sweep.results import Result, Results
@@ -37,6 +37,7 @@ _FAMILIES = {
     "loss": Family(lambda draws: chain(loss.recipes(draws), head.recipes(draws)), 1),
     "sparse": Family(sparse.recipes, 5),
     "lbfgs": Family(lbfgs.recipes, 2),
+    "fit": Family(fit.recipes, 5),
     "match": Family(match.recipes, 1),
 }
 

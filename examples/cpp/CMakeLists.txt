@@ -16,7 +16,7 @@ target_link_libraries(rebuild_patches PRIVATE hotloop::hotloop)
 add_executable(train_step train_step.cpp)
 target_link_libraries(train_step PRIVATE hotloop::hotloop)
 
-# An objective that is compiled into the solver reaches a GPU only through nvcc.
+# A model that is compiled into the solver reaches a GPU only through nvcc.
 if(CUDAToolkit_FOUND)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   set(CMAKE_CUDA_ARCHITECTURES 80)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hotloop/core.hpp"
+#include "hotloop/fit.hpp"
 #include "hotloop/grid.hpp"
 #include "hotloop/lbfgs.hpp"
 #include "hotloop/lbfgs/functor.hpp"

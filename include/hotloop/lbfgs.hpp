@@ -88,6 +88,12 @@ struct Options {
   /// most that it may move any variable, in units of its scale. The step is shortened as a whole.
   std::optional<double> step = {};
   std::optional<double> max_step = {};
+
+  /// Before a problem ends, tries a few more steps, in units that come from f's own curvature. If
+  /// they change little, the answer stands as it was; if not, the solve goes on. So `converged`
+  /// does not depend on the units of f or x. With all three tolerances 0, a problem then converges
+  /// once only rounding stops f from falling.
+  bool verify = true;
 };
 
 /// x is the point that converged; or else the best finite one, or with LineSearch::none the last.
@@ -102,7 +108,7 @@ struct Result {
 };
 
 /// A solve whose evaluations the caller makes. Each problem has its own line search, which backs
-/// off from NaN and infinity, and its own status. It owns about (2 * history + 5) * n values a
+/// off from NaN and infinity, and its own status. It owns about (2 * history + 7) * n values a
 /// problem, and serves one call at a time. Only the constructor allocates or waits, and none needs
 /// a workspace.
 ///

@@ -4,17 +4,16 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   module.cpp array.cpp call.cpp host_scratch.cpp tensors.cpp rows.cpp rows_layers.cpp rows_tables.cpp loss.cpp head.cpp
-  sparse.cpp lbfgs.cpp match.cpp grid.cpp)
+  sparse.cpp lbfgs.cpp fit.cpp match.cpp grid.cpp)
 hotloop_internal(_core)
 
-# lbfgs.Objective compiles the solver's headers at run time. The module carries their text, so that
-# they cannot differ from the ones that it was built with.
-set(headers core/inline lbfgs/dual lbfgs/problem lbfgs/status
-  detail/core/arithmetic detail/core/compiled/dual detail/core/compiled/lane_team
-  detail/core/compiled/lanes detail/core/compiled/team detail/core/compiled/unrolled
-  detail/lbfgs/batch detail/lbfgs/line_search detail/lbfgs/pair_history detail/lbfgs/state_machine
-  detail/lbfgs/team detail/lbfgs/two_loop detail/lbfgs/warp_pairs detail/lbfgs/whole)
-list(TRANSFORM headers REPLACE ".+" "hotloop/\\0.hpp")
+# Objectives and models are compiled with the solvers' headers at run time. The module carries their
+# text, so that they cannot differ from the ones that it was built with.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/include
+  ${PROJECT_SOURCE_DIR}/include/hotloop/detail/*.hpp)
+foreach(header core/inline fit/status lbfgs/dual lbfgs/problem lbfgs/status)
+  list(APPEND headers hotloop/${header}.hpp)
+endforeach()
 set(embedded "")
 function(embed folder name)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${name})
@@ -25,7 +24,7 @@ foreach(header IN LISTS headers)
   embed(${PROJECT_SOURCE_DIR}/include ${header})
 endforeach()
 embed(${CMAKE_CURRENT_SOURCE_DIR} objective_prelude.hpp)
-file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/lbfgs/headers.inc CONTENT "@embedded@" @ONLY)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/headers.inc CONTENT "@embedded@" @ONLY)
 
 target_link_libraries(_core PRIVATE hotloop)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)

@@ -12,6 +12,7 @@ void bind_loss(nb::module_& module);
 void bind_head(nb::module_& module);
 void bind_sparse(nb::module_& module);
 void bind_lbfgs(nb::module_& module);
+void bind_fit(nb::module_& module);
 void bind_match(nb::module_& module);
 void bind_grid(nb::module_& module);
 

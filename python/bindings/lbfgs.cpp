@@ -3,7 +3,6 @@
 #include <nanobind/stl/pair.h>
 
 #include "bindings.hpp"
-#include "core/gpu.hpp"
 #include "hotloop/lbfgs/functor.hpp"
 #include "hotloop/lbfgs/shifted.hpp"
 
@@ -30,6 +29,7 @@ struct SolverOptions {
         .read("step_lengths", options.step_lengths)
         .read("step", options.step)
         .read("max_step", options.max_step)
+        .read("verify", options.verify)
         .finish();
   }
 };
@@ -104,14 +104,6 @@ void bind_solver(nb::module_& module) {
 // What lbfgs.Objective needs. It compiles; these load and run.
 void bind_objective(nb::module_& module) {
   namespace detail = lbfgs::detail;
-  module.def("solver_headers", [] {
-    constexpr std::pair<const char*, const char*> headers[] = {
-#include "lbfgs/headers.inc"
-    };
-    nb::dict texts;
-    for (const auto& [name, text] : headers) texts[name] = text;
-    return texts;
-  });
   // Checks the request before any time goes on compiling, and says which kernel it needs.
   module.def("plan_whole_solves",
              [](const Array& x0, const Arrays& outputs, const SolverOptions& given) {
@@ -119,10 +111,6 @@ void bind_objective(nb::module_& module) {
                return detail::LaneLayout(static_cast<int>(x0.view.shape[1]))
                    .fits_on_chip(given.options.history, size_of(x0.view.dtype));
              });
-  module.def("load_kernel", [](int device, const nb::bytes& image, const char* name) {
-    const gpu::Scope scope(device);
-    return reinterpret_cast<std::uintptr_t>(gpu::load_kernel(image.data(), name));
-  });
   module.def("minimize_whole", [](std::uintptr_t entry, const Array& x0, const Maybe& data,
                                   const Arrays& outputs, const SolverOptions& given, Call& call) {
     const char functor = 0;  // The compiled one has no members.

@@ -105,6 +105,18 @@ NB_MODULE(_core, module) {
     const hotloop::gpu::Scope scope(device);
     return hotloop::gpu::capability(device);
   });
+  module.def("solver_headers", [] {
+    constexpr const char* headers[][2] = {
+#include "headers.inc"
+    };
+    nb::dict texts;
+    for (const auto& [name, text] : headers) texts[name] = text;
+    return texts;
+  });
+  module.def("load_kernel", [](int device, const nb::bytes& image, const char* name) {
+    const hotloop::gpu::Scope scope(device);
+    return reinterpret_cast<std::uintptr_t>(hotloop::gpu::load_kernel(image.data(), name));
+  });
   bind_array(module);
   Call::bind(module);
   bind_rows(module);
@@ -112,6 +124,7 @@ NB_MODULE(_core, module) {
   bind_head(module);
   bind_sparse(module);
   bind_lbfgs(module);
+  bind_fit(module);
   bind_match(module);
   bind_grid(module);
 }

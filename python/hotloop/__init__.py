@@ -4,7 +4,7 @@ Operations take NumPy, PyTorch, CuPy or JAX arrays, or those of `to_device`. The
 arrays are, on the framework's current stream, and return the kind of array that went in.
 """
 
-from hotloop import grid, lbfgs, loss, match, rows, sparse
+from hotloop import fit, grid, lbfgs, loss, match, rows, sparse
 from hotloop._arrays import DeviceArray, to_device, to_host
 from hotloop._runtime import Gpu, Info, info, set_threads, synchronize, threads
 
@@ -12,6 +12,7 @@ __all__ = [
     "DeviceArray",
     "Gpu",
     "Info",
+    "fit",
     "grid",
     "info",
     "lbfgs",

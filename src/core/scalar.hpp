@@ -22,24 +22,6 @@ inline constexpr T not_a_number = std::numeric_limits<T>::quiet_NaN();
 template <class T>
 inline constexpr T largest = std::numeric_limits<T>::max();
 
-template <class T>
-HOTLOOP_INLINE constexpr T ceil_div(T value, std::type_identity_t<T> divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class T>
-HOTLOOP_INLINE constexpr T round_up(T value, std::type_identity_t<T> multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
-
-template <class To, class From>
-HOTLOOP_INLINE To bits_as(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  __builtin_memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 HOTLOOP_INLINE double widen(double value) { return value; }
 HOTLOOP_INLINE float widen(float value) { return value; }
 HOTLOOP_INLINE float widen(BFloat16 value) { return bits_as<float>(uint32_t{value.bits} << 16); }
@@ -49,16 +31,6 @@ template <class Bits>
 HOTLOOP_INLINE Bits round_to_bfloat16(Bits bits) {
   const Bits rounded = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
   return (bits & 0x7FFFFFFFU) > 0x7F800000U ? (bits >> 16) | 0x40U : rounded;
-}
-
-/// The float that a float16 in the low half stands for. Scalars or vectors.
-template <class Floats, class Bits>
-HOTLOOP_INLINE Floats float16_value(Bits bits) {
-  const Bits size = (bits & 0x7FFFU) << 13;
-  // For a subnormal, set the lowest normal exponent, and subtract the 2^-14 that this adds.
-  const Bits small = bits_as<Bits>(bits_as<Floats>(size + 0x38800000U) - 0x1p-14F);
-  const Bits normal = size >= 0x0F800000U ? size | 0x70000000U : size + 0x38000000U;
-  return bits_as<Floats>((size < 0x00800000U ? small : normal) | (bits & 0x8000U) << 16);
 }
 
 /// The float16 nearest to a float, ties to even, in the low half. Scalars or vectors.

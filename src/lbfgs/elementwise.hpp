@@ -102,6 +102,7 @@ struct Start {
       if (features.bounded)
         start = detail::clamp_to_bounds(start, own(search.lower), own(search.upper));
       own(Search::g) = own(Search::d) = 0;
+      if (features.verified) own(search.curvature) = 0, own(search.unit) = 1;
     }
     for (int k = 0; k < search.settings.candidates; ++k) search.trial<T>(k, problem)[i] = start;
   }

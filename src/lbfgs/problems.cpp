@@ -71,8 +71,9 @@ Problems::Problems(Arena& arena, const View& x0, int history, int vectors)
   const bool by_row = partition.method == Method::lanes;
   const int64_t row_count = 2 * history + vectors;
   // Every row starts on 16 bytes.
-  const int64_t pitch =
-      by_row ? partition.threads * partition.run : round_up(max_of<int64_t>(n, 1), 4);
+  int64_t pitch = by_row ? partition.threads * partition.run : round_up(max_of<int64_t>(n, 1), 4);
+  if (!x0.device.is_cuda() && n <= most_short_variables)
+    pitch = static_cast<int64_t>(std::bit_ceil<uint64_t>(pitch));
   row_stride = by_row ? count * pitch : pitch;
   problem_stride = by_row ? pitch : row_count * pitch;
   scalar_count = partition.is_compact() ? compact_products(history) : history;

@@ -13,7 +13,7 @@
 #pragma once
 
 #include "core/arena.hpp"
-#include "core/backend.hpp"
+#include "core/each.hpp"
 #include "hotloop/detail/lbfgs/two_loop.hpp"
 
 namespace hotloop::lbfgs {
@@ -24,6 +24,9 @@ enum class Method : std::uint8_t {
   resident,  ///< A block copies all the pairs to shared memory.
   streamed,  ///< Blocks pass the pairs through shared memory a tile at a time.
 };
+
+/// On the CPU, rows of up to this many variables are padded to a power of two.
+inline constexpr int most_short_variables = 16;
 
 /// The compact form's triangular solves give each pair one lane of a warp.
 inline constexpr int most_compact_pairs = 32;
@@ -103,15 +106,17 @@ struct Problems {
   }
 };
 
-/// Zeroes a batch's memory on a GPU, whose teams load whole chunks and count on zeros in the
-/// padding.
+/// Zeroes a batch's memory for the teams that load whole chunks and count on zeros in the padding.
 struct ZeroFill {
   void* memory;
   std::size_t bytes;
+  bool on_cpu_too = false;
 };
 
 template <Isa isa>
-void run(Cpu<isa>, const ZeroFill&, Arena&) {}
+void run(Cpu<isa> cpu, const ZeroFill& job, Arena& arena) {
+  if (!arena.sizing() && job.on_cpu_too) clear(cpu, job.memory, static_cast<int64_t>(job.bytes));
+}
 void run(const Cuda& gpu, const ZeroFill& job, Arena& arena);
 
 }  // namespace hotloop::lbfgs

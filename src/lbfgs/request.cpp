@@ -97,6 +97,7 @@ Request::Request(Call& call, const View& x0, const Options& options)
   settings.features = {.bounded = options.lower || options.upper,
                        .scaled = options.scale.has_value(),
                        .ragged = options.sizes.has_value(),
+                       .verified = options.verify,
                        .line_search = options.line_search};
   settings.history = options.history;
   settings.max_iter = options.max_iter;
@@ -104,12 +105,17 @@ Request::Request(Call& call, const View& x0, const Options& options)
   settings.ftol =
       options.ftol.value_or(4 * (x0.dtype == DType::float32 ? epsilon<float> : epsilon<double>));
   settings.xtol = options.xtol;
+  // Less forgets a far start sooner, and more sees more directions.
+  settings.retention = inputs.n <= 10 ? 0.6 : inputs.n <= 30 ? 0.85 : 0.95;
   for (const auto& [name, value] : {std::pair{"gtol", settings.gtol},
                                     {"ftol", settings.ftol},
                                     {"xtol", settings.xtol},
                                     {"max_iter", settings.max_iter}}) {
     if (!(value >= 0)) call.fail(name, " must be 0 or more, got ", value);
   }
+  // This turns on the test for f having stopped falling, and leaves it no room but rounding.
+  if (options.verify && settings.gtol == 0 && settings.ftol == 0 && settings.xtol == 0)
+    settings.ftol = std::numeric_limits<float>::min();
   check_search(call, x0.dtype, options, settings);
 }
 

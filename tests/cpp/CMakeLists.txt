@@ -23,6 +23,7 @@ add_executable(hotloop_tests
   sparse/lockstep/program_test.cpp sparse/number_test.cpp sparse/options_test.cpp sparse/solve_test.cpp
   lbfgs/history/history_test.cpp lbfgs/shifted/shifted_test.cpp lbfgs/solver/minimize_test.cpp
   lbfgs/solver/solver_test.cpp lbfgs/whole/functor_test.cu
+  fit/fit_test.cu
   match/search/rounding_test.cpp match/search/search_test.cpp match/tools_test.cpp
   grid/power_flow_test.cpp)
 hotloop_internal(hotloop_tests)
@@ -38,7 +39,7 @@ if(HOTLOOP_CUDA_VERSION)
   target_compile_options(hotloop_tests PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
 else()
   target_sources(hotloop_tests PRIVATE harness/no_stream.cpp)
-  set_source_files_properties(lbfgs/whole/functor_test.cu PROPERTIES LANGUAGE CXX)
+  set_source_files_properties(lbfgs/whole/functor_test.cu fit/fit_test.cu PROPERTIES LANGUAGE CXX)
 endif()
 
 # A test's name ends in its device. The CPU's are run once for each instruction set.

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import scipy.sparse
 
-from hotloop import DeviceArray, lbfgs, loss, match, rows, sparse, to_host
+from hotloop import DeviceArray, fit, lbfgs, loss, match, rows, sparse, to_host
 from hotloop.lbfgs import shifted
 
 BOWL = lbfgs.Objective("""
@@ -237,6 +237,9 @@ CAPTURABLE = {
     "sparse.Factors.condition": factors_tell("condition"),
     "lbfgs.minimize": lambda a: partial(
         lbfgs.minimize, BOWL, *points(a, 1), data=a.by_columns(300, 4)
+    ),
+    "fit.curve_fit": lambda a: partial(
+        fit.curve_fit, lambda x, b, c: b * x + c, a.below(50, 9), a.by_columns(3000, 9), a.normal(2)
     ),
     "lbfgs.History.step": lambda a: partial(lbfgs.History(*points(a, 2)).step, *points(a, 2)),
     "lbfgs.History.reset": history_reset,

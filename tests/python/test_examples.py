@@ -15,9 +15,13 @@ PROGRAMS = [
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_an_example_runs(program, device, request):
+def test_an_example_runs(program, device, request, tmp_path):
     if "distilgpt2" in program.read_text():
         request.getfixturevalue("distilgpt2")
-    done = subprocess.run([sys.executable, program, device], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, program, device], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"on {device}" in done.stdout
+    if "savefig" in program.read_text():
+        assert (tmp_path / f"{program.stem}.png").stat().st_size > 10_000

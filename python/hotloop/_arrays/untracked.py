@@ -22,6 +22,7 @@ _DIFFERENTIABLE_FORMS = {
     "loss.merge_summaries": "hotloop.distributed.cross_entropy",
     "loss.shard_gradient": "hotloop.distributed.cross_entropy",
     "loss.": "hotloop.torch.cross_entropy",
+    "fit.": "hotloop.torch.curve_fit",
     "sparse.": "hotloop.torch.sparse_solve",
     "distributed.ShardedTable": "hotloop.distributed.ShardedEmbedding",
 }

@@ -10,8 +10,9 @@ from hotloop._compile.cache import cached
 from hotloop._compile.compiler import CompileError, Program
 from hotloop._compile.host import HostCompiler
 from hotloop._compile.nvrtc import Nvrtc, check_driver
+from hotloop._compile.tracing import TraceError
 
-__all__ = ["CompileError", "Program", "entry_point"]
+__all__ = ["CompileError", "Program", "TraceError", "entry_point"]
 
 # Loaded code stays for the life of the process, since a captured graph may hold it.
 _entries: dict[Hashable, int] = {}

@@ -6,7 +6,7 @@ with nothing of its own to give. A bad argument on one rank raises on all of the
 """
 
 from hotloop.distributed._balance import load_balance_loss
-from hotloop.distributed._batches import minimize, solve
+from hotloop.distributed._batches import curve_fit, minimize, solve
 from hotloop.distributed._contingencies import contingencies
 from hotloop.distributed._cross_entropy import cross_entropy
 from hotloop.distributed._embedding import ShardedEmbedding
@@ -21,6 +21,7 @@ __all__ = [
     "ShardedTable",
     "contingencies",
     "cross_entropy",
+    "curve_fit",
     "linear_cross_entropy",
     "load_balance_loss",
     "minimize",

@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 import torch
 
-from hotloop import lbfgs, sparse
+from hotloop import fit, lbfgs, sparse
 from hotloop._arrays import Array
 from hotloop._runtime import synchronize
 from hotloop.distributed._ranks import Group, Ranks
 from hotloop.torch._common import refuse_tangents
 
-_Result = TypeVar("_Result", sparse.Result, lbfgs.Result)
+_Result = TypeVar("_Result", sparse.Result, lbfgs.Result, fit.Result)
 
 
 def solve(
@@ -61,6 +61,31 @@ def minimize(
         return lbfgs.minimize(fun, x0, data=data, **options)
 
     return _gathered(ranks, work, x0, data)
+
+
+def curve_fit(
+    model: Callable[..., Any],
+    x: Array,
+    y: Array,
+    p0: Array,
+    *,
+    group: Group = None,
+    **options: Unpack[fit.Options],
+) -> fit.Result:
+    """`fit.curve_fit` on this rank's series. The result is of every rank's, rank 0's first.
+
+    `y` is PyTorch's or NumPy's, and the ranks split its first axis.
+    """
+    ranks = Ranks("distributed.curve_fit", group)
+
+    def work() -> fit.Result:
+        if np.ndim(y) < 2:
+            raise ValueError(
+                f"{ranks.operation}: y must be [fits, ..., points], got shape {list(np.shape(y))}"
+            )
+        return fit.curve_fit(model, x, y, p0, **options)
+
+    return _gathered(ranks, work, y)
 
 
 def _gathered(ranks: Ranks, work: Callable[[], _Result], *arrays: Array) -> _Result:

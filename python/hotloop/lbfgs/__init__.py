@@ -5,7 +5,7 @@ evaluations and can be captured in a CUDA graph; `minimize` takes a Python funct
 `Objective`, which it compiles into the solver. `shifted` works on the caller's own buffers.
 """
 
-from hotloop._compile import CompileError
+from hotloop._compile import CompileError, TraceError
 from hotloop.lbfgs import shifted
 from hotloop.lbfgs._history import History
 from hotloop.lbfgs._objective import Objective
@@ -21,6 +21,7 @@ __all__ = [
     "Result",
     "Solver",
     "Status",
+    "TraceError",
     "minimize",
     "shifted",
 ]

@@ -1,12 +1,15 @@
-"""An objective in C++, compiled into the solver when it is first used."""
+"""An objective in C++ or traced Python, compiled into the solver when it is first used."""
 
 import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from hotloop import _core
 from hotloop._arrays import Array, Call, framework_of, upload
-from hotloop._compile import CompileError, Program, entry_point
+from hotloop._compile import CompileError, Program, entry_point, tracing
 from hotloop.lbfgs._options import Request
 
 _ENTRY = "hotloop_solve"
@@ -31,6 +34,14 @@ struct Objective {{
   }}
 }};
 {entry}
+}}
+"""
+
+_TRACED = """\
+T objective(const T* x, T* g, Problem problem) {{
+  using namespace hotloop;
+  using Real = T;
+{statements}{stores}  return {value};
 }}
 """
 
@@ -71,15 +82,29 @@ class Objective:
             raise ValueError("lbfgs.Objective: source must not hold a NUL character")
         self._source = source.removeprefix("\ufeff")
 
+    @staticmethod
+    def trace(function: Callable[[Any, Any], Any]) -> "Objective":
+        """An objective from a NumPy `function(x, data)` that gives one problem's value.
+
+        `x` and `data` are vectors of symbols, which take arithmetic, indexing, matrix products, and
+        the functions that `fit.curve_fit` does. The gradient is worked out from the trace. The
+        function is called once for each type and pair of lengths, and whatever else it reads then
+        is compiled in.
+        """
+        if not callable(function):
+            raise TypeError(
+                f"lbfgs.Objective.trace: function must be callable, got {type(function).__name__}"
+            )
+        return _Traced(function)
+
     @property
     def source(self) -> str:
+        """For a traced objective, that of its latest use."""
         return self._source
 
-    def _solve(
-        self, call: Call, request: Request, data: Array | None, outputs: list[_core.Array]
-    ) -> None:
+    def _source_for(self, call: Call, x0: _core.Array, rows: _core.Array | None) -> str:
         if (
-            data is None
+            rows is None
             and re.search(r"(\.|->)\s*data\b", self._source)
             and "data_size" not in self._source
         ):
@@ -87,17 +112,50 @@ class Objective:
                 f"{call.operation}: the objective reads problem.data, but no data was given; "
                 "if it needs none, pass data=[]"
             )
+        return self._source
+
+    def _solve(
+        self, call: Call, request: Request, data: Array | None, outputs: list[_core.Array]
+    ) -> None:
         rows = _read_data(call, data)
         x0 = request.x0
         on_chip = _core.plan_whole_solves(x0, outputs, request.options)
-        flags = (request.bounded, request.scaled, request.ragged)
+        source = self._source_for(call, x0, rows)
+        flags = (request.bounded, request.scaled, request.ragged, request.verified)
         kind = (x0.dtype, x0.shape[1], flags, request.line_search, on_chip if x0.gpu >= 0 else None)
         try:
-            entry = entry_point((self._source, kind), x0.gpu, lambda: program(self._source, *kind))
+            entry = entry_point((source, kind), x0.gpu, lambda: program(source, *kind))
         except CompileError as error:
             error.args = (f"lbfgs.Objective: {error}",)
             raise
         _core.minimize_whole(entry, x0, rows, outputs, request.options, call)
+
+
+class _Traced(Objective):
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        super().__init__("")
+        self._function = function
+        self._sources: dict[tuple[str, int, int], str] = {}
+
+    def _source_for(self, call: Call, x0: _core.Array, rows: _core.Array | None) -> str:
+        key = x0.dtype, x0.shape[1], rows.shape[-1] if rows and rows.shape else 0
+        if key not in self._sources:
+            self._sources[key] = self._write(call.operation, *key)
+        self._source = source = self._sources[key]
+        return source
+
+    def _write(self, operation: str, dtype: str, n: int, k: int) -> str:
+        recording = tracing.Recording(dtype)
+        x = recording.inputs("x", n, active=True, varies=True)
+        data = tracing.run(operation, partial(recording.inputs, varies=True), "problem.data", k)
+        returned = tracing.run(operation, self._function, *map(recording.symbols, (x, data)))
+        value = tracing.run(operation, recording.result, returned)
+        slopes = tracing.gradient(value, x)
+        return _TRACED.format(
+            statements=tracing.statements(tracing.ancestors([value, *slopes])),
+            stores=tracing.stores("g", slopes),
+            value=tracing.name_of(value),
+        )
 
 
 def program(

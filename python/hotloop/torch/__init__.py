@@ -4,6 +4,7 @@ from hotloop.torch import functional
 from hotloop.torch._cross_entropy import cross_entropy
 from hotloop.torch._embedding import Embedding, EmbeddingBag
 from hotloop.torch._experts import Dispatched, combine, dispatch
+from hotloop.torch._fit import curve_fit
 from hotloop.torch._graph import aggregate, segment_softmax
 from hotloop.torch._head import LogProbs, linear_cross_entropy, linear_divergence, linear_log_probs
 from hotloop.torch._lbfgs import minimize
@@ -21,6 +22,7 @@ __all__ = [
     "aggregate",
     "combine",
     "cross_entropy",
+    "curve_fit",
     "dispatch",
     "functional",
     "linear_cross_entropy",

@@ -1,4 +1,6 @@
 // The host's side of Solver, and of minimize, which runs the same jobs in a workspace.
+#include <algorithm>
+
 #include "core/overlap.hpp"
 #include "lbfgs/elementwise.hpp"
 #include "lbfgs/request.hpp"
@@ -10,7 +12,10 @@ Search::Search(Arena& arena, const View& x0, const detail::Settings& settings)
       lower(settings.features.bounded ? always : -1),
       upper(settings.features.bounded ? always + 1 : -1),
       scale(settings.features.scaled ? max_of<int>(upper + 1, always) : -1),
-      problems(arena, x0, settings.history, max_of<int>(max_of(upper, scale) + 1, always)),
+      curvature(settings.features.verified ? std::max<int>({upper + 1, scale + 1, always}) : -1),
+      unit(settings.features.verified ? curvature + 1 : -1),
+      problems(arena, x0, settings.history,
+               std::max<int>({upper + 1, scale + 1, unit + 1, always})),
       progress(arena.take<char>(problems.count * (x0.dtype == DType::float32
                                                       ? sizeof(detail::Progress<float>)
                                                       : sizeof(detail::Progress<double>)))),

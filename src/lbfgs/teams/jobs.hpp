@@ -81,6 +81,8 @@ struct Search {
   int lower;  ///< The numbers of the optional vectors, or negative if they are not kept.
   int upper;
   int scale;
+  int curvature;
+  int unit;
   Problems problems;
   void* progress;
   void* trials;          ///< [candidates, count, n], dense: what the objective is given.
@@ -135,10 +137,12 @@ struct Tell : Search {
     const auto own_lower = team.open(kept(lower));
     const auto own_upper = team.open(kept(upper));
     const auto own_scale = team.open(kept(scale));
+    auto own_curvature = team.open(kept(curvature));
+    auto own_unit = team.open(kept(unit));
     detail::StateMachine<Team, Pairs> machine(
         team, {team, pairs, state},
         {own_x.values, own_g.values, own_d.values, own_best.values, own_lower.values,
-         own_upper.values, own_scale.values},
+         own_upper.values, own_scale.values, own_curvature.values, own_unit.values},
         settings.features, settings, now);
 
     const auto with_evaluation = [&](int k, auto use) {
@@ -164,6 +168,8 @@ struct Tell : Search {
     team.close(own_g, kept(g));
     team.close(own_d, kept(d));
     team.close(own_best, kept(best));
+    if (curvature >= 0) team.close(own_curvature, kept(curvature));
+    if (now.verification.on_probation()) team.close(own_unit, kept(unit));
     if (!team.leads()) return;
     progress_of<T>(problem) = now;
     problems.state<T>(problem) = state;

@@ -71,6 +71,44 @@ struct VectorTeam {
   }
 };
 
+// A team for a few variables. It keeps its vectors in registers, where a masked store would make
+// the next load wait. Its own rows are padded with zeros to `Count`, and aligned.
+template <class T, int Count,
+          class Base = detail::LaneTeam<T, Count, min_of(Count, simd::lanes<T>)>>
+struct ShortTeam : Base {
+  using Vector = typename Base::Vector;
+  using Base::blank;
+
+  Vector open(const T* row) const {
+    Vector vector{};
+    simd::for_each_vector<T>(this->n, [&](auto at) {
+      const simd::Vec<T> values = at.load(row);
+      __builtin_memcpy(vector.values + at.index, &values, sizeof(typename Base::Pack));
+    });
+    return vector;
+  }
+
+  void close(const Vector& vector, T* row) const {
+    simd::for_each_vector<T>(this->n, [&](auto at) {
+      simd::Vec<T> values{};
+      __builtin_memcpy(&values, vector.values + at.index, sizeof(typename Base::Pack));
+      at.store(row, values);
+    });
+  }
+
+  static detail::InPlace<T> open(detail::InPlace<T> row) { return row; }
+  static void close(detail::InPlace<T>, detail::InPlace<T>) {}
+};
+
+template <class T, int Count>
+[[gnu::flatten]] void take_short_steps(const Step& job, Piece piece) {
+  const ShortTeam<T, Count> team{{static_cast<int>(job.problems.n)}};
+  for (int64_t problem = piece.begin; problem < piece.end; ++problem) {
+    detail::PlainPairs<ShortTeam<T, Count>> pairs(team, job.problems.pairs<T>(problem));
+    job(team, pairs, problem);
+  }
+}
+
 // Calls body(helpers, problem) for each problem.
 template <class T, class Body>
 void for_each_problem(int threads, int64_t count, int64_t n, int history, Body body) {
@@ -90,6 +128,16 @@ void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
   if (arena.sizing()) return;
   const Problems& problems = job.problems;
   with_dtype<float, double>(problems.dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<Job, Step>) {
+      if (const int64_t pitch = problems.row_stride; problems.n <= most_short_variables) {
+        const auto take = pitch == 4   ? take_short_steps<T, 4>
+                          : pitch == 8 ? take_short_steps<T, 8>
+                                       : take_short_steps<T, 16>;
+        return parallel_by_shares(cpu.threads, problems.count,
+                                  grain_for((2 * problems.history + 4) * pitch * sizeof(T)),
+                                  [&](Piece piece) { take(job, piece); });
+      }
+    }
     for_each_problem<T>(cpu.threads, problems.count, problems.n, problems.history,
                         [&](int helpers, int64_t problem) {
                           if (!job.template is_due<T>(problem)) return;

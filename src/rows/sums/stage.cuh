@@ -51,12 +51,15 @@ struct Share {
   /// Starts to stage the rows as they are stored, by asynchronous copies, which take no registers.
   __device__ void copy_rows(const RowsFormat& format, const Member& me) const {
     if constexpr (sizeof(Floats) == 16) {
-      // L1 is worth having for a frequent row, but slows the reading of host memory.
+      // Those copies are slower than plain loads at reading host memory.
       if (format.is_pinned && format.bytes == sizeof(typename Floats::Value)) {
-        return for_each([&](int k, const Step& step) {
-          gpu::copy_async(words + k * pitch, step.row + me.word * sizeof(Floats),
-                          me.lane < step.lanes);
-        });
+#pragma unroll 2
+        for (uint32_t k = 0; k < count; ++k) {
+          const Step& step = steps[k * teams];
+          words[k * pitch] =
+              me.lane < step.lanes ? reinterpret_cast<const Floats*>(step.row)[me.word] : Floats{};
+        }
+        return;
       }
     }
     copy<false>(words, format, me);

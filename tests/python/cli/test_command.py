@@ -7,7 +7,7 @@ import pytest
 
 import hotloop
 from hotloop.cli import main
-from hotloop.cli.demo import bigram, inverse_kinematics, power_flow, stereo
+from hotloop.cli.demo import bigram, inverse_kinematics, power_flow, spots, stereo
 from hotloop.cli.demo.report import Report
 
 ROOT = Path(__file__).parents[3]
@@ -25,12 +25,12 @@ def test_the_demo_passes_its_checks(device, capsys):
     verdicts = [
         line for line in capsys.readouterr().out.splitlines() if line.split()[-1:] == ["ok"]
     ]
-    assert len(verdicts) == 4
-    assert sum(f" {device} " in line for line in verdicts) == 4
+    assert len(verdicts) == 5
+    assert sum(f" {device} " in line for line in verdicts) == 5
 
 
 def test_the_demo_fails_if_a_check_does(monkeypatch, capsys):
-    for job in (bigram, inverse_kinematics, power_flow, stereo):
+    for job in (bigram, inverse_kinematics, power_flow, spots, stereo):
         report = Report("job", "cpu", "size", 1, "check", passed=job is not power_flow)
         monkeypatch.setattr(job, "run", lambda device, report=report: report)
     assert main(["demo"]) == 1

@@ -16,7 +16,7 @@ CANARY = 0x07070707
 
 def test_the_list_has_every_operation():
     public = set()
-    for name in ("rows", "loss", "sparse", "lbfgs", "lbfgs.shifted", "match"):
+    for name in ("rows", "loss", "sparse", "lbfgs", "lbfgs.shifted", "fit", "match"):
         module = __import__(f"hotloop.{name}", fromlist=["__all__"])
         for each in module.__all__:
             value = getattr(module, each)

@@ -114,7 +114,7 @@ def compile_for(request):
 
     def run(source, n=2):
         program = _objective.program(
-            source, "float32", n, (True,) * 3, "wolfe", None if on_host else True
+            source, "float32", n, (True,) * 4, "wolfe", None if on_host else True
         )
         return compiler.compile(program)
 

@@ -185,7 +185,7 @@ STANDARD = [
 ]
 
 
-def evaluations_beside_scipy(function, starts, box):
+def evaluations_beside_scipy(function, starts, box, verify):
     def one(x):  # The gradient by complex steps, which is exact.
         values = function(x[:, None] + 1e-100j * np.eye(len(x)))
         return values[0].real, values.imag * 1e100
@@ -194,20 +194,26 @@ def evaluations_beside_scipy(function, starts, box):
     settings["bounds"] = box and [box] * starts.shape[1]
     theirs = [scipy.optimize.minimize(one, x0, **settings) for x0 in starts]
     ours = lbfgs.minimize(
-        lambda x: tuple(map(np.array, zip(*map(one, x), strict=True))), starts, bounds=box
+        lambda x: tuple(map(np.array, zip(*map(one, x), strict=True))),
+        starts,
+        bounds=box,
+        verify=verify,
     )
     assert ours.ok.all()
     assert np.median(ours.fun) <= np.median([each.fun for each in theirs]) + 1e-6
     return ours.evaluations.sum(), sum(each.nfev for each in theirs)
 
 
-def test_standard_functions_cost_about_what_scipy_pays_overall(random):
+@pytest.mark.parametrize(("verify", "most"), [(False, 1.3), (True, 1.7)])
+def test_standard_functions_cost_about_what_scipy_pays_overall(random, verify, most):
     counts = [
-        evaluations_beside_scipy(function, start + random.normal(0, 0.05, (10, len(start))), box)
+        evaluations_beside_scipy(
+            function, start + random.normal(0, 0.05, (10, len(start))), box, verify
+        )
         for function, start, box in STANDARD
     ]
     ours, theirs = np.sum(counts, axis=0)
-    assert ours <= 1.3 * theirs
+    assert ours <= most * theirs
 
 
 def test_shifted_buffers(kind):

@@ -32,6 +32,7 @@ struct Features {
   bool bounded;
   bool scaled;
   bool ragged;  ///< The problems have sizes of their own.
+  bool verified;
   LineSearch line_search;
 };
 
@@ -45,7 +46,8 @@ struct Settings {
   double ftol;
   double xtol;
   double max_step;
-  int candidates;  ///< The points that are evaluated together: 1, unless the search is parallel.
+  double retention;  ///< What each new pair leaves of verification.hpp's curvatures.
+  int candidates;    ///< The points that are evaluated together: 1, unless the search is parallel.
   double step_lengths[most_step_lengths];
   double backtrack;  ///< What a parallel search multiplies its lengths by when all were too long.
 };

@@ -51,11 +51,11 @@ class PairHistory {
   HOTLOOP_INLINE bool empty() const { return state_.count == 0; }
   HOTLOOP_INLINE void clear() { state_ = {}; }
 
-  /// Stores the pair that `difference(at)` gives, and returns true, if s.y is positive by more than
-  /// rounding could explain. Any other pair could cost H its positive definiteness, and so send the
-  /// direction uphill.
+  /// Stores the pair that `difference(at)` gives, and returns 1 / s.y, if that is positive by more
+  /// than rounding could explain. It returns 0 for any other pair, which could cost H its positive
+  /// definiteness, and so send the direction uphill.
   template <class MakeDifference>
-  HOTLOOP_INLINE bool offer(MakeDifference difference, T min_curvature) {
+  HOTLOOP_INLINE T offer(MakeDifference difference, T min_curvature) {
     Sum<Team> ss;
     Sum<Team> sy;
     Sum<Team> yy;
@@ -70,10 +70,10 @@ class PairHistory {
     const T rho = 1 / sy.total;
     const T gamma = sy.total / yy.total;
     if (!(sy.total > rounding && sy.total > min_curvature && is_finite(rho) && is_finite(gamma)))
-      return false;
+      return 0;
     pairs_.put(state_.next, difference, rho);
     state_ = {min_of(state_.count + 1, pairs_.slots.size), pairs_.slots.newer(state_.next), gamma};
-    return true;
+    return rho;
   }
 
   /// Writes d = confine(at, -H g), where g is `gradient(at)`, and `confine` may zero the variables

@@ -36,11 +36,15 @@
 //   2    A problem with a scale tries the gradient once more, with the scale switched off or on.
 //
 // An accepted step that does not count as flat returns to stage 0.
+//
+// Whichever test ends the solve, verification.hpp may then put its answer on probation.
 #pragma once
 
+#include "hotloop/detail/core/compiled/elementary.hpp"
 #include "hotloop/detail/lbfgs/batch.hpp"
 #include "hotloop/detail/lbfgs/line_search.hpp"
 #include "hotloop/detail/lbfgs/pair_history.hpp"
+#include "hotloop/detail/lbfgs/verification.hpp"
 
 namespace hotloop::lbfgs::detail {
 
@@ -67,11 +71,13 @@ struct alignas(16) Progress {
   T best_grad_norm = best_f;
   T lowest = positive_infinity();  ///< Below best_f if fixed steps have gone uphill.
   Wolfe<T> search = {};
+  Verification<T> verification = {};
 
   HOTLOOP_INLINE bool finished() const { return status != Status::running; }
 };
 
-/// One problem's vectors. At the start x is inside the bounds, and g and d are zero.
+/// One problem's vectors. At the start x is inside the bounds, g, d and `curvature` are 0, and
+/// `unit` is 1.
 template <class T>
 struct Vectors {
   T* x;  ///< The current point, with its gradient and search direction.
@@ -81,6 +87,8 @@ struct Vectors {
   const T* lower;
   const T* upper;
   const T* scale;
+  T* curvature;  ///< For verification: a guess at the Hessian's diagonal,
+  T* unit;       ///< and what takes the scale's place from the first probation on.
 };
 
 /// The nearest point between the bounds. NaN is taken as 0, so that the objective sees only points
@@ -154,6 +162,7 @@ class StateMachine {
     const bool first = p_.evaluations == 0;
     if (first || (stats.finite && (f < p_.best_f || is_fixed_step())))
       keep(trial, f, stats.grad_norm);
+    if (first && is_.verified) p_.verification.first_f = f;
     if (first && !stats.finite) return finish(Status::not_finite);
 
     const Outcome outcome = first ? Outcome::accept : judge(stats);
@@ -165,9 +174,12 @@ class StateMachine {
       if (is(LineSearch::parallel) && !first && !learnt && stats.sample.slope < 0)
         next_t = min_of(max_of(next_t, 2 * stats.sample.t), T(1e18));
     }
-    if (outcome == Outcome::give_up) give_up();
-    if (outcome != Outcome::retry && !p_.finished())
-      begin_search(outcome == Outcome::accept ? f : p_.search.origin.f, next_t);
+    if (outcome == Outcome::retry) return;
+    const bool gave_up = outcome == Outcome::give_up;
+    if (gave_up && !on_probation()) give_up();
+    if (gave_up) f = p_.search.origin.f;
+    if (is_.verified) verify(f, gave_up);
+    if (!p_.finished()) begin_search(f, next_t);
   }
 
  private:
@@ -191,8 +203,18 @@ class StateMachine {
   HOTLOOP_INLINE bool is(LineSearch kind) const { return is_.line_search == kind; }
 
   // While ftol is being confirmed, even LineSearch::none searches, so as to miss no lower point.
-  HOTLOOP_INLINE bool is_fixed_step() const { return is(LineSearch::none) && p_.check == 0; }
-  HOTLOOP_INLINE bool is_scaling() const { return is_.scaled && !p_.unscaled; }
+  HOTLOOP_INLINE bool is_fixed_step() const {
+    return is(LineSearch::none) && p_.check == 0 && !on_probation();
+  }
+  HOTLOOP_INLINE bool on_probation() const {
+    return is_.verified && p_.verification.on_probation();
+  }
+  HOTLOOP_INLINE bool is_rescaled() const { return is_.verified && p_.verification.rescaled; }
+  HOTLOOP_INLINE bool is_scaling() const { return is_.scaled && !p_.unscaled && !is_rescaled(); }
+
+  HOTLOOP_INLINE bool trusts_tolerances() const {
+    return !is_.verified || (!on_probation() && p_.verification.trusts_tolerances(p_.iterations));
+  }
 
   HOTLOOP_INLINE T length(int candidate) const {
     return is(LineSearch::wolfe) ? p_.search.t
@@ -201,13 +223,21 @@ class StateMachine {
 
   template <class At>
   HOTLOOP_INLINE Pack times_scale(At at, Pack value) const {
-    return is_scaling() ? value * at.load(v_.scale) : value;
+    if (is_scaling()) return value * at.load(v_.scale);
+    return is_.verified ? value * at.load(v_.unit) : value;
   }
 
   // Lanes past the last variable hold 0 for both the value and the scale, and must not give 0 / 0.
   template <class At>
   HOTLOOP_INLINE Pack over_scale(At at, Pack value) const {
     return value == 0 ? value : value / at.load(v_.scale);
+  }
+
+  // The inverse of times_scale.
+  template <class At>
+  HOTLOOP_INLINE Pack in_units(At at, Pack value) const {
+    if (!is_rescaled()) return is_scaling() ? over_scale(at, value) : value;
+    return value == 0 ? value : compiled::divide(value, at.load(v_.unit));
   }
 
   // Whether moving from x along `way` would leave the box at once.
@@ -273,7 +303,8 @@ class StateMachine {
   }
 
   HOTLOOP_INLINE bool is_stationary(const TrialStats& stats) const {
-    return max_of(stats.grad_norm, stats.steepness) <= static_cast<T>(settings_.gtol);
+    return max_of(stats.grad_norm, stats.steepness) <= static_cast<T>(settings_.gtol) &&
+           (trusts_tolerances() || (stats.grad_norm == 0 && !on_probation()));
   }
 
   // Decides what becomes of a trial. For a retry, it also sets the next step length.
@@ -301,8 +332,9 @@ class StateMachine {
     // Whether the trial is past the minimum along d, while neither the predicted nor the actual
     // decrease is more than `worth`. A shorter step then has nothing more to offer.
     const auto turned_within = [&](T worth) {
-      return settings_.ftol > 0 && stats.finite && !stats.clamped && stats.sample.slope >= 0 &&
-             -stats.predicted <= worth && search.origin.f - stats.sample.f <= worth;
+      return (settings_.ftol > 0 || on_probation()) && stats.finite && !stats.clamped &&
+             stats.sample.slope >= 0 && -stats.predicted <= worth &&
+             search.origin.f - stats.sample.f <= worth;
     };
     // An objective that suffers cancellation is noisier than its size suggests, and its values then
     // reject every trial. The slopes still show that the minimum is within this step.
@@ -335,7 +367,7 @@ class StateMachine {
     const bool informative = !first && is_informative(stats);
     // The scaled gradient has overflowed, so the search goes on without the scale.
     if (is_scaling() && !is_finite(stats.steepness)) switch_units();
-    const bool learnt = history_.offer(
+    const T rho = history_.offer(
         [&](auto at) {
           const Pack x = at.load(trial);
           const Pack s = x - at.load(v_.x);
@@ -343,12 +375,17 @@ class StateMachine {
           Pack y = at.load(g) - at.load(v_.g);
           if (is_.bounded)
             y = s == 0 && (x <= at.load(v_.lower) || x >= at.load(v_.upper)) ? Pack{} : y;
-          return Difference<Pack>{is_scaling() ? over_scale(at, s) : s, times_scale(at, y)};
+          return Difference<Pack>{in_units(at, s), times_scale(at, y)};
         },
-        min_curvature);
+        is_rescaled() ? 0 : min_curvature);
     team_.each([&](auto at) {
       const Pack x = at.load(trial);
       const Pack gradient = at.load(g);
+      if (is_.verified && rho > 0) {
+        const Pack y = gradient - at.load(v_.g);
+        at.store(v_.curvature,
+                 static_cast<T>(settings_.retention) * at.load(v_.curvature) + y * rho * y);
+      }
       at.store(v_.x, x);
       at.store(v_.g, gradient);
     });
@@ -365,14 +402,14 @@ class StateMachine {
       p_.mark = stats.sample.f;
       p_.check = 0;
     }
-    if (is_stationary(stats) ||
-        (informative && settings_.xtol > 0 && stats.moved <= static_cast<T>(settings_.xtol))) {
+    if (is_stationary(stats) || (informative && trusts_tolerances() && settings_.xtol > 0 &&
+                                 stats.moved <= static_cast<T>(settings_.xtol))) {
       converge(stats.sample.f);
-    } else if (p_.flat_searches >= patience) {
+    } else if (p_.flat_searches >= patience && !on_probation()) {
       run_flat(stats.sample.f, p_.check > 0);
     }
     if (!p_.finished() && p_.iterations >= settings_.max_iter) finish(Status::max_iter);
-    return learnt;
+    return rho > 0;
   }
 
   // The search found no lower point. The pairs may be to blame, so they are forgotten, and the next
@@ -397,11 +434,12 @@ class StateMachine {
       return is_blocked(at, x, d) || is_blocked(at, x, -at.load(v_.g)) ? Pack{} : d;
     });
     // The gradient has no natural length, so a search normalises it: at t = 1 the fastest variable
-    // moves by 1. A fixed step takes it as it is.
+    // moves by 1. A fixed step takes it as it is, and so does one in the verification's units.
     if (!usable) {
       const T steepest = is_scaling() ? p_.steepness : p_.grad_norm;
-      const T unit = is_fixed_step() || steepest == 0 ? 1 : steepest;
-      team_.each([&](auto at) { at.store(v_.d, -gradient(at) / unit); });
+      const T unit = is_fixed_step() || is_rescaled() || steepest == 0 ? 1 : steepest;
+      team_.each([&](auto at) { at.store(v_.d, -gradient(at)); });
+      if (unit != 1) team_.each([&](auto at) { at.store(v_.d, at.load(v_.d) / unit); });
     }
 
     Sum<Team> slope;
@@ -414,7 +452,7 @@ class StateMachine {
       const Pack g = projected(at, x, at.load(v_.g));
       const Pack d = times_scale(at, at.load(v_.d));
       if (is(LineSearch::none)) reach.add(magnitude(is_.scaled ? over_scale(at, d) : d));
-      if (is_.scaled) at.store(v_.d, d);
+      if (is_.scaled || is_.verified) at.store(v_.d, d);
       slope.add(g * d);
       sensitivity.add(magnitude(g * x));
       if (is_.bounded && is(LineSearch::wolfe))
@@ -435,8 +473,9 @@ class StateMachine {
     p_.settling = p_.turned = false;
   }
 
-  // Makes a point the answer so far.
+  // Makes a point the answer so far, unless one is on probation.
   HOTLOOP_INLINE void keep(const T* x, T f, T grad_norm) {
+    if (on_probation()) return;
     team_.each([&](auto at) { at.store(v_.best, at.load(x)); });
     p_.best_f = f;
     p_.lowest = min_of(p_.lowest, f);
@@ -446,7 +485,7 @@ class StateMachine {
   // Called when f has stopped falling: moves to the next stage of confirming that, or ends the
   // solve after the last. The point is no minimum if a clearly lower one was seen on the way.
   HOTLOOP_INLINE void run_flat(T f, bool along_gradient) {
-    if (along_gradient && (!is_.scaled || p_.check == 2)) {
+    if (along_gradient && (!is_.scaled || is_rescaled() || p_.check == 2)) {
       const bool undercut = f - p_.lowest > max_of(p_.negligible, noise_margin());
       return undercut || !is_finite(noise_margin()) ? finish(Status::stalled) : converge(f);
     }
@@ -464,6 +503,50 @@ class StateMachine {
   HOTLOOP_INLINE void converge(T f) {
     keep(v_.x, f, p_.grad_norm);
     finish(Status::converged);
+  }
+
+  // Follows each search, which has left the objective at f. It may put an answer on probation, and
+  // so take back the status that has just been given.
+  HOTLOOP_INLINE void verify(T f, bool gave_up) {
+    Verification<T>& verification = p_.verification;
+    const bool is_spent = p_.iterations >= settings_.max_iter || p_.grad_norm == 0;
+    if (verification.on_probation()) {
+      const T fall = -p_.search.origin.slope * p_.search.t;
+      if (!gave_up && !is_spent && verification.goes_on(fall, p_.iterations)) return;
+      if (verification.upholds(p_.best_f, f, distance_from_best(), static_cast<T>(settings_.ftol)))
+        return finish(verification.claim);
+      verification.fail(p_.iterations);
+      p_.flat_searches = p_.check = 0;
+      keep(v_.x, f, p_.grad_norm);
+      if (p_.grad_norm == 0) finish(Status::converged);
+    } else if (p_.finished() && !is_spent) {
+      verification.begin(p_.status, p_.best_f, p_.iterations);
+      p_.status = Status::running;
+      choose_units();
+    }
+    if (p_.status == Status::max_iter) finish(verification.at_last(p_.best_f));
+  }
+
+  HOTLOOP_INLINE void choose_units() {
+    const T depth = magnitude(p_.best_f) + epsilon<T> * magnitude(p_.verification.first_f);
+    const T over_depth = compiled::reciprocal(depth > 0 ? 2 * depth : 1);
+    team_.each([&](auto at) {
+      const Pack g = at.load(v_.g);
+      const Pack curvature = max_of(at.load(v_.curvature), g * over_depth * g);
+      at.store(v_.unit, curvature > 0 ? compiled::inverse_sqrt(curvature) : Pack{});
+    });
+    history_.clear();
+  }
+
+  // The most that a variable differs from the answer so far, over its own size.
+  HOTLOOP_INLINE T distance_from_best() const {
+    Maximum<Team> distance;
+    team_.each([&](auto at) {
+      const Pack x = at.load(v_.x), best = at.load(v_.best);
+      distance.add(compiled::divide(magnitude(x - best), max_of(magnitude(x), magnitude(best))));
+    });
+    team_.reduce(distance);
+    return distance.total;
   }
 
   HOTLOOP_INLINE void finish(Status status) { p_.status = status; }

@@ -92,7 +92,8 @@ class WholeSolve {
     team_.each_element([&](int k, int i) {
       const bool used = i < team_.n;
       x_.values[k] = used ? in.x0.at<T>(problem, i) : 0;
-      g_.values[k] = d_.values[k] = 0;
+      g_.values[k] = d_.values[k] = curvature_.values[k] = 0;
+      unit_.values[k] = 1;
       scale_.values[k] = used && is_.scaled ? in.scales.at<T>(problem, i) : 0;
       lower_.values[k] = used && is_.bounded ? in.lower<T>(problem, i) : 0;
       upper_.values[k] = used && is_.bounded ? in.upper<T>(problem, i) : 0;
@@ -111,10 +112,11 @@ class WholeSolve {
   /// Makes one evaluation. A parallel search takes its candidates in turn, and then evaluates the
   /// chosen one again, since there are no registers to spare for their gradients.
   HOTLOOP_INLINE void advance() {
-    StateMachine<Team, Pairs> machine(team_, {team_, pairs_, history_},
-                                      {x_.values, g_.values, d_.values, best_.values, lower_.values,
-                                       upper_.values, scale_.values},
-                                      is_, job_.settings, progress_);
+    StateMachine<Team, Pairs> machine(
+        team_, {team_, pairs_, history_},
+        {x_.values, g_.values, d_.values, best_.values, lower_.values, upper_.values, scale_.values,
+         curvature_.values, unit_.values},
+        is_, job_.settings, progress_);
     const bool comparing = machine.must_choose() && compared_ < job_.settings.candidates;
     const int candidate = comparing ? compared_++ : max_of(choice_.candidate, 0);
     Vector trial;
@@ -224,6 +226,8 @@ class WholeSolve {
   Vector lower_;
   Vector upper_;
   Vector scale_;
+  Vector curvature_;
+  Vector unit_;
   Progress<T> progress_;
   HistoryState<T> history_;
   Choice<T> choice_;

@@ -7,7 +7,7 @@ import hotloop
 from hotloop._files.signals import unwinding_on_signals
 from hotloop.cli import common
 
-_JOBS = ("bigram", "power_flow", "inverse_kinematics", "stereo")
+_JOBS = ("bigram", "power_flow", "spots", "inverse_kinematics", "stereo")
 
 
 def run(options: argparse.Namespace) -> int:

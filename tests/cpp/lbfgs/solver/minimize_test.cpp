@@ -132,10 +132,10 @@ TEST_P(Minimize, StopsSoonerOnEachLooserTolerance) {
     EXPECT_EQ(status_of(out), Status::converged);
     return out[iterations][0];
   };
-  const double tight = iterations_for({.gtol = 1e-12, .ftol = 0});
-  EXPECT_LT(iterations_for({.gtol = 1e-2, .ftol = 0}), tight);
-  EXPECT_LT(iterations_for({.gtol = 0, .ftol = 1e-4}), tight);
-  EXPECT_LT(iterations_for({.gtol = 0, .ftol = 0, .xtol = 1e-3}), tight);
+  const double tight = iterations_for({.gtol = 1e-12, .ftol = 0, .verify = false});
+  EXPECT_LT(iterations_for({.gtol = 1e-2, .ftol = 0, .verify = false}), tight);
+  EXPECT_LT(iterations_for({.gtol = 0, .ftol = 1e-4, .verify = false}), tight);
+  EXPECT_LT(iterations_for({.gtol = 0, .ftol = 0, .xtol = 1e-3, .verify = false}), tight);
 }
 
 TEST_P(Minimize, RefusesBadArguments) {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hotloop import distributed, grid, lbfgs, sparse
+from hotloop import distributed, fit, grid, lbfgs, sparse
 
 N = 12
 
@@ -73,6 +73,21 @@ def test_a_compiled_objective_gets_its_ranks_data(world):
     got = distributed.minimize(bowl, x0[part], data=centres[part])
     assert_same_bits(got, lbfgs.minimize(bowl, x0, data=centres))
     torch.testing.assert_close(got.x, centres, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [2, 41])
+def test_curve_fits_equal_one_process(world, count):
+    def decay(t, amplitude, time):
+        return amplitude * np.exp(-t / time)
+
+    t, part = torch.arange(12.0), world.part(count)
+    y = 5 * torch.exp(-t / 4) + torch.randn(count, 3, 12) / 10
+    y[1, 0] = torch.nan
+    got = distributed.curve_fit(decay, t, y[part], [1, 1])
+    assert_same_bits(got, fit.curve_fit(decay, t, y, [1, 1]))
+    assert got.ok.sum() == 3 * count - 1
+    with pytest.raises(ValueError, match=r"y must be \[fits"):
+        distributed.curve_fit(decay, t, y[0, 0] if world.last else y, [1, 1])
 
 
 def test_a_failure_on_one_rank_raises_on_all(world):

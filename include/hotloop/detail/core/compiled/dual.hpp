@@ -2,14 +2,11 @@
 // lbfgs/dual.hpp lists the functions that users may rely on.
 #pragma once
 
-#ifndef __CUDACC_RTC__
-#include <math.h>  // NOLINT(modernize-deprecated-headers): for the overloads outside std.
-#endif
-
-#include "hotloop/detail/core/arithmetic.hpp"
-#include "hotloop/detail/core/compiled/unrolled.hpp"
+#include "hotloop/detail/core/compiled/special.hpp"
 
 namespace hotloop::compiled {
+// A namespace of its own, so that a user's call on a Dual finds none of our other functions.
+namespace dual {
 
 template <class T, int N>
 struct Dual {
@@ -81,6 +78,14 @@ struct Dual {
   HOTLOOP_INLINE friend Dual min(const Dual& a, const Dual& b) { return fmin(a, b); }
   HOTLOOP_INLINE friend Dual max(const Dual& a, const Dual& b) { return fmax(a, b); }
   HOTLOOP_INLINE friend Dual floor(const Dual& a) { return ::floor(a.value); }
+  HOTLOOP_INLINE friend Dual copysign(const Dual& a, const Dual& b) {
+    return ::copysign(T(1), a.value) == ::copysign(T(1), b.value) ? a : -a;
+  }
+  HOTLOOP_INLINE friend Dual fmod(const Dual& a, const Dual& b) {
+    const T rest = ::fmod(a.value, b.value);
+    return mixed(rest, 1, a, -::rint((a.value - rest) / b.value), b);
+  }
+  HOTLOOP_INLINE friend bool isnan(const Dual& a) { return ::isnan(a.value); }
   HOTLOOP_INLINE friend bool isfinite(const Dual& a) { return is_finite(a.value); }
 
   HOTLOOP_INLINE friend Dual sqrt(const Dual& a) {
@@ -94,6 +99,10 @@ struct Dual {
   HOTLOOP_INLINE friend Dual exp(const Dual& a) {
     const T power = ::exp(a.value);
     return a.scaled(power, power);
+  }
+  HOTLOOP_INLINE friend Dual exp2(const Dual& a) {
+    const T power = ::exp2(a.value);
+    return a.scaled(power, power * T(0.6931471805599453));
   }
   HOTLOOP_INLINE friend Dual expm1(const Dual& a) {
     return a.scaled(::expm1(a.value), ::exp(a.value));
@@ -165,6 +174,9 @@ struct Dual {
   HOTLOOP_INLINE friend Dual erf(const Dual& a) {
     return a.scaled(::erf(a.value), T(1.1283791670955126) * ::exp(-a.value * a.value));
   }
+  HOTLOOP_INLINE friend Dual lgamma(const Dual& a) {
+    return a.scaled(::lgamma(a.value), digamma(a.value));
+  }
 
  private:
   // The chain rule: a function's result, given its derivative by this number.
@@ -195,5 +207,9 @@ struct Dual {
     return out;
   }
 };
+
+}  // namespace dual
+
+using dual::Dual;
 
 }  // namespace hotloop::compiled

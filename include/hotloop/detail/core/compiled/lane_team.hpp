@@ -2,12 +2,11 @@
 // one CPU thread. Not part of the public interface.
 #pragma once
 
+#include "hotloop/detail/core/compiled/pack.hpp"
 #include "hotloop/detail/core/compiled/team.hpp"
 #include "hotloop/detail/core/compiled/unrolled.hpp"
 
 namespace hotloop::compiled {
-
-inline constexpr int warp_lanes = 32;
 
 /// `Count` elements for each lane, in the widest chunks that divide them.
 template <class T, int Count>
@@ -25,18 +24,6 @@ struct Chunked {
 
   HOTLOOP_INLINE Chunk& chunk(int i) const { return first[i * warp_lanes]; }
   HOTLOOP_INLINE T& operator[](int k) const { return chunk(k / width).values[k % width]; }
-};
-
-template <class T, int Width>
-struct PackOf {
-#ifndef __CUDACC__
-  using type [[gnu::vector_size(Width * sizeof(T))]] = T;
-#endif
-};
-
-template <class T>
-struct PackOf<T, 1> {
-  using type = T;
 };
 
 /// Each member holds `Count` elements of every vector, and works on `Width` of them at once; only a

@@ -1,0 +1,85 @@
+// A test of a minimum that does not depend on the units of f or x. Not part of the public
+// interface.
+//
+// A small gradient, or a search that gains nothing, may only mean that f is small or that the
+// variables have very different sizes. So when a solve is about to end, its answer is put on
+// probation. Each variable is given a unit in which f has a curvature of about 1, and the search
+// goes on for a few steps in those units:
+//
+//   solve --claim--> probation --nothing much changed--> end, with the claimed point and status
+//     ^                  |
+//     +------------------+  f fell and x moved: go on in the new units
+//
+// The curvatures cost no evaluations. For a pair (s, y), y_i^2 / s.y is at most the Hessian's i-th
+// diagonal entry, and over a set of conjugate steps those terms add up to it. For an f that is
+// never negative, g_i^2 / 2f is another lower bound. Too low a guess only makes a variable move
+// more, which is the safe side.
+#pragma once
+
+#include "hotloop/detail/core/arithmetic.hpp"
+#include "hotloop/lbfgs/status.hpp"
+
+namespace hotloop::lbfgs::detail {
+
+template <class T>
+struct Verification {
+  static constexpr bool single = sizeof(T) == 4;
+  /// The steps of a probation. More find the floor of a narrower valley, and float64 can have far
+  /// narrower ones.
+  static constexpr int most_steps = single ? 5 : 14;
+
+  Status claim = Status::running;  ///< Anything else means that a probation is under way.
+  /// The iteration at which that ends. After a failed one, gtol and xtol are ignored until then.
+  int until = 0;
+  short failures = 0;
+  bool rescaled = false;  ///< The search is in the verification's units.
+  T first_f = 0;
+  T promised = 0;  ///< The falls in f that the slopes of this probation's steps foretold.
+  T converged_f = zero_if_finite(positive_infinity());  ///< At the first claim of convergence.
+
+  HOTLOOP_INLINE bool on_probation() const { return claim != Status::running; }
+  HOTLOOP_INLINE bool trusts_tolerances(int iterations) const { return iterations >= until; }
+
+  /// Once a tolerance has been met, a later stall is only rounding, at a point that is lower still.
+  HOTLOOP_INLINE void begin(Status claimed, T f, int iterations) {
+    if (claimed == Status::converged && !is_finite(converged_f)) converged_f = f;
+    claim = is_finite(converged_f) ? Status::converged : claimed;
+    until = iterations + most_steps;
+    rescaled = true;
+    promised = 0;
+  }
+
+  /// Takes the fall that a step's slope foretold. While each is more than all before it, the search
+  /// is leaving a plateau, and the probation is prolonged.
+  HOTLOOP_INLINE bool goes_on(T fall, int iterations) {
+    const bool gathers_pace = fall > promised;
+    promised += fall;
+    return gathers_pace || iterations < until;
+  }
+
+  /// A probation forgets the pairs, so they come ever more rarely.
+  HOTLOOP_INLINE void fail(int iterations) {
+    claim = Status::running;
+    until = iterations + (2 * most_steps << min_of<int>(failures++, 3));
+  }
+
+  /// How to end when the iterations run out. All that they have gained may be next to nothing.
+  HOTLOOP_INLINE Status at_last(T f) const {
+    return converged_f - f <= T(1e-4) * magnitude(f) ? Status::converged : Status::max_iter;
+  }
+
+  /// Whether a probation that took f from `claimed` to `f` upholds the claim. `moved` is the most
+  /// that a variable changed, over its own size.
+  HOTLOOP_INLINE bool upholds(T claimed, T f, T moved, T ftol) const {
+    const T fall = claimed - f;
+    if (fall <= max_of(ftol, T(single ? 1e-4 : 1e-9)) * magnitude(f)) return true;
+    // Where the minimum is 0, f always has most of its way to fall. So ask how far x would go if it
+    // kept this pace until f had gone.
+    if (moved <= T(single ? 1e-2 : 1e-6) || moved * max_of(magnitude(f), fall) <= T(1e-3) * fall)
+      return true;
+    // If that minimum is at x = 0 too, only the start gives a scale.
+    return fall >= magnitude(f) && fall <= T(single ? 1e-7 : 1e-12) * (first_f - f);
+  }
+};
+
+}  // namespace hotloop::lbfgs::detail

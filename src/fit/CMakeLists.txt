@@ -1,0 +1,1 @@
+hotloop_sources(HOST fit.cpp threads.cpp CUDA launch.cpp)
