@@ -57,7 +57,9 @@ nb::dlpack::dtype to_dlpack(DType dtype) {
 Array import_array(nb::handle source, std::string_view true_dtype) {
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(source, array, false)) {
-    throw TypeError("its element type, byte order or strides cannot be shared through DLPack");
+    throw TypeError(
+        "its element type, byte order or strides cannot be shared through DLPack; convert it with "
+        "astype, as a big-endian array from a FITS file needs");
   }
   Dims shape;
   Dims strides;

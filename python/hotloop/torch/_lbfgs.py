@@ -48,7 +48,9 @@ def minimize(
     if not (any(tracked) and torch.is_grad_enabled()):
         return result
     parallel = options.get("line_search") == "parallel"
-    problems = _Problems(fun, result, _free_variables(result.x, options), parallel)
+    scale = options.get("scale")
+    unit = torch.as_tensor(1 if scale is None else scale, device=x0.device).detach().to(x0.dtype)
+    problems = _Problems(fun, result, _free_variables(result.x, options), unit, parallel)
     x, value = _Implicit.apply(problems, *args)
     return dataclasses.replace(result, x=x, fun=value)
 
@@ -97,6 +99,7 @@ class _Problems:
     fun: Callable[..., Tensor]
     result: lbfgs.Result
     free: Tensor
+    scale: Tensor
     parallel: bool  # Then `fun` expects a first axis for the step lengths.
 
 
@@ -128,7 +131,7 @@ class _Implicit(torch.autograd.Function):  # type: ignore[misc]
             f, g = _evaluate(
                 problems.fun, x[None] if problems.parallel else x, args, create_graph=True
             )
-            shift = _solve(g.view_as(x), x, of_x, free & ok & is_asked)
+            shift = _solve(g.view_as(x), x, of_x, free & ok & is_asked, problems.scale)
             total = (f.view(-1, 1) * (of_fun + spoilt)).sum() - (
                 g.view_as(x) * (shift + spoilt)
             ).sum()
@@ -138,7 +141,7 @@ class _Implicit(torch.autograd.Function):  # type: ignore[misc]
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
-def _solve(g: Tensor, x: Tensor, upstream: Tensor, free: Tensor) -> Tensor:
+def _solve(g: Tensor, x: Tensor, upstream: Tensor, free: Tensor, scale: Tensor) -> Tensor:
     """H^-1 upstream over the free variables, and 0 for the others."""
     wanted, n = upstream.where(free, 0), x.shape[1]
     if not wanted.any():
@@ -151,7 +154,7 @@ def _solve(g: Tensor, x: Tensor, upstream: Tensor, free: Tensor) -> Tensor:
         return torch.zeros_like(v) if product is None else product.where(free, 0)
 
     if n > _MOST_DENSE_VARIABLES:
-        return _conjugate_gradients(times_hessian, wanted)
+        return scale * _conjugate_gradients(lambda v: scale * times_hessian(scale * v), scale * wanted)
     axes = torch.eye(n, dtype=x.dtype, device=x.device)
     hessian = torch.stack([times_hessian(axis * free) for axis in axes], 1).double()
     unit = hessian.diagonal(0, 1, 2).abs().rsqrt().where(free, 0)

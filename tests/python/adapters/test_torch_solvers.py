@@ -111,6 +111,18 @@ def test_a_minimum_has_gradients_for_its_arguments(torch, device, n, options):
     check(torch, solve, goals, goals.new_tensor(0.7))
 
 
+def test_scale_serves_the_gradient_of_many_unlike_variables(torch, device):
+    from hotloop.torch import minimize
+
+    scale = torch.logspace(-2, 2, 129, dtype=torch.float64, device=device)
+    goal = torch.ones_like(scale, requires_grad=True)
+    result = minimize(
+        lambda x, goal: (x / scale - goal).square().sum(-1), scale * 0, (goal,), scale=scale
+    )
+    (result.x / scale).sum().backward()
+    torch.testing.assert_close(goal.grad, torch.ones_like(goal))
+
+
 def test_what_the_objective_closes_over_is_constant(torch, device):
     from hotloop.torch import minimize
 

@@ -226,6 +226,32 @@ def test_a_fit_that_is_cut_short_or_stuck_says_so(curve_fit, random):
     assert walled.status == Status.stalled
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("angle", [0, 0.3])
+def test_a_round_start_does_not_fling_the_angle_of_a_spot(curve_fit, random, angle, dtype):
+    def spot(xy, height, x0, y0, long, short, angle, offset):
+        x, y, c, s = xy[0] - x0, xy[1] - y0, np.cos(angle), np.sin(angle)
+        squares = ((x * c + y * s) / long) ** 2 + ((y * c - x * s) / short) ** 2
+        return offset + height * np.exp(-squares / 2)
+
+    xy, truth = tuple(np.indices((11, 11), float).reshape(2, -1)), [100, 5.2, 4.7, 1.2, 2, 0.7, 10]
+    y = random.normal(spot(xy, *truth), 3, (100, 121))
+    result = curve_fit(spot, xy, y, np.array([50, 5, 5, 1.5, 1.5, angle, 0], dtype))
+    assert result.ok.all()
+    assert (result.cost <= ((y - spot(xy, *truth)) ** 2).sum(1)).all()
+    assert abs(result.params[:, 5]).max() < 100
+
+
+def test_a_parameter_that_float32_cannot_resolve_is_not_ok(curve_fit, random):
+    def line(hertz, height, centre, width):
+        return height / (1 + ((hertz - centre) / width) ** 2)
+
+    hertz, p0 = 4e8 + np.linspace(-500, 500, 101), np.array([0.8, 4e8, 75])
+    y = random.normal(line(hertz, 1, 4e8 + 15, 50), 0.02, (20, 101))
+    assert (curve_fit(line, hertz, y, p0.astype("f4")).status == Status.stalled).all()
+    assert curve_fit(line, hertz, y, p0).ok.all()
+
+
 def test_exact_data_converge(curve_fit, random):
     truth = random.uniform([1, 0.5, -1], [100, 4, 1], (300, 3))
     for dtype, tolerance in (("f4", 1e-3), ("f8", 1e-11)):

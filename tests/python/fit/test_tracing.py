@@ -8,7 +8,7 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special
+from scipy import special, stats
 
 from hotloop import fit
 
@@ -147,6 +147,7 @@ def test_a_mesh_grid_is_ravelled(curve_fit):
         lambda x, a, b: b / (1 + np.exp((x - a) * 600)) + a * x,
         lambda x, a, b: np.where(x > a, b * np.sqrt(x - a), 0),
         lambda x, a, b: np.sqrt(a * x) + b,
+        lambda x, a, b: a * np.nan_to_num(np.sin(b * x) / (b * x), nan=1),
     ],
 )
 def test_a_derivative_survives_zero_times_infinity(curve_fit, model):
@@ -191,6 +192,9 @@ def stores(x, a):
         (lambda x, a: x - (a * x)[0], "[0]", "each point alone"),
         (lambda x, a: x / np.array([a * x, a + x]).sum(), ".sum()", "each point alone"),
         (lambda x, a: np.interp(x - a, X, X), "np.interp", "np.interp cannot be compiled"),
+        (lambda x, a: stats.norm.pdf(x, a), "norm.pdf", "write the formula"),
+        (lambda x, a: np.poly1d([a, 1])(x), "np.poly1d", "np.polyval"),
+        (lambda x, a: np.vectorize(pow)(x, a), "np.vectorize", "the function itself"),
         (lambda x, a: special.airy(a * x)[0], "airy", "airy cannot be compiled"),
     ],
 )

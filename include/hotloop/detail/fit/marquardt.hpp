@@ -89,7 +89,8 @@ class Marquardt {
         rows, [&](const auto& old, const auto& now) { return select(kept, now, old); }, w.next);
     rows.each(0, N, [&](int i) {
       const Real memory = max_of(rounded(w.here(i, i)), fresh_ ? Real{} : w.memory[i] / 2);
-      w.memory[i] = kept ? memory : w.memory[i];
+      const Real learnt = leapt_ ? max_of(w.memory[i], rounded(w.next(i, i))) : w.memory[i];
+      w.memory[i] = kept ? memory : learnt;
       w.p[i] = kept ? w.trial[i] : w.p[i];
     });
     running = running && !closing_;
@@ -134,6 +135,12 @@ class Marquardt {
   static constexpr T relative_damping = 300, most_relative_damping = 1e8;
   // A step that gains less than this part of its prediction has often jumped to a plateau.
   static constexpr T least_ratio = 0.1;
+  // A derivative that is only rounding noise, like the angle's of a round spot, gives its parameter
+  // an absurd step. That shows when the diagonal has grown this much by the trial.
+  static constexpr T most_growth = 1e4;
+  // The part of the data's sum of squares that rounding the parameters may change, if that is also
+  // more than a standard error.
+  static constexpr T coarsest = sizeof(T) == 4 ? 1e-7 : 1e-14;
   // The first step toward a bound stops this far along, since the model is often degenerate on it.
   static constexpr T first_approach = 0.9;
   // A fit ends after this many steps that are lost in rounding. At the minimum each counts as
@@ -172,7 +179,10 @@ class Marquardt {
   // Returns the lanes that move to the trial.
   HOTLOOP_INLINE Mask judge() {
     Real poison = zero_if_finite(w.next.totals[cost]), by_gradients{};
+    Mask is_leap{};
     rows.loop(0, N, [&](int i) {
+      const Real grown = rounded(w.next(i, i)) * (1 / most_growth);
+      is_leap = is_leap || (grown > w.memory[i] && step(i) * grown * step(i) > w.here.totals[cost]);
       poison += zero_if_finite(rounded(w.next(i, i)) + rounded(w.next(N, i)) + w.trial[i]);
       by_gradients += step(i) * (rounded(w.here(N, i)) + rounded(w.next(N, i)));
     });
@@ -180,7 +190,9 @@ class Marquardt {
     const Mask is_lost = predicted_ <= noise_;
     const Real fall = is_lost && magnitude(by_costs) <= noise_ ? by_gradients : by_costs;
     const Real ratio = compiled::divide(fall, predicted_);
-    const Mask is_lower = poison == 0 && predicted_ > 0 && ratio > least_ratio;
+    const Mask has_fallen = poison == 0 && predicted_ > 0 && ratio > least_ratio;
+    const Mask is_lower = has_fallen && !is_leap;
+    leapt_ = has_fallen && is_leap;
 
     // A step that only the damping made too short to measure says nothing against a longer one.
     timid_ = is_lost && max_of(noise_, 16 * predicted_) < decrement_ && growth_ == 2;
@@ -264,11 +276,13 @@ class Marquardt {
     // A model that suffers cancellation is noisier than its size suggests. Where no step helps, it
     // is enough to be well inside the errors, or to fit the data to nearly all their digits.
     const Mask is_near = decrement_ <= 2 * noise_ + variance / 100 || value <= 256 * noise_;
-    const Mask is_level = is_tight || (is_stuck && is_near);
+    const Mask is_coarse =
+        eps * eps * stiffness > max_of(4 * variance, coarsest * here.totals[size]);
+    const Mask is_level = !is_coarse && (is_tight || (is_stuck && is_near));
     const Mask is_spent = iterations >= static_cast<T>(job.max_iter);
     const Mask gives_up = mask_of<Real>(!Precise) && lost_rank && iterations >= quick_patience;
     end(judged && poison != 0, code(Status::not_finite));
-    const Mask ends = judged && running && (is_level || is_stuck || is_spent || gives_up);
+    const Mask ends = judged && running && (is_tight || is_stuck || is_spent || gives_up);
     end(ends, is_level   ? code(Status::converged)
               : is_spent ? code(Status::max_iter)
                          : code(Status::stalled));
@@ -335,6 +349,8 @@ class Marquardt {
     predicted_ = Real{};
     rows.loop(0, N, [&](int i) { predicted_ += w.scratch[i]; });
     felt_damping_ = length > 0 ? compiled::divide(predicted_, 4 * length) : Real{};
+    // Near a mean of 0, the deviance's quadratic model promises far more than there is to gain.
+    if (is.loss == Loss::poisson) predicted_ = min_of(predicted_, w.here.totals[cost] + noise_);
   }
 
   // Brings a parameter of the trial inside its bounds. Before another round, the step is left with
@@ -355,6 +371,7 @@ class Marquardt {
   Mask fresh_{};     // The trial is `p` itself, and is kept whatever its cost.
   Mask closing_{};   // It is the last, and only for the covariance.
   Mask rescaled_{};  // It is in new units.
+  Mask leapt_{};     // It was refused for moving a parameter whose derivative was noise.
   Mask wasted_{};    // The last step was too small for the cost to measure,
   Mask timid_{};     // and only because of the damping.
   Real damping_{};

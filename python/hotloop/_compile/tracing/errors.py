@@ -6,6 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 _LIBRARIES = ("hotloop._compile", "numpy", "scipy", "torch", "jax", "cupy")
+_REMEDIES = {
+    "scipy.stats.": "scipy.stats cannot be compiled; write the formula, with scipy.special",
+    ".poly1d.": "np.poly1d cannot be compiled; write np.polyval(coefficients, x)",
+    ".vectorize.": "np.vectorize cannot be compiled; pass the function itself, with np.where for `if`",
+}
 
 
 class TraceError(TypeError):
@@ -40,6 +45,8 @@ def run(operation: str, function: Callable[..., Any], *arguments: Any) -> Any:
             f"{type(error).__name__}: {error}. Its numbers are symbols here, which take arithmetic "
             "and the functions of NumPy and scipy.special"
         )
+        if (remedy := _remedy(error)) is not None:
+            reason = remedy
         where = ""
         if places:
             file, line = places[-1]
@@ -48,6 +55,16 @@ def run(operation: str, function: Callable[..., Any], *arguments: Any) -> Any:
             f"{operation}: cannot trace the function{where.rstrip() or ':'}\n{reason}.",
             about_points=found is None or found.about_points,
         ) from (error if found is None else None)
+
+
+def _remedy(error: BaseException) -> str | None:
+    """For a library's routine that cannot be traced, advice about its insides would mislead."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        for part, remedy in _REMEDIES.items():
+            if part in name:
+                return remedy
+    return None
 
 
 def _is_library(module: str) -> bool:

@@ -39,6 +39,14 @@ def _polyval(p: Iterable[Any], x: Any) -> Any:
     return first
 
 
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    most = float(np.finfo(x.recording.graph.dtype).max)
+    ends = [most if posinf is None else posinf, -most if neginf is None else neginf]
+    return _select([np.isnan(x), x == np.inf, x == -np.inf], [nan, *ends], x)
+
+
 def _as_floats(x: Any, dtype: Any = float, **_: Any) -> Any:
     if np.dtype(dtype).kind not in "fc":
         raise refusal(
@@ -60,6 +68,7 @@ ROUTINES: dict[str, Callable[..., Any]] = {
     "select": _select,
     "piecewise": _piecewise,
     "polyval": _polyval,
+    "nan_to_num": _nan_to_num,
     "full_like": lambda like, fill_value, **_: _filled(like, fill_value),
     "ones_like": lambda like, *_, **__: _filled(like, 1),
     **dict.fromkeys(("zeros_like", "empty_like"), lambda like, *_, **__: _filled(like, 0)),
