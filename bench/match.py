@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import avg_pool2d, fold, normalize, pad, unfold
 
+from bench import index
 from bench.harness import Bench, Case, Timings, require
 from hotloop import match
 
@@ -203,6 +204,7 @@ def vote(bench: Bench, channels: int, side: int) -> Timings:
 
 
 def cases(bench: Bench) -> Iterator[Case]:
+    yield from index.cases(bench)
     for channels, side in _GPU_SHAPES if bench.on_gpu else _CPU_SHAPES:
         yield Case(
             f"match.nearest {channels} x {side} x {side}", partial(nearest, bench, channels, side)

@@ -11,6 +11,7 @@ from torch.nn.functional import fold, max_pool2d, pad, unfold
 
 from bench.harness import Work, require
 from bench.match import require_counts
+from bench.sweep import index
 from bench.sweep.contest import Contest, Recipe, SweepBench, require_close, rounding
 from bench.sweep.draws import Draw, Draws
 from hotloop import match
@@ -365,6 +366,7 @@ def draw_source(draw: Draw, taps: int = 1, types: tuple[torch.dtype, ...] = _FLO
 
 
 def recipes(draws: Draws) -> Iterator[Recipe]:
+    yield from index.recipes(draws)
     for draw in draws("nearest", 24):
         limits = draw.by_device(cpu=(1 << 27, 1 << 35), gpu=(1 << 32, 1 << 41))
         data = draw.one_of("noise", "noise", "clustered", "duplicated")

@@ -1,5 +1,6 @@
 // Patch matching on images and feature maps. This header declares the exact search. Those in match/
-// declare the approximate searches, the operations that use a field of matches, and histograms.
+// declare the search of a bank of vectors, the approximate searches, the operations that use a
+// field of matches, and histograms.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +8,7 @@
 #include "hotloop/core.hpp"
 #include "hotloop/match/fields.hpp"
 #include "hotloop/match/histograms.hpp"
+#include "hotloop/match/index.hpp"
 #include "hotloop/match/local.hpp"
 
 namespace hotloop::match {

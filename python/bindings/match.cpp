@@ -59,6 +59,26 @@ void bind_searches(nb::module_& module) {
   });
 }
 
+void bind_index(nb::module_& module) {
+  nb::class_<match::Index>(module, "Index")
+      .def("search",
+           [](const match::Index& index, const Array& queries, const Arrays& out,
+              const Named& given, Call& call) {
+             match::SearchOptions options;
+             Keywords(call, given).read("allowed", options.allowed, "bool").finish();
+             call.perform(&match::Index::search, index, queries,
+                          match::Neighbours{out.at(0), out.at(1)}, options);
+           })
+      .def("copy_vectors", [](const match::Index& index, const Array& out, Call& call) {
+        call.perform(&match::Index::copy_vectors, index, out);
+      });
+  module.def("make_index", [](const Array& vectors, const Named& given, Call& call) {
+    match::Metric metric = match::Metric::l2;
+    Keywords(call, given).read("metric", metric, {"cosine", "dot", "mean_dot", "l2"}).finish();
+    return call.run([&](const Context& context) { return match::Index(vectors, metric, context); });
+  });
+}
+
 void bind_fields(nb::module_& module) {
   module.def("warp", [](const Array& source, const Array& field, const Array& out, Call& call) {
     call.perform(match::warp, source, field, out);
@@ -136,6 +156,7 @@ void bind_histograms(nb::module_& module) {
 
 void bind_match(nb::module_& module) {
   bind_searches(module);
+  bind_index(module);
   bind_fields(module);
   bind_histograms(module);
 }

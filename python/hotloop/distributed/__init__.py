@@ -11,6 +11,7 @@ from hotloop.distributed._contingencies import contingencies
 from hotloop.distributed._cross_entropy import cross_entropy
 from hotloop.distributed._embedding import ShardedEmbedding
 from hotloop.distributed._embedding_tables import ShardedEmbeddingTables
+from hotloop.distributed._index import ShardedIndex
 from hotloop.distributed._linear_loss import linear_cross_entropy
 from hotloop.distributed._ranks import my_part
 from hotloop.distributed._table import ShardedTable
@@ -18,6 +19,7 @@ from hotloop.distributed._table import ShardedTable
 __all__ = [
     "ShardedEmbedding",
     "ShardedEmbeddingTables",
+    "ShardedIndex",
     "ShardedTable",
     "contingencies",
     "cross_entropy",

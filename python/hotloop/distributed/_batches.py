@@ -10,7 +10,7 @@ import torch
 from hotloop import fit, lbfgs, sparse
 from hotloop._arrays import Array
 from hotloop._runtime import synchronize
-from hotloop.distributed._ranks import Group, Ranks
+from hotloop.distributed._ranks import Group, Ranks, as_tensor
 from hotloop.torch._common import refuse_tangents
 
 _Result = TypeVar("_Result", sparse.Result, lbfgs.Result, fit.Result)
@@ -96,7 +96,7 @@ def _gathered(ranks: Ranks, work: Callable[[], _Result], *arrays: Array) -> _Res
             given = type(arrays[0]).__name__
             raise TypeError(f"{ranks.operation}: arrays must be PyTorch's or NumPy's, got {given}")
         names = [each.name for each in dataclasses.fields(own)]
-        parts = [_as_tensor(getattr(own, name)) for name in names]
+        parts = [as_tensor(getattr(own, name)) for name in names]
         x = parts[0]
         ranks.require_reachable("the batch", x.device)
         if x.is_cuda:
@@ -106,9 +106,3 @@ def _gathered(ranks: Ranks, work: Callable[[], _Result], *arrays: Array) -> _Res
     wholes = (ranks.concatenate(part, meeting.incoming) for part in parts)
     on_numpy = isinstance(own.status, np.ndarray)
     return type(own)(*(whole.numpy() if on_numpy else whole for whole in wholes))
-
-
-def _as_tensor(array: Array) -> torch.Tensor:
-    if isinstance(array, torch.Tensor):
-        return array.detach()
-    return torch.from_numpy(np.require(array, requirements="C"))

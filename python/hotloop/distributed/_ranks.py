@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hotloop._arrays import Call
+from hotloop._arrays import Array, Call
 
 Group: TypeAlias = Any
 """A torch.distributed.ProcessGroup, or None for the default one."""
@@ -33,6 +34,13 @@ def tensor_on(device: Any) -> Tensor | None:
     with suppress(Exception):
         return torch.empty(0, device=device)
     return None
+
+
+def as_tensor(array: Array) -> Tensor:
+    """A result of PyTorch's or NumPy's, ready to be sent."""
+    if isinstance(array, Tensor):
+        return array.detach()
+    return torch.from_numpy(np.require(array, requirements="C"))
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 
 from hotloop import _core
-from hotloop._arrays import Array, Call, upload
+from hotloop._arrays import Array, Call, DeviceArray, upload, to_host
 from hotloop._arrays.bounds import read_bounds
 from hotloop.fit._model import Model, trace
 from hotloop.fit._result import Result, result_outputs
@@ -117,7 +117,9 @@ def _read_stream(call: Call, name: str, values: Array, dtype: str) -> _core.Arra
         and math.prod(view.shape) == points
         and view.shape[-1:] not in ((), (1,), (points,))
     ):
-        values = values.reshape(-1)  # A mesh grid, for a model that ravels its result.
+        # A mesh grid, for a model that ravels its result.
+        can_reshape = not isinstance(values, DeviceArray | list | tuple)
+        values = (values if can_reshape else to_host(values)).reshape(-1)
     return _read(call, name, values, dtype)
 
 

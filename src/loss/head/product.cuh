@@ -244,7 +244,8 @@ class Multiplier {
     gpu::begin_products();
 #pragma unroll
     for (uint32_t chunk = 0; chunk < 8; chunk += 2)
-      gpu::multiply_64x256(sums, moved(hidden_, offset + chunk), moved(weight_, offset + chunk));
+      gpu::multiply_64x256<BFloat16>(sums, moved(hidden_, offset + chunk),
+                                     moved(weight_, offset + chunk));
     gpu::commit_products();
   }
 

@@ -30,24 +30,6 @@ constexpr int pixel_block = 64;
 
 constexpr uint64_t pixel_mask = (uint64_t{1} << pixel_bits) - 1;
 
-// The error factor. Let q and k be two patches, and dq and dk what rounding to float16 takes from
-// them. Let r be FilterRefine::rounding. The computed dot product is off by at most
-//
-//   |dq| |k| + |q| |dk| + |dq| |dk|  +  r |q| |k|
-//   from rounding the values            from adding the products
-//
-// By the Cauchy-Schwarz inequality, for any t > 0 that is at most f(q) f(k), where
-//
-//   f(x)^2 = (1 / t + 1) |dx|^2 + (t + r) |x|^2.
-//
-// So one number for each patch bounds every pair, and its square is a sum over the patch's pixels.
-// The code adds one more |dx|^2 as slack, since the products are of the rounded values, which may
-// be a little larger. The bound is tightest where t is |dx| / |x|, so t is float16's usual ratio:
-constexpr float usual_residue = 2.1e-4F;
-
-// This is added to every error factor, to cover squares that underflow in it or in a term.
-constexpr float least_error_factor = 0x1p-40F;
-
 // A position in one of the two maps. One launch covers the query's positions and then the key's.
 struct Item {
   const HalfMap& map;
@@ -104,8 +86,7 @@ __global__ void round_to_float16(const __grid_constant__ FilterRefine filter) {
     reinterpret_cast<uint2*>(channel_block)[c % channel_block_width / 4] = {
         round_two({four.x, four.y}, c), round_two({four.z, four.w}, c + 2)};
   }
-  const float error_factor =
-      (1 / usual_residue + 2) * residue + (usual_residue + filter.rounding) * energy;
+  const float error_factor = squared_error_factor(energy, residue, filter.rounding);
   // Where patches are cut, a tap outside the map differs from a pixel of zeros, so its hash must
   // too.
   const HalfMap::Pixel pixel{
@@ -470,12 +451,10 @@ void FilterRefine::run(const Cuda& gpu, Nearest& job) const {
   if (metric != Metric::l2)
     gpu::launch(gpu, settle_blanks, gpu::grid_for(job.query.map.pixels(), pixel_block), *this, job);
 
-  auto* tile_filter = prefilter;
-  if constexpr (config::hopper) tile_filter = gpu.hopper ? prefilter_on_hopper : prefilter;
   for (const bool last : {false, true}) {
     // The key's strip list does not change, so the second round rebuilds only the query's.
     gpu::launch(gpu, list_strips, {last ? 1 : 2, gpu::largest_block}, *this);
-    tile_filter(gpu, *this);
+    prefilter(gpu, *this);
     gpu::launch(gpu, settle,
                 gpu::grid_for(int64_t{job.query.map.pixels()} * gpu::warp_size, gpu::small_block),
                 *this, job, last);

@@ -25,24 +25,19 @@
 // that repeat an earlier one are closed beforehand, and, except for l2, queries of zeros are
 // settled.
 //
-//   filter_refine.cu                   the stages around the prefilter, and the error bound
-//   rounding.hpp                       the tensor cores' share of that bound
-//   prefilter.cuh                      the prefilter's tiles, and how it tests them
+//   filter_refine.cu                   the stages around the prefilter
+//   rounding.hpp                       the error bound
+//   prefilter.cuh                      what the prefilter is, which an Index uses too
 //   prefilter.cu, prefilter_hopper.cu  its kernel for any GPU, and for Hopper
+//   patch_tiles.cuh                    its tiles for two maps, and how it tests them
 #pragma once
 
 #include <optional>
 
 #include "match/search/exact/nearest.hpp"
+#include "match/search/exact/prefilter.cuh"
 
 namespace hotloop::match {
-
-/// The float16 copy is stored and multiplied in blocks of this many channels, which fill 128 bytes.
-inline constexpr int channel_block_width = 64;
-
-/// A map is split into columns of this width. One row of a column is a strip: the unit in which the
-/// prefilter loads pixels, and skips those that no open patch needs.
-inline constexpr int strip_width = 8;
 
 /// A patch's side says where the border cuts it, as 3 * vertical + horizontal. On each axis, 0
 /// means that it loses its first taps, 1 its last, and 2 none. The filter takes cut patches only at
@@ -83,6 +78,7 @@ struct Candidate {
 
 /// A map in float16, with what the filter knows of its pixels and patches.
 ///
+/// The map is split into columns one strip wide, and strips that no open patch needs are skipped.
 /// Row 0 is blank, and stands in for the strips that a tile lacks. Below it comes the map inside a
 /// border of zeros, so that no tap needs a test. position(p) is the top left tap of the patch
 /// centred on p. Its PatchInfo is `lead` rows lower, at the strip whose products complete the
@@ -167,10 +163,5 @@ struct FilterRefine {
     return static_cast<float>(min_of(max_of(exact, 0x1p-100), 0x1p100));
   }
 };
-
-/// Multiplies each strip on the query's strip list with each on the key's, raises the queries'
-/// lower bounds, and lists the keys that reach them.
-void prefilter(const Cuda& gpu, const FilterRefine& filter);
-void prefilter_on_hopper(const Cuda& gpu, const FilterRefine& filter);
 
 }  // namespace hotloop::match

@@ -17,6 +17,7 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "core/simd/cache.hpp"
+#include "match/search/exact/products.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -85,33 +86,6 @@ class Sweeper {
     return ring_ + int64_t{row % (span_ + 1)} * job_.query_run * job_.key_run;
   }
 
-  template <bool Distance>
-  void multiply(const float* queries, const float* keys, float* tile) const {
-    const int64_t channels = job_.query.map.channels;
-    for (int64_t first = 0; first == 0 || first < channels; first += block_depth) {
-      Floats sums[kernel_queries][kernel_vectors] = {};
-      const int64_t end = min_of(first + block_depth, channels);
-#pragma GCC unroll 2
-      for (int64_t k = first; k < end; ++k) {
-#pragma GCC unroll 6
-        for (int i = 0; i < kernel_queries; ++i) {
-          const Floats a = simd::broadcast(queries[i * channels + k]);
-          for (int j = 0; j < kernel_vectors; ++j) {
-            const Floats b = simd::load(keys + k * panel + j * lanes);
-            sums[i][j] += Distance ? (a - b) * (a - b) : a * b;
-          }
-        }
-      }
-#pragma GCC unroll 6
-      for (int i = 0; i < kernel_queries; ++i) {
-        for (int j = 0; j < kernel_vectors; ++j) {
-          float* const sum = tile + i * pitch_ + j * lanes;
-          simd::store(sum, first == 0 ? sums[i][j] : simd::load(sum) + sums[i][j]);
-        }
-      }
-    }
-  }
-
   // Calls `use(j, sums)` for each vector of the key run. `term(tap)` points to a row of floats, and
   // `sums` adds up those rows' vectors at j.
   HOTLOOP_INLINE void add_taps(auto term, auto use) const {
@@ -138,9 +112,12 @@ class Sweeper {
       poller_.did((channels + taps_) * (queries_ + span_));
       for (int i = 0; i < queries_ + span_; i += kernel_queries) {
         const float* const a = job_.query.values + (query + i) * channels;
-        const float* const b = job_.key.values + (key + j) * channels;
-        distance ? multiply<true>(a, b, tile_ + i * pitch_ + j)
-                 : multiply<false>(a, b, tile_ + i * pitch_ + j);
+        const auto b = [first = job_.key.values + (key + j) * channels](int64_t channel,
+                                                                        int vector) {
+          return first + channel * panel + vector * lanes;
+        };
+        multiply<kernel_queries, kernel_vectors>(distance, a, channels, b, tile_ + i * pitch_ + j,
+                                                 pitch_);
       }
     }
     for (int i = 0; job_.query.cuts && i < queries_ + span_; ++i) {

@@ -3,14 +3,15 @@
 //
 // Each multiprocessor runs one block of three warpgroups, of four warps each, with separate roles:
 //
-//   producer  -->  ring of stages      -->  consumer 0: queries 0 to 63, by all 128 keys
-//                  ring of PatchInfos       consumer 1: queries 64 to 127
+//   producer  -->  ring of stages      -->  consumer 0: queries 0 to 63, by all the keys
+//                  ring of notes            consumer 1: queries 64 to 127
 //
 // The producer only copies, so it gives most of its registers to the consumers, which need them for
 // the sums. Only the rings tie the consumers together, so one can keep the tensor cores busy while
 // the other tests its finished tile. The tensor cores are the bound.
 #include "core/cuda/warpgroup.cuh"
-#include "match/search/exact/prefilter.cuh"
+#include "match/search/exact/patch_tiles.cuh"
+#include "match/search/index/bank_tiles.cuh"
 
 namespace hotloop::match {
 namespace {
@@ -66,46 +67,47 @@ struct Ring {
   }
 };
 
-template <int Shifts>
+template <class Tiles>
 struct Shared {
-  static constexpr int ring_stages = Shifts > 1 ? 5 : 6;
-  using StageRing = Ring<Stage<Shifts>, ring_stages>;
-  using PatchRing = Ring<TilePatches, 2>;
+  // As many as leave room for the notes.
+  static constexpr int ring_stages = 200 * 1024 / sizeof(StageOf<Tiles>);
+  using StageRing = Ring<StageOf<Tiles>, ring_stages>;
+  using NoteRing = Ring<typename Tiles::Notes, 2>;
 
-  Stage<Shifts> stages[ring_stages];
-  TilePatches patches[2];
+  StageOf<Tiles> stages[ring_stages];
+  typename Tiles::Notes notes[2];
   typename StageRing::Barriers stage_barriers;
-  typename PatchRing::Barriers patch_barriers;
+  typename NoteRing::Barriers note_barriers;
 };
 
-template <int Shifts>
-__device__ void produce(const FilterRefine& filter, Shared<Shifts>& shared) {
-  typename Shared<Shifts>::StageRing stages{shared.stages, shared.stage_barriers};
-  typename Shared<Shifts>::PatchRing patches{shared.patches, shared.patch_barriers};
+template <class Tiles>
+__device__ void produce(const typename Tiles::Filter& filter, Shared<Tiles>& shared) {
+  typename Shared<Tiles>::StageRing stages{shared.stages, shared.stage_barriers};
+  typename Shared<Tiles>::NoteRing notes{shared.notes, shared.note_barriers};
   const int rank = gpu::Block::rank() % gpu::warpgroup_size;
-  for (Steps steps(filter); steps.more(); steps.advance()) {
-    const int32_t query = steps.query(filter, rank / 8);
-    const int32_t key = steps.key(filter, rank / 8);
+  for (Tiles tiles(filter); tiles.more(); tiles.advance()) {
+    const int32_t query = tiles.position(filter, false, rank);
+    const int32_t key = tiles.position(filter, true, rank);
 #pragma unroll 1
-    for (int stage = 0; stage < stages_per_step<Shifts>(filter); ++stage) {
-      stages.fill([&](Stage<Shifts>& to) {
-        copy_strip(filter, filter.query, query, stage, rank, to.queries);
-        copy_strip(filter, filter.key, key, stage, rank, to.keys);
+    for (int stage = 0; stage < Tiles::stages(filter); ++stage) {
+      stages.fill([&](StageOf<Tiles>& to) {
+        Tiles::copy(filter, false, query, stage, rank, to);
+        Tiles::copy(filter, true, key, stage, rank, to);
       });
     }
-    if (!steps.is_complete()) continue;
-    patches.fill([&](TilePatches& to) {
-      copy_patches(filter.query, query, rank, to.queries);
-      copy_patches(filter.key, key, rank, to.keys);
+    if (!tiles.is_complete()) continue;
+    notes.fill([&](typename Tiles::Notes& to) {
+      Tiles::copy_notes(filter, false, query, rank, to);
+      Tiles::copy_notes(filter, true, key, rank, to);
     });
   }
   gpu::commit_copies();
   gpu::await_copies<0>();
 }
 
-template <int Shifts>
-__device__ void multiply(Stage<Shifts>& stage, int half, Sums& sums) {
-  constexpr int strip_chunks = Strips<Shifts>::pixels * 8;
+template <int KeyStrips, int Shifts>
+__device__ void multiply(Stage<KeyStrips, Shifts>& stage, int half, Sums<KeyStrips>& sums) {
+  constexpr int strip_chunks = decltype(stage.keys)::pixels * 8;
   const uint64_t a = gpu::describe_matrix(
       stage.queries.chunks + half * (tile_strips / 2) * strip_chunks, strip_chunks * 16);
   const uint64_t b = gpu::describe_matrix(stage.keys.chunks, strip_chunks * 16);
@@ -113,21 +115,25 @@ __device__ void multiply(Stage<Shifts>& stage, int half, Sums& sums) {
   gpu::begin_products();
   // After a pixel's eight chunks come the next pixel's, which is the next shift.
 #pragma unroll
-  for (int chunk = 0; chunk < Shifts * 8; chunk += 2)
-    gpu::multiply_64x128(sums, a + chunk, b + chunk);
+  for (int chunk = 0; chunk < Shifts * 8; chunk += 2) {
+    if constexpr (KeyStrips == tile_strips) {
+      gpu::multiply_64x128(sums, a + chunk, b + chunk);
+    } else {
+      gpu::multiply_64x256<Float16>(sums, a + chunk, b + chunk);
+    }
+  }
   gpu::commit_products();
 }
 
-template <int Shifts, class TileFilter>
-__device__ void consume(const FilterRefine& filter, Shared<Shifts>& shared) {
-  typename Shared<Shifts>::StageRing stages{shared.stages, shared.stage_barriers};
-  typename Shared<Shifts>::PatchRing patches{shared.patches, shared.patch_barriers};
+template <class Tiles>
+__device__ void consume(const typename Tiles::Filter& filter, Shared<Tiles>& shared) {
+  typename Shared<Tiles>::StageRing stages{shared.stages, shared.stage_barriers};
+  typename Shared<Tiles>::NoteRing notes{shared.notes, shared.note_barriers};
   // The shuffle changes nothing, but tells the compiler that all lanes have the same value.
   const int warp = __shfl_sync(~0U, gpu::Block::warp(), 0);
-  const float scaled_epsilon = filter.scaled_epsilon();
-  LastRows last_rows;
-  for (Steps steps(filter); steps.more(); steps.advance()) {
-    Sums sums = {};
+  typename Tiles::Carry carry;
+  for (Tiles tiles(filter); tiles.more(); tiles.advance()) {
+    Sums<Tiles::key_strips> sums = {};
     int stage = 0;
 #pragma unroll 1
     do {
@@ -136,25 +142,25 @@ __device__ void consume(const FilterRefine& filter, Shared<Shifts>& shared) {
       // free.
       gpu::await_products<1>();
       if (stage > 0) stages.give_back(1);
-    } while (++stage < stages_per_step<Shifts>(filter));
+    } while (++stage < Tiles::stages(filter));
     gpu::await_products(sums);
     stages.give_back();
-    if constexpr (Shifts > 1) last_rows.add_to(sums);
-    if (!steps.is_complete()) continue;
-    TileFilter(filter, patches.take(), warp).prefilter(sums, scaled_epsilon);
-    patches.give_back();
+    carry.add_to(sums);
+    if (!tiles.is_complete()) continue;
+    tiles.test(filter, notes.take(), warp, sums);
+    notes.give_back();
   }
 }
 
-template <int Shifts, class TileFilter>
+template <class Tiles>
 __global__ void __launch_bounds__(block_threads, 1)
-    prefilter_tiles(const __grid_constant__ FilterRefine filter) {
+    prefilter_tiles(const __grid_constant__ typename Tiles::Filter filter) {
   // The hardware swizzles by address, so the stages must lie on multiples of 1,024 bytes.
-  Shared<Shifts>& shared = *gpu::dynamic_shared<Shared<Shifts>>();
-  if (gpu::shared_address(&shared) % alignof(Shared<Shifts>) != 0) __trap();
+  Shared<Tiles>& shared = *gpu::dynamic_shared<Shared<Tiles>>();
+  if (gpu::shared_address(&shared) % alignof(Shared<Tiles>) != 0) __trap();
   if (gpu::Block::rank() == 0) {
     shared.stage_barriers.start();
-    shared.patch_barriers.start();
+    shared.note_barriers.start();
   }
   __syncthreads();
   if (__shfl_sync(~0U, gpu::Block::warp(), 0) >= prefilter_warps) {
@@ -162,17 +168,21 @@ __global__ void __launch_bounds__(block_threads, 1)
     produce(filter, shared);
   } else {
     gpu::claim_registers<232>();
-    consume<Shifts, TileFilter>(filter, shared);
+    consume(filter, shared);
   }
 }
 
 }  // namespace
 
-void prefilter_on_hopper(const Cuda& gpu, const FilterRefine& filter) {
-  with_kernel_for(filter, [&]<int Shifts, class TileFilter>() {
-    gpu::launch(gpu, prefilter_tiles<Shifts, TileFilter>,
-                {gpu.multiprocessors, block_threads, sizeof(Shared<Shifts>)}, filter);
+template <class Filter>
+void prefilter_on_hopper(const Cuda& gpu, const Filter& filter) {
+  with_tiles_for(filter, [&]<class Tiles>() {
+    gpu::launch(gpu, prefilter_tiles<Tiles>,
+                {gpu.multiprocessors, block_threads, sizeof(Shared<Tiles>)}, filter);
   });
 }
+
+template void prefilter_on_hopper(const Cuda&, const FilterRefine&);
+template void prefilter_on_hopper(const Cuda&, const BankFilter&);
 
 }  // namespace hotloop::match

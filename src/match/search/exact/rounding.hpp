@@ -10,7 +10,7 @@
 // this behaviour by experiment, on GPUs up to Ampere.
 #pragma once
 
-#include <cstdint>
+#include "core/scalar.hpp"
 
 namespace hotloop::match {
 
@@ -40,6 +40,30 @@ constexpr float rounding_bound(bool hopper, std::int64_t depth) {
   // bound would hold even if every product were added alone and truncated to float32.
   constexpr double room = 1.5;
   return static_cast<float>(room * assumed_tensor_cores(hopper).relative_error(depth) + 0x1p-16);
+}
+
+/// The usual ratio of what rounding to float16 takes from a vector to the vector itself.
+inline constexpr float usual_residue = 2.1e-4F;
+
+/// This is added to every error factor, to cover squares that underflow in it or in a term.
+inline constexpr float least_error_factor = 0x1p-40F;
+
+/// Let q and k be two vectors, dq and dk what rounding to float16 takes from them, and r the bound
+/// above. The computed dot product is off by at most
+///
+///   |dq| |k| + |q| |dk| + |dq| |dk|  +  r |q| |k|
+///   from rounding the values            from adding the products
+///
+/// By the Cauchy-Schwarz inequality, for any t > 0 that is at most f(q) f(k), where
+///
+///   f(x)^2 = (1 / t + 1) |dx|^2 + (t + r) |x|^2.
+///
+/// So one number for each vector, its error factor, bounds every pair, and for a patch its square
+/// is a sum over the pixels. The code adds one more |dx|^2 as slack, since the products are of the
+/// rounded values, which may be a little larger. The bound is tightest where t is |dx| / |x|.
+HOTLOOP_INLINE float squared_error_factor(float energy, float residue, float rounding,
+                                          float t = usual_residue) {
+  return (1 / t + 2) * residue + (t + rounding) * energy;
 }
 
 }  // namespace hotloop::match

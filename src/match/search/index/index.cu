@@ -1,0 +1,248 @@
+// Making a bank on a GPU, and the order of a search's work. filter.cuh explains the method.
+//
+// In the kernels here a warp takes a vector, and memory is the bound.
+#include "core/atomic.hpp"
+#include "core/cuda/each.cuh"
+#include "match/search/exact/rounding.hpp"
+#include "match/search/index/filter.cuh"
+
+namespace hotloop::match {
+namespace {
+
+using Warp = gpu::Warp;
+
+// The centre is the mean of this many first slots. It need only be roughly in the middle.
+constexpr int centre_sample = 1024;
+
+// The memory for one group's lists. More makes fewer groups, and so fewer launches.
+constexpr int64_t list_bytes = int64_t{256} << 20;
+
+// Up to this many queries, a round's launches cost more than its candidates do.
+constexpr int64_t few_queries = 256;
+
+// Few channels put keys too close together for float16 to tell apart. But they also leave room in
+// a channel block to split each value into a high and a low half, for twice the precision:
+//
+//   query   high  low   high
+//   key     high  high  low      The product of the lows is left to the error factors.
+HOTLOOP_INLINE bool is_split(const Bank& bank) { return 3 * bank.width <= channel_block_width; }
+
+HOTLOOP_INLINE int32_t channel_blocks_of(const Bank& bank) {
+  return ceil_div(bank.width, channel_block_width);
+}
+
+// The relative error of a similarity as it is summed in float32. The filter must allow for it, or
+// it might drop a key that ties with one that it has kept.
+HOTLOOP_INLINE float float32_error(const Bank& bank) {
+  return static_cast<float>(block_depth + 4 + channel_blocks_of(bank)) * 0x1p-24F;
+}
+
+float rounding_for(const Cuda& gpu, const Bank& bank) {
+  return rounding_bound(config::hopper && gpu.hopper,
+                        channel_blocks_of(bank) * int64_t{channel_block_width}) +
+         float32_error(bank);
+}
+
+// What brings the centred keys, which may reach twice the peak, just inside float16's range.
+__device__ float half_scale(const Bank& bank) {
+  const float peak = bank.metric == Metric::cosine ? 1 : bits_as<float>(*bank.peak) * bank.scale();
+  return scale_for(bits_as<uint32_t>(peak), 13, -126, 100);
+}
+
+struct Rounded {
+  double energy;  // The sum of squares. It is not finite if a value is not.
+  double error_factor;
+};
+
+// Writes `value(channel)` to one position of a float16 copy.
+__device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_key, void* halves,
+                                    int64_t positions, int64_t position, auto value) {
+  const auto nearest = [](float x) {
+    return Float16{static_cast<std::uint16_t>(gpu::pack_float16(x, 0))};
+  };
+  const bool split = is_split(bank);
+  double energy = 0;
+  float residue = 0, lows = 0;
+  for (int place = Warp::rank(); place < channel_blocks_of(bank) * channel_block_width;
+       place += Warp::size()) {
+    const int part = split ? place / bank.width : 0, channel = place - part * bank.width;
+    const float exact = part < 3 && channel < bank.width ? value(channel) : 0;
+    const float finite = is_finite(exact) ? exact : 0;
+    const Float16 high = nearest(finite), low = split ? nearest(finite - widen(high)) : Float16{};
+    static_cast<Float16*>(
+        halves)[(place / channel_block_width * positions + position) * channel_block_width +
+                place % channel_block_width] = part == (is_key ? 2 : 1) ? low : high;
+    if (part > 0) continue;
+    const float lost = finite - widen(high) - widen(low);
+    energy += double{exact} * exact;
+    residue += lost * lost;
+    lows += widen(low) * widen(low);
+  }
+  const float squared = lows + squared_error_factor(static_cast<float>(energy), residue, rounding,
+                                                    usual_residue * (split ? usual_residue : 1));
+  return {Warp::reduce(energy, gpu::Sum{}),
+          square_root(Warp::reduce(squared, gpu::Sum{})) + least_error_factor};
+}
+
+__global__ void find_peak(const __grid_constant__ Vectors vectors, uint32_t* peak) {
+  if (Warp::number() >= vectors.count) return;
+  const uint32_t own = vectors.peak<Warp>(Warp::number());
+  if (Warp::rank() == 0 && own > __ldcg(peak)) atomic_raise(peak, own);
+}
+
+__global__ void store_keys(const __grid_constant__ Vectors vectors,
+                           const __grid_constant__ Bank bank) {
+  bank.store<Warp>(vectors, Warp::number());
+}
+
+// Here a warp takes a channel.
+__global__ void find_centre(const __grid_constant__ Bank bank) {
+  if (Warp::number() >= bank.width) return;
+  const int count = min_of(bank.size, centre_sample);
+  double sum = 0;
+  for (int slot = Warp::rank(); slot < count; slot += Warp::size()) {
+    const float value = bank.key(slot)[Warp::number()];
+    sum += is_finite(value) ? value : 0;
+  }
+  sum = Warp::reduce(sum, gpu::Sum{});
+  if (Warp::rank() == 0) bank.centre[Warp::number()] = static_cast<float>(sum / max_of(count, 1));
+}
+
+__global__ void round_keys(const __grid_constant__ Bank bank, float rounding) {
+  const int64_t slot = Warp::number();
+  const float* const key = bank.key(slot);
+  const float scale = half_scale(bank);
+  const auto [energy, factor] =
+      round_to_float16(bank, rounding, true, bank.halves, bank.slots, slot,
+                       [&](int c) { return (key[c] - bank.centre[c]) * scale; });
+  const double term = bank.metric == Metric::l2 ? (factor * factor - energy) / 2 : factor;
+  if (Warp::rank() == 0)
+    bank.terms[slot] =
+        slot < bank.size && is_finite(energy) ? static_cast<float>(term) : not_a_number<float>;
+}
+
+__global__ void close_keys(const __grid_constant__ IndexSearch job, float* terms) {
+  const int64_t slot = gpu::thread_number();
+  terms[slot] = job.allows(job.bank.ids[slot]) ? job.bank.terms[slot] : not_a_number<float>;
+}
+
+// Makes both copies of a query, and its first bar. The last tile is padded with closed queries.
+__global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
+  const Bank& bank = filter.job.bank;
+  const int64_t query = Warp::number();
+  const bool exists = query < filter.count, distance = bank.metric == Metric::l2;
+  if (gpu::thread_number() < BankFilter::most_rounds)
+    filter.overflow_counts[gpu::thread_number()] = 0;
+  float* const own = filter.queries + query * bank.pitch;
+  for (int c = (exists ? bank.width : 0) + Warp::rank(); c < bank.pitch; c += Warp::size())
+    own[c] = 0;
+  QueryInfo info{exists ? bank.prepare<Warp>(filter.job.queries, filter.first_query + query, own)
+                        : 0};
+  Warp::sync();
+
+  const auto centred = [&](int c) { return distance ? own[c] - bank.centre[c] : own[c]; };
+  uint32_t peak = 0;
+  double along_centre = 0, centre_energy = 0;
+  for (int c = Warp::rank(); c < bank.width; c += Warp::size()) {
+    peak = max_of(peak, finite_magnitude(centred(c)));
+    along_centre += double{own[c]} * bank.centre[c];
+    centre_energy += double{bank.centre[c]} * bank.centre[c];
+  }
+  along_centre = Warp::reduce(along_centre, gpu::Sum{});
+  centre_energy = Warp::reduce(centre_energy, gpu::Sum{});
+
+  // Each query has its own scale. For l2, the weight makes up the difference from the keys', and
+  // must not make a term overflow.
+  const double keys_scale = half_scale(bank);
+  float scale = scale_for(Warp::reduce(peak, gpu::Max{}), 14, -126, 127);
+  if (distance) scale = static_cast<float>(min_of(double{scale}, keys_scale * 0x1p24));
+  const auto [energy, factor] =
+      round_to_float16(bank, filter.rounding, false, filter.halves, filter.group_size, query,
+                       [&](int c) { return centred(c) * scale; });
+  const double error = float32_error(bank), both = scale * keys_scale;
+  info.slope = distance ? both * (1 + error) / 2 : both;
+  info.intercept =
+      distance ? keys_scale / scale * (energy - factor * factor) / 2
+               : -both * along_centre - keys_scale * error * square_root(energy * centre_energy);
+  for (int place = Warp::rank(); place < filter.job.k; place += Warp::size())
+    filter.best[query * filter.job.k + place] = 0;
+  if (Warp::rank() != 0) return;
+  filter.infos[query] = info;
+  filter.bars[query] = {static_cast<float>(distance ? scale / keys_scale : factor),
+                        exists ? info.height_for(0) : not_a_number<float>};
+}
+
+gpu::Grid warps_for(int64_t count) { return gpu::grid_for(count * gpu::warp_size); }
+
+}  // namespace
+
+void run(const Cuda& gpu, const Build& job, Arena& arena) {
+  Bank& bank = *job.bank;
+  bank.pitch = round_up(bank.width, run_alignment);
+  const int64_t values = int64_t{bank.slots} * bank.pitch;
+  bank.keys = arena.take<float>(values);
+  bank.ids = arena.take<int32_t>(bank.slots);
+  bank.peak = arena.take<uint32_t>(1);
+  bank.centre = arena.take<float>(bank.pitch);
+  bank.halves = arena.take<uint4>(int64_t{channel_blocks_of(bank)} * bank.slots * 8);
+  bank.terms = arena.take<float>(bank.slots);
+  if (arena.sizing()) return;
+
+  gpu::clear(gpu, bank.keys, values * sizeof(float));
+  gpu::clear(gpu, bank.peak, sizeof *bank.peak);
+  if (bank.metric != Metric::cosine)
+    gpu::launch(gpu, find_peak, warps_for(bank.size), job.vectors, bank.peak);
+  gpu::launch(gpu, store_keys, warps_for(bank.slots), job.vectors, bank);
+  gpu::launch(gpu, find_centre, warps_for(bank.width), bank);
+  gpu::launch(gpu, round_keys, warps_for(bank.slots), bank, rounding_for(gpu, bank));
+  gpu::wait(gpu);  // Any stream may search it.
+}
+
+void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
+  const Bank& bank = job.bank;
+  const bool few = job.queries.count <= few_queries;
+  BankFilter filter{job, channel_blocks_of(bank), rounding_for(gpu, bank)};
+  // A round is to fill at most half of a list, which leaves the rest for near ties.
+  const int32_t longest_list = job.k > 64 ? 4096 : 2048;
+  const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
+  const int32_t first_end =
+      min_of(few ? 4 * slot_group : round_up(2 * job.k, slot_group), bank.slots);
+  filter.list_capacity = min_of(longest_list, bank.slots);
+  const int64_t most = list_bytes / int64_t{sizeof(Listed)} / filter.list_capacity;
+  const int64_t groups = max_of(ceil_div(job.queries.count, most), 1);
+  const int64_t group = round_up(ceil_div(job.queries.count, groups), tile_side);
+  filter.group_size = static_cast<int32_t>(group);
+
+  auto* const terms = arena.take<float>(job.allowed.data != nullptr ? bank.slots : 0);
+  filter.terms = job.allowed.data != nullptr ? terms : bank.terms;
+  filter.queries = arena.take<float>(group * bank.pitch);
+  filter.halves = arena.take<uint4>(group * filter.channel_blocks * 8);
+  filter.bars = arena.take<Bar>(group);
+  filter.infos = arena.take<QueryInfo>(group);
+  filter.best = arena.take<uint64_t>(group * job.k);
+  filter.lists = arena.take<Listed>(min_of(group, job.queries.count) * filter.list_capacity);
+  filter.overflowed = arena.take<int32_t>(group);
+  filter.overflow_counts = arena.take<uint32_t>(BankFilter::most_rounds);
+  if (arena.sizing()) return;
+
+  if (job.allowed.data != nullptr)
+    gpu::launch(gpu, close_keys, gpu::grid_for(bank.slots, slot_group), job, terms);
+  for (; filter.first_query < job.queries.count; filter.first_query += group) {
+    filter.count = static_cast<int32_t>(min_of(group, job.queries.count - filter.first_query));
+    gpu::launch(gpu, prepare_queries, warps_for(round_up(filter.count, tile_side)), filter);
+    for (filter.round = filter.end = 0; filter.end < bank.slots; ++filter.round) {
+      filter.begin = filter.end;
+      filter.end = filter.round == 0
+                       ? first_end
+                       : static_cast<int32_t>(min_of(int64_t{filter.end} * growth, bank.slots));
+      prefilter(gpu, filter);
+      if (filter.end - filter.begin > static_cast<int32_t>(filter.list_capacity))
+        sweep(gpu, filter);
+      refine(gpu, filter, few ? 4 * gpu::small_block : gpu::small_block);
+    }
+  }
+}
+
+}  // namespace hotloop::match
+
+template void hotloop::each(const Cuda&, int64_t, const match::Unshuffle&);

@@ -1,0 +1,43 @@
+// The promises, for an Index. Its results are tested from Python.
+#include "harness/promises.hpp"
+#include "hotloop/match.hpp"
+
+namespace hotloop::test {
+namespace {
+
+// Two thirds of the vectors are one vector, so a GPU both refines and sweeps.
+match::Index some_index(Device device, match::Metric metric) {
+  Array vectors = normal(DType::float32, {9000, 70}, 1);
+  for (std::int64_t i = std::int64_t{3000} * 70; i < vectors.size(); ++i) vectors.set(i, 0.1);
+  const Buffer there(device, vectors.size() * sizeof(float));
+  copy(vectors.view(), there.view(DType::float32, {9000, 70}));
+  return match::Index(there.view(DType::float32, {9000, 70}), metric);
+}
+
+HOTLOOP_TEST_ON_EACH_DEVICE(Index);
+
+TEST_P(Index, Search) {
+  for (const match::Metric metric : {match::Metric::l2, match::Metric::cosine}) {
+    const match::Index index = some_index(device(), metric);
+    const Scenario scenario = [&](Trial& trial) {
+      const View queries = trial.input(normal(DType::float16, {3, 11, 70}, 2), Strides::any);
+      const match::SearchOptions options{
+          trial.input(integers(DType::boolean, {9000}, 3, 0, 2), Strides::any)};
+      const match::Neighbours out{trial.output(DType::float32, {3, 11, 5}, Strides::any),
+                                  trial.output(DType::int64, {3, 11, 5}, Strides::any)};
+      trial.run(index.search_workspace(queries, out, options),
+                [&](const Context& context) { index.search(queries, out, options, context); });
+    };
+    const Outputs expected = run_once({device()}, scenario);
+    hold_to_promises(device(), scenario, [&](const Outputs& out) { EXPECT_TRUE(out == expected); });
+    hold_to_refusals(device(), "match.Index.search", scenario);
+  }
+}
+
+TEST(IndexArguments, RefusesTheMetricOfPatches) {
+  const float one = 1;
+  EXPECT_THROW(match::Index(View(&one, {1, 1}), match::Metric::mean_dot), ValueError);
+}
+
+}  // namespace
+}  // namespace hotloop::test
