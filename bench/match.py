@@ -1,5 +1,6 @@
 """On ReLU of normal noise. The search is by cosine, with 3 x 3 patches."""
 
+import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -63,6 +64,45 @@ def nearest(bench: Bench, channels: int, side: int, period: int | None = None) -
         {"PyTorch unfold": lambda: by_unfolding(query, key), "PyTorch shifted 1x1": shifted}
     )
     return Timings(bench.time(lambda: match.nearest(query, key)), peers)
+
+
+def nearest_in_pairs(bench: Bench, pairs: int, channels: int, side: int) -> Timings:
+    """A batch of small maps, by the wall clock."""
+    query, key = torch.randn(2, pairs, channels, side, side).relu()
+    field = match.nearest(query, key).field
+    for i in (0, pairs - 1):
+        require_exact(query[i], key[i], [(field[i, ..., 1] * side + field[i, ..., 0]).flatten()])
+
+    def theirs() -> torch.Tensor:
+        queries, keys = (unfold(x, 3, padding=1) for x in (query, key))
+        return (queries.mT @ normalize(keys)).argmax(2)
+
+    seconds = bench.time(lambda: match.nearest(query, key), waits=True)
+    return Timings(seconds, bench.time_peers({"PyTorch unfold": theirs}))
+
+
+def scores(bench: Bench, channels: int, side: int, patch: int) -> Timings:
+    """Squared distances, beside torch.cdist of the unfolded patches."""
+    query, key = torch.randn(2, channels, side, side).relu()
+
+    def theirs() -> torch.Tensor:
+        return torch.cdist(*(unfold(x, patch, padding=patch // 2).T for x in (query, key)))
+
+    ours = partial(match.scores, query, key, patch=patch, metric="l2")
+    require(torch.allclose(ours(), theirs().square(), rtol=1e-4), "distances")
+    return Timings(bench.time(ours), bench.time_peers({"torch.cdist": theirs}))
+
+
+def match_bytes(bench: Bench, height: int, width: int) -> Timings:
+    """Two uint8 colour pictures, with their channels last."""
+    source, reference = (torch.rand(height, width, 3).pow(n).mul(256).byte() for n in (1, 2))
+    ours = partial(match.match_histograms, source, reference, channel_axis=-1)
+    on_host = source.numpy(force=True), reference.numpy(force=True)
+    theirs = partial(
+        importlib.import_module("skimage.exposure").match_histograms, *on_host, channel_axis=-1
+    )
+    require(np.abs(ours().numpy(force=True) - theirs().astype(int)).max() <= 1, "values")
+    return Timings(bench.time(ours), {"scikit-image": bench.time(theirs, waits=True)})
 
 
 def nearest_half_blank(bench: Bench, channels: int, side: int) -> Timings:
@@ -219,6 +259,17 @@ def cases(bench: Bench) -> Iterator[Case]:
     yield Case(name, partial(nearest_half_blank, bench, channels, side))
     name = f"match.nearest {channels} x {side} x {side}, near ties"
     yield Case(name, partial(nearest_among_near_ties, bench, channels, side))
+    yield Case(
+        "match.nearest 32 pairs of 256 x 32 x 32", partial(nearest_in_pairs, bench, 32, 256, 32)
+    )
+    for patch in (1, 3):
+        yield Case(
+            f"match.scores 256 x 64 x 64, patch {patch}", partial(scores, bench, 256, 64, patch)
+        )
+    if importlib.util.find_spec("skimage"):
+        yield Case(
+            "match.match_histograms 2000 x 3000 x 3, uint8", partial(match_bytes, bench, 2000, 3000)
+        )
     yield Case("match.command 600 x 400 in 1165 x 859", partial(command, bench), steady=False)
     height, width = (500, 700) if bench.on_gpu else (150, 200)
     yield Case(

@@ -20,7 +20,14 @@ def vectors_like(data: str, count: int, centres: torch.Tensor) -> torch.Tensor:
 
 
 def index(
-    _: SweepBench, queries: int, count: int, width: int, k: int, metric: Metric, data: str, kinds: int
+    _: SweepBench,
+    queries: int,
+    count: int,
+    width: int,
+    k: int,
+    metric: Metric,
+    data: str,
+    kinds: int,
 ) -> Contest:
     """`kinds` is the number of clusters, or of different vectors."""
     centres = torch.randn(kinds, width)

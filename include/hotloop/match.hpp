@@ -40,4 +40,22 @@ void nearest(const View& query, const View& key, const Matches& out,
 std::size_t nearest_workspace(const View& query, const View& key,
                               const Comparison& comparison = {});
 
+struct RankingOptions {
+  /// Each later match is more than this many pixels, in x or in y, from every better one.
+  int exclude_radius = 0;
+  /// Keeps a match only if the query is that key's own best, in the search the other way.
+  bool mutual = false;
+};
+
+/// `nearest` for the k best, up to most_neighbours. The field is [k, H, W, 2] and the score
+/// [k, H, W], after any batch axis. A place with no match gets (-1, -1) and NaN. Each place takes
+/// one search, and `mutual` one more.
+void k_nearest(const View& query, const View& key, const Matches& out,
+               const RankingOptions& options = {}, const Comparison& comparison = {},
+               const Context& context = {});
+
+std::size_t k_nearest_workspace(const View& query, const View& key, const Matches& out,
+                                const RankingOptions& options = {},
+                                const Comparison& comparison = {});
+
 }  // namespace hotloop::match

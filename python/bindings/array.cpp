@@ -111,6 +111,17 @@ Array batched(const Array& array) {
   return result;
 }
 
+// The same elements with their axes in another order, in which -1 is a new axis of extent 1.
+Array arranged(const Array& array, const std::vector<int>& axes) {
+  Array result = array;
+  result.view.shape = result.view.strides = {};
+  for (const int axis : axes) {
+    result.view.shape.push_back(axis < 0 ? 1 : array.view.shape[axis]);
+    result.view.strides.push_back(axis < 0 ? 0 : array.view.strides[axis]);
+  }
+  return result;
+}
+
 // The same elements, where the axes after these have an extent of 1.
 Array leading(const Array& array, int axes) {
   Array result = array;
@@ -179,6 +190,7 @@ void bind_array(nb::module_& module) {
       .def_prop_ro("shape", [](const Array& array) { return tuple_of(array.view.shape); })
       .def_prop_ro("dtype", [](const Array& array) { return name_in_python(array.view.dtype); })
       .def_prop_ro("gpu", &Array::gpu)
+      .def("arranged", arranged)
       .def("batched", batched)
       .def("leading", leading)
       .def("export", export_array, nb::sig("def export(self) -> typing.Any"));

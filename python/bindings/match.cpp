@@ -8,11 +8,11 @@
 namespace hotloop::python {
 namespace {
 
-using Bound = std::variant<float, Array>;
+using Bound = std::variant<double, Array>;
 
 match::Bound bound_of(const Bound& bound) {
   const auto* const each = std::get_if<Array>(&bound);
-  return each != nullptr ? match::Bound(View(each->view)) : std::get<float>(bound);
+  return each != nullptr ? match::Bound(View(each->view)) : std::get<double>(bound);
 }
 
 match::Comparison comparison_of(Call& call, const Named& given) {
@@ -31,9 +31,15 @@ match::Comparison comparison_of(Call& call, const Named& given) {
 match::Matches matches_of(const Arrays& out) { return {out.at(0), out.at(1)}; }
 
 void bind_searches(nb::module_& module) {
-  module.def("nearest", [](const Array& query, const Array& key, const Arrays& out,
-                           const Named& comparison, Call& call) {
-    call.perform(match::nearest, query, key, matches_of(out), comparison_of(call, comparison));
+  module.def("k_nearest", [](const Array& query, const Array& key, const Arrays& out,
+                             const Named& given, const Named& comparison, Call& call) {
+    match::RankingOptions options;
+    Keywords(call, given)
+        .read("exclude_radius", options.exclude_radius)
+        .read("mutual", options.mutual)
+        .finish();
+    call.perform(match::k_nearest, query, key, matches_of(out), options,
+                 comparison_of(call, comparison));
   });
   module.def("search_window",
              [](const Array& query, const Array& key, const Array& start, const Arrays& out,

@@ -15,6 +15,8 @@ class Arena {
  public:
   static constexpr std::size_t alignment = 256;
 
+  int batch = 1;  ///< How many arrays take_each takes. See batch.hpp.
+
   Arena() = default;
   explicit Arena(void* memory) : sizing_(false) {
     const auto address = reinterpret_cast<std::uintptr_t>(memory);

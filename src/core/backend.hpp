@@ -24,6 +24,7 @@ struct Cuda {
   std::size_t shared_bytes;  ///< The most that one block can ask for.
   bool hopper;  ///< Whether to use the kernels for compute capability 9.0. HOTLOOP_GPU_PATH can say
                 ///< no.
+  int batch = 1;  ///< Each grid is repeated this many times, along y. See batch.hpp.
 };
 
 /// The widest instruction set that was built and that this processor has, unless HOTLOOP_ISA names

@@ -36,7 +36,8 @@ struct Loop {
   static void take(const void* erased, Piece piece) {
     const Loop& loop = *static_cast<const Loop*>(erased);
     if (loop.stopped.test()) return;
-    const WorkerState before = std::exchange(worker_state, {&loop.stopped, piece.worker == 0});
+    const bool is_caller = piece.worker == 0 && worker_state.is_caller;  // Loops may be nested.
+    const WorkerState before = std::exchange(worker_state, {&loop.stopped, is_caller});
     try {
       poll_interrupt();
       if (piece.begin < piece.end) loop.run(loop.body, piece);

@@ -1,5 +1,5 @@
 hotloop_sources(
-  HOST maps.cpp fields/fields.cpp histograms/histogram.cpp histograms/ranks.cpp
+  HOST map_call.cpp fields/fields.cpp histograms/histogram.cpp histograms/ranks.cpp
        search/exact/nearest.cpp search/index/index.cpp search/local.cpp search/patch_scorer.cpp
   CPU fields/fields.cpu.cpp histograms/histogram.cpu.cpp histograms/ranks.cpu.cpp
       search/exact/nearest.cpu.cpp search/index/index.cpu.cpp search/local.cpu.cpp

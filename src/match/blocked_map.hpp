@@ -18,7 +18,7 @@ struct BlockedMap {
   int width = 4;  ///< 4, 8, 16 or 32 channels.
   int64_t block_stride;
   int64_t pixel_stride;
-  float* data = nullptr;
+  PerItem<float> data = {};
 
   HOTLOOP_INLINE BlockedMap(const Map& map, Order order) : map(map) {
     while (width < min_of<int64_t>(map.channels, widest)) width *= 2;
@@ -27,9 +27,7 @@ struct BlockedMap {
   }
 
   HOTLOOP_INLINE int64_t count() const { return ceil_div(map.channels, width); }
-  HOTLOOP_INLINE void take_memory(Arena& arena) {
-    data = arena.take<float>(count() * width * map.pixels());
-  }
+  void take_memory(Arena& arena) { data = take_each<float>(arena, count() * width * map.pixels()); }
   HOTLOOP_INLINE float* at(int64_t channel_block, int32_t pixel) const {
     return data + channel_block * block_stride + pixel * pixel_stride;
   }

@@ -1,15 +1,11 @@
 // Maps, masks and fields, as kernels see them. A pixel is a position's row-major number.
 #pragma once
 
-#include <optional>
+#include <bit>
 
+#include "core/batch.hpp"
 #include "core/fault.hpp"
 #include "hotloop/match/fields.hpp"
-
-namespace hotloop {
-class Call;
-struct Argument;
-}  // namespace hotloop
 
 namespace hotloop::match {
 
@@ -58,25 +54,38 @@ struct Planes : Extent {
   int64_t channel_stride = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
+  int64_t batch_stride = 0;  ///< See core/batch.hpp.
+  int64_t first_item = 0;    ///< Which of the caller's batch `data` points to.
 
   Planes() = default;
 
-  /// The numbers say which axis of the view is which. A `channel` of -1 means that it has none.
+  /// The numbers say which axis of the view is which, or are -1 for one that it lacks.
   explicit Planes(const BasicView<Void>& view, int channel = 0, int row = 1, int column = 2)
-      : Extent{static_cast<int32_t>(view.shape[row]), static_cast<int32_t>(view.shape[column])},
-        data(view.data),
-        dtype(view.dtype),
-        channels(channel >= 0 ? view.shape[channel] : 1),
-        channel_stride(channel >= 0 ? view.strides[channel] : 0),
-        row_stride(view.strides[row]),
-        column_stride(view.strides[column]) {}
+      : data(view.data), dtype(view.dtype) {
+    const auto size = [&](int axis) { return axis >= 0 ? view.shape[axis] : 1; };
+    const auto stride = [&](int axis) { return axis >= 0 ? view.strides[axis] : 0; };
+    height = static_cast<int32_t>(size(row));
+    width = static_cast<int32_t>(size(column));
+    channels = size(channel);
+    channel_stride = stride(channel);
+    row_stride = stride(row);
+    column_stride = stride(column);
+  }
 
   template <class T>
   HOTLOOP_INLINE auto& at(int64_t channel, Point p) const {
     using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
-    return static_cast<Element*>(
-        data)[channel * channel_stride + p.y * row_stride + p.x * column_stride];
+    return static_cast<Element*>(data)[batch_item() * batch_stride + channel * channel_stride +
+                                       p.y * row_stride + p.x * column_stride];
   }
+
+  /// Numbers something of this item, of which each has `count`, through the whole batch.
+  HOTLOOP_INLINE int64_t in_batch(int64_t number, int64_t count) const {
+    return (first_item + batch_item()) * count + number;
+  }
+
+  /// The same planes, for reading.
+  Planes<const void> read_only() const { return std::bit_cast<Planes<const void>>(*this); }
 };
 
 using Map = Planes<const void>;
@@ -94,7 +103,8 @@ struct Mask {
   HOTLOOP_INLINE bool operator()(Point p) const {
     if (values.data == nullptr) return true;
     switch (values.dtype) {
-      case DType::boolean: return values.at<std::uint8_t>(0, p) != 0;
+      case DType::boolean:
+      case DType::uint8: return values.at<std::uint8_t>(0, p) != 0;
       case DType::float32: return values.at<float>(0, p) >= least;
       case DType::float64: return values.at<double>(0, p) >= least;
       case DType::float16: return widen(values.at<Float16>(0, p)) >= least;
@@ -107,7 +117,15 @@ struct Mask {
 struct Field : Map {
   Extent key;
 
-  HOTLOOP_INLINE Point operator()(Point p) const { return {at<int32_t>(0, p), at<int32_t>(1, p)}; }
+  HOTLOOP_INLINE Point operator()(Point p) const {
+    if (dtype == DType::int32) return {at<int32_t>(0, p), at<int32_t>(1, p)};
+    const auto clamped = [&](int axis) {
+      return static_cast<int32_t>(
+          min_of(max_of(at<int64_t>(axis, p), -largest<int32_t>), largest<int32_t>));
+    };
+    return {clamped(0), clamped(1)};
+  }
+
   HOTLOOP_INLINE bool is_bad(Point match) const { return !match.is_none() && !key.holds(match); }
 
   /// A neighbour p + o that matches f(p + o) proposes f(p + o) - o as the match of p. Calls
@@ -131,6 +149,14 @@ struct Field : Map {
   }
 };
 
+/// Planes in the workspace, with each pixel's channels side by side, as a field has them.
+template <class T>
+MutableMap planes_in(PerItem<T> memory, Extent extent, int64_t channels) {
+  MutableMap planes(MutableView(memory.first, {extent.height, extent.width, channels}), 2, 0, 1);
+  planes.batch_stride = memory.stride;
+  return planes;
+}
+
 HOTLOOP_INLINE void set_entry(const MutableMap& field, Point p, Point match) {
   field.at<int32_t>(0, p) = match.x;
   field.at<int32_t>(1, p) = match.y;
@@ -142,12 +168,5 @@ HOTLOOP_INLINE void set_entry(const MutableMap& field, Point p, Point match) {
 constexpr FaultSite field_site(const char* operation) {
   return {operation, "field", "key", throw_bad_entry};
 }
-
-/// Each throws for a wrong type, rank or size.
-Extent check_extent(const Call& call, const char* name, Size size);
-Map check_map(Call& call, const char* name, const View& map, bool integers_too = false);
-MutableMap check_out(Call& call, const MutableView& out, const Map& like, Extent extent);
-Mask check_mask(Call& call, const char* name, const std::optional<View>& mask, Extent extent);
-Map check_field(const Call& call, const Argument& field);
 
 }  // namespace hotloop::match

@@ -24,7 +24,8 @@ add_executable(hotloop_tests
   lbfgs/history/history_test.cpp lbfgs/shifted/shifted_test.cpp lbfgs/solver/minimize_test.cpp
   lbfgs/solver/solver_test.cpp lbfgs/whole/functor_test.cu
   fit/fit_test.cu
-  match/search/index_test.cpp match/search/rounding_test.cpp match/search/search_test.cpp match/tools_test.cpp
+  match/batch_test.cpp match/search/index_test.cpp
+  match/search/rounding_test.cpp match/search/search_test.cpp match/tools_test.cpp
   grid/power_flow_test.cpp)
 hotloop_internal(hotloop_tests)
 target_include_directories(hotloop_tests PRIVATE .)

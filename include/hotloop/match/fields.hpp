@@ -1,9 +1,14 @@
 // Operations that use a field of matches, such as a search returns. Below, f(p) is its entry at p.
 //
 // A map is [C, H, W] in float32, float16 or bfloat16, with up to 2^30 positions. A field is int32
-// [H, W, 2], and holds for each query position a key position as (x, y), or (-1, -1) for none. Any
-// other entry outside the key is an error (promise 5 in core.hpp). A mask is [H, W]: boolean, or
-// floating and true from 0.1 up. All may have any strides. Sizes are {H, W}.
+// [H, W, 2], or as an input int64, and holds for each query position a key position as (x, y), or
+// (-1, -1) for none. Any other entry outside the key is an error (promise 5 in core.hpp). A mask is
+// [H, W]: boolean, uint8, or floating and true from 0.1 up. All may have any strides. Sizes are
+// {H, W}.
+//
+// In every operation on maps, any array may have a batch axis before these. An input with none, or
+// with a batch of 1, serves every item. Each item gets the result that it would get alone, and the
+// workspaces that are described are for each.
 #pragma once
 
 #include <array>
@@ -17,7 +22,8 @@ namespace hotloop::match {
 
 using Size = std::array<std::int64_t, 2>;
 
-/// out[:, p] = source[:, f(p)], or 0 where there is no match. `out` has the source's type.
+/// out[:, p] = source[:, f(p)], or 0 where there is no match. Here and in `neighbours` the source
+/// may have any type, and `out` has the same.
 void warp(const View& source, const View& field, const MutableView& out,
           const Context& context = {});
 

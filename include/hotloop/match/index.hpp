@@ -26,8 +26,8 @@ struct SearchOptions {
 /// A bank of vectors, on the device that they came from. It never changes, so any threads and
 /// streams may search it at once, and its copies share their memory.
 ///
-/// Vectors and queries may be float32, float16, bfloat16, float64, uint8 or int8, with any strides.
-/// They are rounded to float32.
+/// Vectors and queries may have any real or integer type, and any strides. They are rounded to
+/// float32.
 class Index {
  public:
   /// Copies `vectors`, [M, C], with M up to 2^30 and C up to 2^18. That takes 4 bytes for each

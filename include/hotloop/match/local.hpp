@@ -78,7 +78,12 @@ void scores(const View& query, const View& key, const MutableView& out, float fi
             const Comparison& comparison = {}, const Context& context = {});
 
 /// The workspace of any of the three holds a float32 copy of each map, 48 bytes for each query, and
-/// 1 for each key.
+/// 1 for each key. If only a mask or a field has a batch axis, give one to `query` for this, with a
+/// stride of 0.
 std::size_t search_workspace(const View& query, const View& key);
+
+/// With this larger workspace, or with none given, `scores` shares products between pairs as
+/// `nearest` does, and is many times quicker. Its last bits then differ.
+std::size_t scores_workspace(const View& query, const View& key, const Comparison& comparison = {});
 
 }  // namespace hotloop::match

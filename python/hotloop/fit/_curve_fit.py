@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 
 from hotloop import _core
-from hotloop._arrays import Array, Call, DeviceArray, upload, to_host
+from hotloop._arrays import Array, Call, DeviceArray, to_host, upload
 from hotloop._arrays.bounds import read_bounds
 from hotloop.fit._model import Model, trace
 from hotloop.fit._result import Result, result_outputs

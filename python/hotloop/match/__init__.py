@@ -3,6 +3,8 @@
 A map is [C, H, W], with any strides. A field is int32 [H, W, 2], and holds a key position as (x, y)
 for each query position, or (-1, -1) for none. A mask is [H, W]: boolean, integer and true where
 nonzero, or floating and true from 0.1 up. Sizes are (H, W). Inputs are never changed.
+
+Any of these may have a leading batch axis. One that has none, or a batch of 1, serves every item.
 """
 
 from hotloop.match._fields import blend, coverage, neighbours, smooth, upsample, vote, warp

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from hotloop import _core
 from hotloop._arrays import Array, Call, Described, Output
+from hotloop.match._shapes import batch_of, mask_of
 
 Size: TypeAlias = Sequence[int]
 
@@ -21,11 +22,13 @@ def _size(call: Call, name: str, size: Size) -> tuple[int, int]:
 
 
 def warp_output(source: Described, field: Described) -> Output:
-    return source.shape[:1] + field.shape[:2], source.dtype
+    return batch_of((source, 3), (field, 3)) + source.shape[-3:-2] + field.shape[
+        -3:-1
+    ], source.dtype
 
 
 def warp(source: Array, field: Array) -> Array:
-    """Returns source[:, f(p)] at each p, or 0 where there is no match."""
+    """Returns source[:, f(p)] at each p, or 0 where there is no match. Any type is copied."""
     call = Call("match.warp", "source", source)
     matches = call.read_as("field", field, "int32")
     out, view = call.empty(*warp_output(call.first, matches))
@@ -48,7 +51,8 @@ def vote(source: Array, field: Array, *, patch: int) -> Array:
 
 def neighbours_output(source: Described, field: Described, radius: int) -> Output:
     taps = (2 * max(radius, 0) + 1) ** 2
-    return (*source.shape[:1], *field.shape[:1], taps, *field.shape[1:2]), source.dtype
+    shape, dtype = warp_output(source, field)
+    return (*shape[:-1], taps, *shape[-1:]), dtype
 
 
 def neighbours(source: Array, field: Array, *, radius: int) -> Array:
@@ -66,7 +70,8 @@ def neighbours(source: Array, field: Array, *, radius: int) -> Array:
 def coverage(field: Array, key_size: Size, *, radius: int, mask: Array | None = None) -> Array:
     """Returns a boolean map of the key, true within ±radius of the matches of the mask."""
     call = Call("match.coverage", "field", field)
-    out, view = call.empty(_size(call, "key_size", key_size), "bool")
+    batch = batch_of((call.first, 3), mask_of(call, "mask", mask))
+    out, view = call.empty(batch + _size(call, "key_size", key_size), "bool")
     options = {"radius": radius, "mask": mask}
     _core.coverage(call.read_as("field", field, "int32"), view, options, call)
     return out
@@ -80,7 +85,7 @@ def upsample(
     `key_size` defaults to the field's size, and `new_key_size` to `size`.
     """
     call = Call("match.upsample", "field", field)
-    out, view = call.empty((*_size(call, "size", size), 2), "int32")
+    out, view = call.empty((*batch_of((call.first, 3)), *_size(call, "size", size), 2), "int32")
     old = None if key_size is None else _size(call, "key_size", key_size)
     new = None if new_key_size is None else _size(call, "new_key_size", new_key_size)
     sizes = {"key_size": old, "new_key_size": new}
@@ -97,17 +102,19 @@ def smooth(
     key, the one whose guide vector is nearest on average to those of all the proposals.
     """
     call = Call("match.smooth", "field", field)
-    out, view = call.empty(call.first.shape, "int32")
-    matches = call.read_as("field", field, "int32")
+    matches, guiding = call.read_as("field", field, "int32"), call.read("guide", guide)
+    batch = batch_of((matches, 3), (guiding, 3), mask_of(call, "mask", mask))
+    out, view = call.empty(batch + matches.shape[-3:], "int32")
     options = {"patch": patch, "mask": mask, "iterations": iterations}
-    _core.smooth(matches, call.read("guide", guide), view, options, call)
+    _core.smooth(matches, guiding, view, options, call)
     return out
 
 
 def blend(a: Array, b: Array, mask: Array, alpha: float) -> Array:
     """Returns alpha a + (1 - alpha) b where the mask is at least 0.05, and b elsewhere."""
     call = Call("match.blend", "a", a)
-    out, view = call.like_first()
     other, chosen = call.read("b", b), call.read_as("mask", mask, "bool")
+    batch = batch_of((call.first, 3), (other, 3), (chosen, 2))
+    out, view = call.empty(batch + call.first.shape[-3:], call.first.dtype)
     _core.blend(call.first, other, chosen, call.number("alpha", alpha), view, call)
     return out

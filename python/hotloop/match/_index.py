@@ -9,18 +9,17 @@ Metric: TypeAlias = Literal["l2", "dot", "cosine"]
 
 _PICKLE_FORMAT = 1
 _MOST_NEIGHBOURS = 256
-_NATIVE_TYPES = ("float32", "float16", "bfloat16", "float64", "uint8", "int8")
+
+
+def checked_k(call: Call, k: int) -> int:
+    if not 1 <= (k := call.integer("k", k, 64)) <= _MOST_NEIGHBOURS:
+        raise ValueError(f"{call.operation}: k must be from 1 to {_MOST_NEIGHBOURS}, got {k}")
+    return k
 
 
 def index_outputs(queries: Described, k: int) -> list[Output]:
     shape = (*queries.shape[:-1], k)
     return [(shape, "float32"), (shape, "int64")]
-
-
-def _numbers(call: Call, name: str, array: Array) -> _core.Array:
-    if call.first.dtype in _NATIVE_TYPES or call.first.dtype.startswith("complex"):
-        return call.first
-    return call.read_as(name, array, "float32")
 
 
 class Index:
@@ -33,7 +32,7 @@ class Index:
     def __init__(self, vectors: Array, *, metric: Metric = "l2") -> None:
         call = Call("match.Index", "vectors", vectors)
         call.choice("metric", metric, ("l2", "dot", "cosine"))
-        self._index = _core.make_index(_numbers(call, "vectors", vectors), {"metric": metric}, call)
+        self._index = _core.make_index(call.first, {"metric": metric}, call)
         self._shape, self._metric = call.first.shape, metric
         self._device = "cpu" if call.gpu < 0 else f"cuda:{call.gpu}"
 
@@ -65,10 +64,8 @@ class Index:
         Places that are left over get the id -1, and the worst score: inf for `l2`, or else -inf.
         """
         call = Call("match.Index.search", "queries", queries)
-        if not 1 <= (k := call.integer("k", k, 64)) <= _MOST_NEIGHBOURS:
-            raise ValueError(f"{call.operation}: k must be from 1 to {_MOST_NEIGHBOURS}, got {k}")
-        (scores, ids), views = call.outputs(index_outputs(call.first, k))
-        self._index.search(_numbers(call, "queries", queries), views, {"allowed": allowed}, call)
+        (scores, ids), views = call.outputs(index_outputs(call.first, checked_k(call, k)))
+        self._index.search(call.first, views, {"allowed": allowed}, call)
         return scores, ids
 
     def to(self, device: str) -> "Index":

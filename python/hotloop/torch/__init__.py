@@ -8,6 +8,7 @@ from hotloop.torch._fit import curve_fit
 from hotloop.torch._graph import aggregate, segment_softmax
 from hotloop.torch._head import LogProbs, linear_cross_entropy, linear_divergence, linear_log_probs
 from hotloop.torch._lbfgs import minimize
+from hotloop.torch._match import vote, warp
 from hotloop.torch._router import Routing, load_balance_loss, router_loss
 from hotloop.torch._sparse import sparse_solve
 from hotloop.torch._tables import EmbeddingTables
@@ -33,4 +34,6 @@ __all__ = [
     "router_loss",
     "segment_softmax",
     "sparse_solve",
+    "vote",
+    "warp",
 ]

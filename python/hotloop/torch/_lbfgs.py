@@ -154,7 +154,9 @@ def _solve(g: Tensor, x: Tensor, upstream: Tensor, free: Tensor, scale: Tensor) 
         return torch.zeros_like(v) if product is None else product.where(free, 0)
 
     if n > _MOST_DENSE_VARIABLES:
-        return scale * _conjugate_gradients(lambda v: scale * times_hessian(scale * v), scale * wanted)
+        return scale * _conjugate_gradients(
+            lambda v: scale * times_hessian(scale * v), scale * wanted
+        )
     axes = torch.eye(n, dtype=x.dtype, device=x.device)
     hessian = torch.stack([times_hessian(axis * free) for axis in axes], 1).double()
     unit = hessian.diagonal(0, 1, 2).abs().rsqrt().where(free, 0)

@@ -74,7 +74,7 @@ void launch(const Cuda& gpu, void (*kernel)(Parameters...), Grid grid,
   }
   allow_shared(gpu, kernel, grid.shared_bytes);
   cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(grid.blocks);
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks), gpu.batch);
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = gpu.stream;

@@ -24,7 +24,8 @@ void take_step(int threads, const CheckField& job) {
   const auto entry = [&](int64_t pixel) { return field(field.point(pixel)); };
   const int64_t bad = find_first(threads, 0, field.pixels(),
                                  [&](int64_t pixel) { return field.is_bad(entry(pixel)); });
-  if (bad < field.pixels()) throw_bad_entry(*job.site, bad, bits_as<int64_t>(entry(bad)));
+  if (bad < field.pixels())
+    throw_bad_entry(*job.site, field.in_batch(bad, field.pixels()), bits_as<int64_t>(entry(bad)));
 }
 
 template <class Job>

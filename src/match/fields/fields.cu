@@ -16,7 +16,8 @@ constexpr int block_threads = 256;
 __global__ void find_bad_entries(const __grid_constant__ Field field, gpu::FaultReporter faults) {
   if (gpu::thread_number() >= field.pixels()) return;
   const Point entry = field(field.point(gpu::thread_number()));
-  if (field.is_bad(entry)) faults.report(gpu::thread_number(), bits_as<int64_t>(entry), 0);
+  if (field.is_bad(entry))
+    faults.report(field.in_batch(gpu::thread_number(), field.pixels()), bits_as<int64_t>(entry), 0);
 }
 
 template <class T, class Job>

@@ -17,6 +17,18 @@ namespace hotloop::match {
 /// overlap.
 inline constexpr int item_channels = 8;
 
+/// An element that is only copied. It is one word, or for a complex number two.
+template <class Word, int Count = 1>
+struct Opaque {
+  Word words[Count];
+
+  HOTLOOP_INLINE static Opaque of(uint64_t bits) {
+    Opaque element;
+    for (Word& word : element.words) word = static_cast<Word>(bits);
+    return element;
+  }
+};
+
 /// The step of neighbours, and with a radius of 0, of warp. A layer is one tap of some channels.
 struct Fetch {
   Map map;
@@ -24,6 +36,7 @@ struct Fetch {
   MutableMap out;
   int64_t tap_stride;
   int32_t radius;
+  uint64_t spoilt;  ///< The bits that a bad entry gives: NaN's, or for an integer 0.
 
   HOTLOOP_INLINE int64_t side() const { return 2 * int64_t{radius} + 1; }
   int64_t layers() const { return ceil_div(map.channels, item_channels) * side() * side(); }
@@ -41,7 +54,7 @@ struct Fetch {
                          : Point{static_cast<int32_t>(match.x + tap % side() - radius),
                                  static_cast<int32_t>(match.y + tap / side() - radius)};
     }
-    const T fill = narrow<T>(field.is_bad(match) ? not_a_number<float> : 0);
+    const T fill = T::of(field.is_bad(match) ? spoilt : 0);
     T values[item_channels];
     for (int k = 0; k < item_channels; ++k)
       values[k] = map.holds(from) && first + k < map.channels ? map.at<T>(first + k, from) : fill;
@@ -212,6 +225,26 @@ struct SmoothSweep {
   }
 };
 
+/// Clears the matches that the search the other way does not return. A layer is one of the k.
+struct KeepMutual {
+  MutableMap field;
+  MutableMap score;  ///< Its channels are the k.
+  int64_t place_stride;
+  Field back;
+
+  int64_t layers() const { return score.channels; }
+  int32_t pixels() const { return field.pixels(); }
+
+  HOTLOOP_INLINE void operator()(float, int64_t place, int32_t pixel) const {
+    const Point p = field.point(pixel);
+    int32_t& x = (&field.at<int32_t>(0, p))[place * place_stride];
+    int32_t& y = (&field.at<int32_t>(1, p))[place * place_stride];
+    if (x < 0 || back({x, y}) == p) return;
+    x = y = -1;
+    score.at<float>(place, p) = not_a_number<float>;
+  }
+};
+
 /// Throws for a field's first bad entry, or on a GPU records it.
 struct CheckField {
   Field field;
@@ -219,7 +252,7 @@ struct CheckField {
 };
 
 using Step = std::variant<CheckField, Fetch, Blend, Uncover, Cover, Upsample, SmoothSweep,
-                          CountOpenKeys, DrawStarts>;
+                          KeepMutual, CountOpenKeys, DrawStarts>;
 
 /// Calls `body(T{})` with the type that a step's items take.
 template <class Job, class Body>
@@ -228,6 +261,18 @@ void with_step_type(const Job& job, Body body) {
     with_map_type(job.map.dtype, body);
   } else {
     body(float{});
+  }
+}
+
+template <class Body>
+void with_step_type(const Fetch& job, Body body) {
+  if (job.map.dtype == DType::complex64) return body(Opaque<uint32_t, 2>{});
+  switch (size_of(job.map.dtype)) {
+    case 1: return body(Opaque<std::uint8_t>{});
+    case 2: return body(Opaque<std::uint16_t>{});
+    case 4: return body(Opaque<uint32_t>{});
+    case 8: return body(Opaque<uint64_t>{});
+    default: return body(Opaque<uint64_t, 2>{});
   }
 }
 

@@ -12,16 +12,14 @@ namespace {
 constexpr int32_t run_length = 512;
 
 // Calls `body(values, count)` on runs that hold all the masked values of some pixels.
-template <class Body>
+template <class T, class Body>
 void for_each_run(const Histogram& job, int64_t channel, int32_t first, int32_t end, Body body) {
-  float values[run_length];
+  NumberOf<T> values[run_length];
   while (first < end) {
     const Point p = job.map.point(first);
     const int32_t length = min_of(min_of(end - first, job.map.width - p.x), run_length);
-    with_map_type(job.map.dtype, [&]<class T>(T) {
-      const T* const row = &job.map.at<T>(channel, p);
-      for (int32_t i = 0; i < length; ++i) values[i] = widen(row[i * job.map.column_stride]);
-    });
+    const T* const row = &job.map.at<T>(channel, p);
+    for (int32_t i = 0; i < length; ++i) values[i] = number_of(row[i * job.map.column_stride]);
     int32_t kept = job.mask.values.data == nullptr ? length : 0;
     for (int32_t i = kept; i < length; ++i) {
       values[kept] = values[i];
@@ -32,13 +30,14 @@ void for_each_run(const Histogram& job, int64_t channel, int32_t first, int32_t 
   }
 }
 
+template <class T, class Real = NumberOf<T>>
 void find_extremes(const Histogram& job, int64_t channel, int32_t first, int32_t end,
                    Extremes& all) {
-  auto least = simd::broadcast(infinity<float>);
+  auto least = simd::broadcast(infinity<Real>);
   auto greatest = -least;
-  for_each_run(job, channel, first, end, [&](const float* values, int32_t count) {
-    simd::for_each_vector<float>(count, [&](auto at) {
-      const auto value = at.or_else(at.load(values), not_a_number<float>);
+  for_each_run<T>(job, channel, first, end, [&](const Real* values, int32_t count) {
+    simd::for_each_vector<Real>(count, [&](auto at) {
+      const auto value = at.or_else(at.load(values), not_a_number<Real>);
       least = min_of(least, value + zero_if_finite(value));
       greatest = max_of(greatest, value + zero_if_finite(value));
     });
@@ -49,17 +48,18 @@ void find_extremes(const Histogram& job, int64_t channel, int32_t first, int32_t
 }
 
 // `table` has an extra entry before the first bin, so that uncounted values need no branch.
-void count(const Histogram& job, int64_t channel, int32_t first, int32_t end, Binning binning,
+template <class T, class Real = NumberOf<T>>
+void count(const Histogram& job, int64_t channel, int32_t first, int32_t end, Binning<Real> binning,
            uint32_t* table) {
   const int bins = job.bins;
   __builtin_memset(table, 0, (bins + 1) * sizeof(uint32_t));
-  for_each_run(job, channel, first, end, [&](const float* values, int32_t length) {
+  for_each_run<T>(job, channel, first, end, [&](const Real* values, int32_t length) {
     int places[run_length];
     for (int32_t i = 0; i < length; ++i) places[i] = binning.estimate(values[i]);
     for (int32_t i = 0; i < length; ++i)
-      ++table[1 + (places[i] == Binning::unsure ? binning.settle(values[i], bins) : places[i])];
+      ++table[1 + (places[i] == unsure ? binning.settle(values[i], bins) : places[i])];
   });
-  auto* const counts = job.counts.at<uint64_t>(channel);
+  auto* const counts = job.counts_of(channel);
   for (int bin = 0; bin < bins; ++bin) {
     if (table[bin + 1] > 0) atomic_add(counts + bin, table[bin + 1]);
   }
@@ -76,22 +76,22 @@ void run(Cpu<simd::isa> cpu, const Histogram& job, Arena& arena) {
   auto* const tables =
       arena.take<uint32_t>(workers_for(cpu.threads, job.map.channels * bands, 1) * table_stride);
   if (arena.sizing()) return;
-  for (int64_t channel = 0; channel < job.map.channels; ++channel) {
-    if (job.ends.are_bad(channel)) throw_bad_channel(histogram_site, channel, 0);
-    extremes[channel] = {};
-  }
+  vet(cpu, job);
 
+  for (int64_t channel = 0; channel < job.map.channels; ++channel) extremes[channel] = {};
   for (int64_t channel = 0; channel < job.map.channels; ++channel)
-    __builtin_memset(job.counts.at<int64_t>(channel), 0, job.bins * sizeof(int64_t));
+    __builtin_memset(job.counts_of(channel), 0, job.bins * sizeof(int64_t));
   for (const bool counting : {false, true}) {
     if (!counting && !job.needs_extremes()) continue;
     parallel_for(cpu.threads, job.map.channels * bands, 1, [&](Piece piece) {
       const int64_t channel = piece.begin / bands;
       const auto first = static_cast<int32_t>(piece.begin % bands * band);
       const int32_t end = min_of(first + band, job.map.pixels());
-      if (!counting) return find_extremes(job, channel, first, end, extremes[channel]);
-      count(job, channel, first, end, job.binning(channel, extremes),
-            tables + piece.worker * table_stride);
+      with_real_type(job.map.dtype, [&]<class T>(T) {
+        if (!counting) return find_extremes<T>(job, channel, first, end, extremes[channel]);
+        count<T>(job, channel, first, end, job.binning<NumberOf<T>>(channel, extremes),
+                 tables + piece.worker * table_stride);
+      });
     });
   }
 }

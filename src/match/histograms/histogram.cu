@@ -20,7 +20,8 @@ constexpr int block_threads = 512;
 
 // A thread has this many channels of this many pixels in flight.
 constexpr int group = 8;
-constexpr int together = 3;
+template <class T>
+constexpr int together = sizeof(NumberOf<T>) == 4 ? 3 : 1;
 
 // More hide more latency, but each has a table of counts to add to the result.
 constexpr int blocks_per_multiprocessor = 2;
@@ -30,9 +31,9 @@ constexpr int most_shared_bins = 1024;
 
 struct Launch {
   Histogram job;
-  uint32_t* masked;  // The pixels in the mask, or null if there is no mask.
-  uint32_t* masked_count;
-  Extremes* extremes;
+  PerItem<uint32_t> masked;  // The pixels in the mask, or null if there is no mask.
+  PerItem<uint32_t> masked_count;
+  PerItem<Extremes> extremes;
   uint32_t parts;  // How many blocks share a group of channels.
 };
 
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(gpu::largest_block)
   __shared__ uint32_t start;
   const Histogram& job = launch.job;
   const int64_t i = gpu::thread_number();
-  if (i < job.map.channels * job.bins) job.counts.at<int64_t>(i / job.bins)[i % job.bins] = 0;
+  if (i < job.map.channels * job.bins) job.counts_of(i / job.bins)[i % job.bins] = 0;
   if (launch.masked == nullptr) return;
   const bool masked = i < job.map.pixels() && job.mask(job.map.point(i));
   const auto [before, all] = gpu::Block::running_sum(masked ? 1U : 0);
@@ -66,22 +67,22 @@ struct WorkRange {
     const uint32_t stride = launch.parts * block_threads;
 #pragma unroll 1
     for (uint32_t first = blockIdx.x % launch.parts * block_threads + threadIdx.x; first < count;
-         first += together * stride) {
-      T values[together][group];
+         first += together<T> * stride) {
+      NumberOf<T> values[together<T>][group];
 #pragma unroll
-      for (int n = 0; n < together; ++n) {
+      for (int n = 0; n < together<T>; ++n) {
         const uint32_t i = min_of(first + n * stride, count - 1);
         const T* from =
             &map.at<T>(first_channel, map.point(launch.masked != nullptr ? launch.masked[i] : i));
         const int present = first + n * stride < count ? channels : 0;
 #pragma unroll
         for (int k = 0; k < group; ++k, from += map.channel_stride)
-          values[n][k] = k < present ? *from : narrow<T>(not_a_number<float>);
+          values[n][k] = k < present ? number_of(*from) : not_a_number<NumberOf<T>>;
       }
 #pragma unroll
       for (int k = 0; k < group; ++k) {
 #pragma unroll
-        for (int n = 0; n < together; ++n) body(k, widen(values[n][k]));
+        for (int n = 0; n < together<T>; ++n) body(k, values[n][k]);
       }
     }
   }
@@ -94,12 +95,13 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   const WorkRange work{launch};
   if (threadIdx.x < group) found[threadIdx.x] = {};
   __syncthreads();
-  float least[group];
-  float greatest[group];
-  for (int k = 0; k < group; ++k) greatest[k] = -(least[k] = infinity<float>);
-  work.for_each_value<T>([&](int k, float value) {
-    least[k] = fminf(least[k], value + zero_if_finite(value));
-    greatest[k] = fmaxf(greatest[k], value + zero_if_finite(value));
+  using Real = NumberOf<T>;
+  Real least[group];
+  Real greatest[group];
+  for (int k = 0; k < group; ++k) greatest[k] = -(least[k] = infinity<Real>);
+  work.for_each_value<T>([&](int k, Real value) {
+    least[k] = fmin(least[k], value + zero_if_finite(value));
+    greatest[k] = fmax(greatest[k], value + zero_if_finite(value));
   });
   const auto raise = [](Extremes& all, Extremes more) {
     atomic_raise(&all.inverted_least, more.inverted_least);
@@ -108,8 +110,7 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 #pragma unroll
   for (int k = 0; k < group; ++k) {
     const Extremes mine = Extremes::of(least[k], greatest[k]);
-    const Extremes warp{__reduce_max_sync(~0U, mine.inverted_least),
-                        __reduce_max_sync(~0U, mine.greatest)};
+    const Extremes warp{gpu::warp_max(mine.inverted_least), gpu::warp_max(mine.greatest)};
     if (gpu::Warp::rank() == 0) raise(found[k], warp);
   }
   __syncthreads();
@@ -118,30 +119,32 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 }
 
 // Out of line, since it is seldom run and would be copied for every value in flight.
-__device__ __noinline__ int settle(Binning binning, float value, int bins) {
+template <class Real>
+__device__ __noinline__ int settle(Binning<Real> binning, Real value, int bins) {
   return binning.settle(value, bins);
 }
 
 template <class T, bool Shared>
 __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     count(const __grid_constant__ Launch launch, gpu::FaultReporter faults) {
-  __shared__ Binning binnings[group];
+  using Real = NumberOf<T>;
+  __shared__ Binning<Real> binnings[group];
   const WorkRange work{launch};
   const Histogram& job = launch.job;
   auto* const table = gpu::dynamic_shared<uint32_t>();
-  const auto counts = [&](int k) { return job.counts.at<uint64_t>(work.first_channel + k); };
+  const auto counts = [&](int k) { return job.counts_of(work.first_channel + k); };
   const int shared_counts = Shared ? work.channels * job.bins : 0;
   for (int i = gpu::Block::rank(); i < shared_counts; i += block_threads) table[i] = 0;
   if (const int k = gpu::Block::rank(); k < group) {
     const int64_t channel = work.first_channel + min_of(k, work.channels - 1);
-    binnings[k] = job.binning(channel, launch.extremes);
-    if (job.ends.are_bad(channel)) faults.report(channel, 0, 0);
+    binnings[k] = job.binning<Real>(channel, launch.extremes);
+    if (job.ends.are_bad(channel)) faults.report(job.map.in_batch(channel, job.map.channels), 0, 0);
   }
   __syncthreads();
-  work.for_each_value<T>([&](int k, float value) {
+  work.for_each_value<T>([&](int k, Real value) {
     int bin = binnings[k].estimate(value);
-    if (bin == Binning::uncounted) return;
-    if (bin == Binning::unsure) bin = settle(binnings[k], value, job.bins);
+    if (bin == uncounted) return;
+    if (bin == unsure) bin = settle(binnings[k], value, job.bins);
     if (Shared) {
       atomicAdd(table + k * job.bins + bin, 1);
     } else {
@@ -160,22 +163,25 @@ void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
   const int64_t channels = job.map.channels;
   const int32_t pixels = job.map.pixels();
   const int64_t groups = ceil_div(channels, group);
-  const int64_t parts =
-      min_of<int64_t>(blocks_per_multiprocessor * gpu.multiprocessors / max_of<int64_t>(groups, 1),
-                      ceil_div(pixels, block_threads));
+  const int64_t parts = min_of<int64_t>(
+      blocks_per_multiprocessor * gpu.multiprocessors / max_of<int64_t>(groups * gpu.batch, 1),
+      ceil_div(pixels, block_threads));
   const bool lists = job.mask.values.data != nullptr;
-  Launch launch{job, lists ? arena.take<uint32_t>(pixels) : nullptr, nullptr,
-                arena.take<Extremes>(channels + 1),
+  Launch launch{job,
+                lists ? take_each<uint32_t>(arena, pixels) : PerItem<uint32_t>{},
+                {},
+                take_each<Extremes>(arena, channels + 1),
                 static_cast<uint32_t>(max_of<int64_t>(parts, 1))};
   if (arena.sizing() || channels == 0) return;
-  launch.masked_count = &launch.extremes[channels].greatest;  // So that one clearing serves both.
-  gpu::clear(gpu, launch.extremes, (channels + 1) * sizeof(Extremes));
+  launch.masked_count =
+      launch.extremes.part<uint32_t>(channels);  // So that one clearing serves both.
+  clear_each(gpu, launch.extremes);
   gpu::launch(
       gpu, prepare,
       gpu::grid_for(max_of<int64_t>(channels * job.bins, lists ? pixels : 0), gpu::largest_block),
       launch);
   const int64_t blocks = groups * launch.parts;
-  with_map_type(job.map.dtype, [&]<class T>(T) {
+  with_real_type(job.map.dtype, [&]<class T>(T) {
     if (job.needs_extremes()) {
       gpu::launch(gpu, find_extremes<T>, {blocks, block_threads}, launch);
     }

@@ -5,17 +5,26 @@
 #include "core/backend.hpp"
 #include "hotloop/match/histograms.hpp"
 #include "match/maps.hpp"
+#include "match/reals.hpp"
+
+namespace hotloop {
+struct Argument;
+}
 
 namespace hotloop::match {
 
 /// One end of every channel's range.
 struct End {
   bool given = false;
-  float all = 0;
-  SpacedSource each;  ///< If not null, in place of `all`.
+  bool single = false;  ///< It is rounded to float32, as it is for maps whose numbers are floats.
+  double all = 0;
+  Map each = {};  ///< If not null, in place of `all`.
 
-  HOTLOOP_INLINE float operator[](int64_t channel) const {
-    return each.data != nullptr ? *each.at<float>(channel) : all;
+  HOTLOOP_INLINE double operator[](int64_t channel) const {
+    const double end = each.data == nullptr           ? all
+                       : each.dtype == DType::float32 ? each.at<float>(channel, {})
+                                                      : each.at<double>(channel, {});
+    return single ? static_cast<float>(end) : end;
   }
 };
 
@@ -29,35 +38,52 @@ struct Ends {
   }
 };
 
-Ends check_ends(Call& call, const std::optional<Bound>& lo, const std::optional<Bound>& hi,
-                int64_t channels);
-int check_bins(const Call& call, const Argument& counts, int64_t channels);
+class MapCall;
+struct Item;
+
+Ends check_ends(MapCall& call, const std::optional<Bound>& lo, const std::optional<Bound>& hi,
+                const Map& map);
+Item check_counts(MapCall& call, const Argument& counts, int64_t channels);
 
 /// The position of the fault is a channel. Its value is 0 for bad ends, or else a bad count.
 [[noreturn]] void throw_bad_channel(const FaultSite& site, int64_t channel, int64_t value);
 
 inline constexpr FaultSite histogram_site{"match.histogram", "lo", "", throw_bad_channel};
 
-/// The least and the greatest finite value so far, as keys (see key_of). The least is inverted, so
-/// that both are updated by an atomic maximum, and cleared memory means that none has been seen.
-struct Extremes {
-  uint32_t inverted_least;
-  uint32_t greatest;
+/// key_of and value_of_key for doubles.
+HOTLOOP_INLINE uint64_t wide_key_of(double value) {
+  return static_cast<uint64_t>(ranking(value, 0) >> 32);
+}
 
-  HOTLOOP_INLINE static Extremes of(float least, float greatest) {
-    return least <= greatest ? Extremes{~key_of(least), key_of(greatest)} : Extremes{};
+HOTLOOP_INLINE double value_of_wide_key(uint64_t key) {
+  return bits_as<double>(key >> 63 != 0 ? key << 1 >> 1 : ~key);
+}
+
+/// The least and the greatest finite value so far, as wide keys. The least is inverted, so that
+/// both are updated by an atomic maximum, and cleared memory means that none has been seen.
+struct Extremes {
+  uint64_t inverted_least;
+  uint64_t greatest;
+
+  HOTLOOP_INLINE static Extremes of(double least, double greatest) {
+    return least <= greatest ? Extremes{~wide_key_of(least), wide_key_of(greatest)} : Extremes{};
   }
 };
+
+/// In place of a bin.
+inline constexpr int uncounted = -1;
+inline constexpr int unsure = -2;
+
+template <class Real>
+struct Binning;
 
 /// Finds a channel's bins. As in NumPy, bin k starts at lo + k (hi - lo) / bins rounded to float32,
 /// so that a value which stands for an edge, such as 0.7F, is in the bin that starts there.
 ///
 /// estimate() places nearly every value with one float32 product. Only a value that falls within
 /// that product's error of an edge goes on to settle(), which compares it with the edge itself.
-struct alignas(16) Binning {
-  static constexpr int uncounted = -1;
-  static constexpr int unsure = -2;
-
+template <>
+struct alignas(16) Binning<float> {
   float lo;
   float hi;
   float scale;   ///< Bins per unit of the values.
@@ -101,22 +127,70 @@ struct alignas(16) Binning {
   }
 };
 
+/// The same for integers and doubles, whose edges are doubles too. Integers often lie on edges, so
+/// every value is compared with them, and none is `unsure`.
+template <>
+struct Binning<double> {
+  double lo;
+  double hi;
+  double shrink;  ///< A half if the range is too wide for a double, and otherwise 1.
+  double width;   ///< Of a bin, shrunk.
+  int last;
+
+  HOTLOOP_INLINE static Binning between(double lo, double hi, int bins) {
+    const double shrink = is_finite(hi - lo) ? 1 : 0.5;
+    return {lo, hi, shrink, (hi * shrink - lo * shrink) / bins, bins - 1};
+  }
+
+  /// The product is rounded by itself, as in NumPy. A plain one might be fused with the sum.
+  HOTLOOP_INLINE double edge(int bin) const {
+    return fma(static_cast<double>(bin), width, 0.0) + lo * shrink;
+  }
+
+  HOTLOOP_INLINE int estimate(double value) const {
+    const bool counted = (value >= lo) & (value <= hi);
+    const double shrunk = value * shrink, place = (shrunk - lo * shrink) / width;
+    const int bin = static_cast<int>(place > 0 ? min_of(place, last) : 0);
+    const int moved =
+        bin + ((bin < last) & (shrunk >= edge(bin + 1)) ? 1 : 0) - (shrunk < edge(bin) ? 1 : 0);
+    return counted ? (lo < hi ? moved : (last + 1) / 2) : uncounted;
+  }
+
+  HOTLOOP_INLINE int settle(double value, int) const { return estimate(value); }
+};
+
 struct Histogram {
   Map map;
   Mask mask;
   Ends ends;
-  SpacedSink counts;
+  MutableMap counts;  ///< Each channel's are one row.
   int bins;
 
   HOTLOOP_INLINE bool needs_extremes() const { return !ends.lo.given || !ends.hi.given; }
+  HOTLOOP_INLINE uint64_t* counts_of(int64_t channel) const {
+    return &counts.at<uint64_t>(channel, {});
+  }
 
-  HOTLOOP_INLINE Binning binning(int64_t channel, const Extremes* all) const {
-    float lo = ends.lo.given ? ends.lo[channel] : value_of_key(~all[channel].inverted_least);
-    const float hi = ends.hi.given ? ends.hi[channel] : value_of_key(all[channel].greatest);
-    if (ends.are_bad(channel)) lo = not_a_number<float>;
-    return lo == hi ? Binning::between(lo - 1, hi + 1, bins) : Binning::between(lo, hi, bins);
+  template <class Real>
+  HOTLOOP_INLINE Binning<Real> binning(int64_t channel, const Extremes* all) const {
+    auto lo = static_cast<Real>(ends.lo.given ? ends.lo[channel]
+                                              : value_of_wide_key(~all[channel].inverted_least));
+    const auto hi = static_cast<Real>(ends.hi.given ? ends.hi[channel]
+                                                    : value_of_wide_key(all[channel].greatest));
+    if (ends.are_bad(channel)) lo = not_a_number<Real>;
+    return lo == hi ? Binning<Real>::between(lo - 1, hi + 1, bins)
+                    : Binning<Real>::between(lo, hi, bins);
   }
 };
+
+/// Throws for bad ends.
+template <Isa isa>
+void vet(Cpu<isa>, const Histogram& job) {
+  for (int64_t channel = 0; channel < job.map.channels; ++channel) {
+    if (job.ends.are_bad(channel))
+      throw_bad_channel(histogram_site, job.map.in_batch(channel, job.map.channels), 0);
+  }
+}
 
 template <Isa isa>
 void run(Cpu<isa> cpu, const Histogram& job, Arena& arena);

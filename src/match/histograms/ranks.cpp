@@ -1,27 +1,27 @@
 #include "match/histograms/ranks.hpp"
 
-#include "core/call.hpp"
+#include "match/map_call.hpp"
 
 namespace hotloop::match {
 namespace {
 
 constexpr const char* matching = "match.match_histograms";
 
-Remap check(Call& call, const View& x, const View& counts, const Bound& lo, const Bound& hi,
+Remap check(MapCall& call, const View& x, const View& counts, const Bound& lo, const Bound& hi,
             const MutableView& out, const RemapOptions& options) {
-  const Map map = check_map(call, "x", x);
-  const int bins = check_bins(call, call.reads("counts", counts), map.channels);
+  const Map map = check_map(call, "x", x, Types::reals);
+  const Map table = check_counts(call, call.reads("counts", counts), map.channels).planes(0, -1, 1);
   return {{map, check_mask(call, "mask", options.mask, map)},
           check_out(call, out, map, map),
-          elements_of(counts),
-          check_ends(call, lo, hi, map.channels),
-          bins};
+          table,
+          check_ends(call, lo, hi, map),
+          table.width};
 }
 
-MatchHistograms check(Call& call, const View& source, const View& reference, const MutableView& out,
-                      const MatchHistogramsOptions& options) {
-  const Map mine = check_map(call, "source", source, true);
-  const Map theirs = check_map(call, "reference", reference, true);
+MatchHistograms check(MapCall& call, const View& source, const View& reference,
+                      const MutableView& out, const MatchHistogramsOptions& options) {
+  const Map mine = check_map(call, "source", source, Types::reals);
+  const Map theirs = check_map(call, "reference", reference, Types::reals);
   if (theirs.channels != mine.channels)
     call.fail("reference must have the source's ", mine.channels, " channels, got shape ",
               reference.shape);
@@ -34,27 +34,28 @@ MatchHistograms check(Call& call, const View& source, const View& reference, con
 
 void remap(const View& x, const View& counts, const Bound& lo, const Bound& hi,
            const MutableView& out, const RemapOptions& options, const Context& context) {
-  Call call(remap_site.operation);
-  call.run(context, check(call, x, counts, lo, hi, out, options));
+  run_batch(remap_site.operation, context,
+            [&](MapCall& call) { return check(call, x, counts, lo, hi, out, options); });
 }
 
 std::size_t remap_workspace(const View& x, const View& counts, const MutableView& out,
                             const RemapOptions& options) {
-  Call call(remap_site.operation);
-  return call.workspace_bytes(check(call, x, counts, 0.0F, 0.0F, out, options));
+  return batch_workspace(remap_site.operation, [&](MapCall& call) {
+    return check(call, x, counts, 0.0F, 0.0F, out, options);
+  });
 }
 
 void match_histograms(const View& source, const View& reference, const MutableView& out,
                       const MatchHistogramsOptions& options, const Context& context) {
-  Call call(matching);
-  call.run(context, check(call, source, reference, out, options));
+  run_batch(matching, context,
+            [&](MapCall& call) { return check(call, source, reference, out, options); });
 }
 
 std::size_t match_histograms_workspace(const View& source, const View& reference,
                                        const MutableView& out,
                                        const MatchHistogramsOptions& options) {
-  Call call(matching);
-  return call.workspace_bytes(check(call, source, reference, out, options));
+  return batch_workspace(
+      matching, [&](MapCall& call) { return check(call, source, reference, out, options); });
 }
 
 }  // namespace hotloop::match

@@ -1,5 +1,7 @@
 // remap and match_histograms on a CPU; ranks.hpp explains them. The channels go one at a time, so
 // that the workspace holds only one, and the threads share each stage. The radix sort is the bound.
+//
+// Pictures of 8 or 16 bits have few values, so match_histograms counts those in place of sorting.
 #include "match/histograms/ranks.hpp"
 
 #include "core/simd/vec.hpp"
@@ -34,7 +36,9 @@ class Sorter {
 
   // Also copies the channel to `out`, if there is one.
   Ranked sort_channel(int64_t channel, const MutableMap* out) {
-    with_ranked_type(values_.map.dtype, [&]<class T>(T) {
+    bool wide = false;
+    with_real_type(values_.map.dtype, [&]<class T>(T) {
+      wide = is_wide<T>;
       parallel_for(threads_, values_.map.pixels(), grain, [&](Piece piece) {
         uint64_t* next = buffers_.words + starts_[piece.begin / grain];
         for_each_point(piece, [&](Point p, int64_t pixel) {
@@ -45,7 +49,16 @@ class Sorter {
       });
     });
     sort(threads_, buffers_, 32);
-    return Ranked{buffers_.words, buffers_.count}.without_nans();
+    if (wide) {
+      parallel_for(threads_, buffers_.count, grain, [&](Piece piece) {
+        for (int64_t i = piece.begin; i < piece.end; ++i)
+          buffers_.words[i] = second_word(values_.map, channel, buffers_.words[i]);
+      });
+      sort(threads_, buffers_, 32);
+    }
+    Ranked ranked{buffers_.words, buffers_.count, 0, 0, wide ? &values_.map : nullptr, channel};
+    ranked.drop_nans();
+    return ranked;
   }
 
  private:
@@ -64,6 +77,123 @@ class Sorter {
   int64_t* starts_;
 };
 
+// Calls `body(first pixel, count)` for each piece of a row in some pixels.
+void for_each_row(const Extent& map, Piece piece, auto body) {
+  for (int64_t pixel = piece.begin, count = 0; pixel < piece.end; pixel += count) {
+    const Point p = map.point(pixel);
+    count = min_of(piece.end - pixel, map.width - p.x);
+    body(p, static_cast<int32_t>(count));
+  }
+}
+
+// How many of a channel's values in the mask are at most each level of a small integer type. It
+// stands in for a Ranked.
+class Tally {
+ public:
+  static constexpr int64_t piece_pixels = int64_t{1} << 16;
+
+  // It must not take longer to go through the levels than to sort.
+  static bool suits(const MatchHistograms& job) {
+    const auto levels = [](const Map& map) {
+      return is_floating(map.dtype) ? largest<int32_t> : levels_of(map);
+    };
+    const Map &mine = job.source.map, &theirs = job.reference.map;
+    return max_of(levels(mine), levels(theirs)) <=
+           min_of(int64_t{mine.pixels()} + theirs.pixels(), 1 << 16);
+  }
+
+  Tally(int threads, Arena& arena, const Masked& values)
+      : levels(static_cast<int32_t>(levels_of(values.map))),
+        least(values.map.dtype < DType::uint8 ? -levels / 2 : 0),
+        values_(values),
+        workers_(max_of(workers_for(threads, values.map.pixels(), piece_pixels), 1)),
+        reached_(arena.take<uint32_t>(int64_t{workers_} * copies() * levels)) {}
+
+  void take(int64_t channel) {
+    const int64_t tables = int64_t{workers_} * copies();
+    __builtin_memset(reached_, 0, tables * levels * sizeof(uint32_t));
+    with_small_type(values_.map.dtype, [&]<class T>(T) {
+      parallel_for(workers_, values_.map.pixels(), piece_pixels, [&](Piece piece) {
+        uint32_t* const own = reached_ + int64_t{piece.worker} * copies() * levels;
+        for_each_row(values_.map, piece, [&, least = least](Point p, int32_t length) {
+          const T* const row = &values_.map.at<T>(channel, p);
+          const int64_t stride = values_.map.column_stride;
+          const bool is_whole = values_.mask.values.data == nullptr;
+          for (int32_t i = 0; i < length; ++i) {
+            const int copy = sizeof(T) == 1 ? i % byte_copies * 256 : 0;
+            own[copy + row[i * stride] - least] += is_whole || values_.mask({p.x + i, p.y}) ? 1 : 0;
+          }
+        });
+      });
+    });
+    count = 0;
+    for (int32_t level = 0; level < levels; ++level) {
+      for (int64_t table = 0; table < tables; ++table) count += reached_[table * levels + level];
+      reached_[level] = static_cast<uint32_t>(count);
+    }
+  }
+
+  Run run_of(int64_t level) const { return {level > 0 ? reached_[level - 1] : 0, reached_[level]}; }
+  Run run_at(int64_t rank) const { return run_of(level_at(rank)); }
+  double value(int64_t rank) const { return static_cast<double>(least + level_at(rank)); }
+
+  static void with_small_type(DType dtype, auto body) {
+    with_dtype<std::int8_t, std::uint8_t, std::int16_t, std::uint16_t>(dtype, body);
+  }
+
+  const int32_t levels;
+  const int32_t least;  // The value of level 0.
+  int64_t count = 0;
+
+ private:
+  // Neighbouring pixels are often equal. In separate tables, their increments need not wait.
+  static constexpr int byte_copies = 4;
+
+  static int64_t levels_of(const Map& map) {
+    return int64_t{1} << 8 * min_of(size_of(map.dtype), 4);
+  }
+  int copies() const { return levels == 256 ? byte_copies : 1; }
+  int64_t level_at(int64_t rank) const {
+    return first_where(levels, [&](int64_t level) { return reached_[level] > rank; });
+  }
+
+  const Masked& values_;
+  int workers_;
+  uint32_t* reached_;
+};
+
+void match_by_counting(int threads, const MatchHistograms& job, Arena& arena) {
+  Tally mine(threads, arena, job.source), theirs(threads, arena, job.reference);
+  Tally::with_small_type(job.out.dtype, [&]<class T>(T) {
+    T* const replacements = arena.take<T>(mine.levels);
+    for (int64_t channel = 0; !arena.sizing() && channel < job.out.channels; ++channel) {
+      mine.take(channel);
+      theirs.take(channel);
+      for (int32_t level = 0; level < mine.levels; ++level) {
+        const auto [first, end] = mine.run_of(level);
+        replacements[level] = first < end && theirs.count > 0
+                                  ? rounded_to<T>(MatchHistograms::value(end, mine.count, theirs))
+                                  : static_cast<T>(mine.least + level);
+      }
+      parallel_for(threads, job.out.pixels(), Tally::piece_pixels, [&](Piece piece) {
+        for_each_row(job.out, piece,
+                     [&, table = replacements - mine.least](Point p, int32_t length) {
+                       const T* const from = &job.source.map.at<T>(channel, p);
+                       T* const to = &job.out.at<T>(channel, p);
+                       const int64_t from_stride = job.source.map.column_stride,
+                                     to_stride = job.out.column_stride;
+                       const bool is_whole = job.source.mask.values.data == nullptr;
+                       for (int32_t i = 0; i < length; ++i) {
+                         const T value = from[i * from_stride];
+                         to[i * to_stride] =
+                             is_whole || job.source.mask({p.x + i, p.y}) ? table[value] : value;
+                       }
+                     });
+      });
+    }
+  });
+}
+
 }  // namespace
 
 template <>
@@ -71,13 +201,7 @@ void run(Cpu<simd::isa> cpu, const Remap& job, Arena& arena) {
   Sorter sorter(cpu.threads, arena, job.source);
   Bin* const bins = arena.take<Bin>(job.bins);
   if (arena.sizing()) return;
-  for (int64_t channel = 0; channel < job.out.channels; ++channel) {
-    if (job.ends.are_bad(channel)) throw_bad_channel(remap_site, channel, 0);
-    for (int bin = 0; bin < job.bins; ++bin) {
-      if (Remap::is_bad(job.count(channel, bin)))
-        throw_bad_channel(remap_site, channel, job.count(channel, bin));
-    }
-  }
+  vet(cpu, job);
 
   sorter.prepare();
   for (int64_t channel = 0; channel < job.out.channels; ++channel) {
@@ -90,13 +214,14 @@ void run(Cpu<simd::isa> cpu, const Remap& job, Arena& arena) {
       bins[bin] = job.bin(channel, bin, before, total, ranked.count);
     parallel_for(cpu.threads, ranked.count, grain, [&](Piece piece) {
       for (int64_t rank = piece.begin; rank < piece.end; ++rank)
-        assign(job.out, channel, ranked.words[rank], Bin::value(bins, job.bins, rank));
+        assign(job.out, channel, ranked.words[rank], job.value(channel, bins, rank));
     });
   }
 }
 
 template <>
 void run(Cpu<simd::isa> cpu, const MatchHistograms& job, Arena& arena) {
+  if (Tally::suits(job)) return match_by_counting(cpu.threads, job, arena);
   Sorter source(cpu.threads, arena, job.source);
   Sorter reference(cpu.threads, arena, job.reference);
   if (arena.sizing()) return;
@@ -110,7 +235,7 @@ void run(Cpu<simd::isa> cpu, const MatchHistograms& job, Arena& arena) {
       double value = 0;
       for (int64_t rank = piece.begin; rank < piece.end; ++rank) {
         if (rank == piece.begin || mine.key(rank) != mine.key(rank - 1))
-          value = MatchHistograms::value(mine, rank, theirs);
+          value = MatchHistograms::value(rank + mine.run_from(rank, 1), mine.count, theirs);
         assign(job.out, channel, mine.words[rank], value);
       }
     });

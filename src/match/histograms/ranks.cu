@@ -38,10 +38,16 @@ struct ValueCounts {
   uint32_t zeros;
   uint32_t negatives;
 
-  __device__ static ValueCounts of(uint64_t word, bool masked) {
-    const auto key = masked ? static_cast<uint32_t>(word >> 32) : key_of(not_a_number<float>);
-    return {key != key_of(0) && key != key_of(not_a_number<float>), key == key_of(0),
-            key < key_of(0)};
+  template <class T>
+  __device__ static ValueCounts of(T value, bool masked) {
+    const auto number = [&] {
+      if constexpr (std::is_integral_v<T>) {
+        return static_cast<float>(value);
+      } else {
+        return widen(value);
+      }
+    }();
+    return {masked && (number < 0 || number > 0), masked && number == 0, masked && number < 0};
   }
 };
 
@@ -52,23 +58,36 @@ struct Listing {
   gpu::Lists lists;
   int32_t band;  // How many pixels a band has.
   uint32_t bands;
-  uint32_t* mask_bits;
-  ValueCounts* of_band;  // [C, bands] The counts in each band; after add_up_bands, before it.
-  ValueCounts* of_channel;
+  PerItem<uint32_t> mask_bits;
+  PerItem<ValueCounts>
+      of_band;  // [C, bands] The counts in each band; after add_up_bands, before it.
+  PerItem<ValueCounts> of_channel;
+  bool wide = false;
 
   Listing(const Cuda& gpu, Arena& arena, const Masked& values, const MutableMap& out)
       : values(values),
         out(out),
-        lists(gpu, arena, values.map.channels, values.map.pixels()),
+        lists(gpu, arena, arena.batch * values.map.channels, values.map.pixels()),
         band(round_up(values.map.pixels() / most_bands + 1, run_pixels)),
         bands(max_of(ceil_div(values.map.pixels(), band), 1)),
-        mask_bits(arena.take<uint32_t>(int64_t{bands} * band / gpu::warp_size)),
-        of_band(arena.take<ValueCounts>(values.map.channels * bands)),
-        of_channel(arena.take<ValueCounts>(values.map.channels)) {}
+        mask_bits(take_each<uint32_t>(arena, int64_t{bands} * band / gpu::warp_size)),
+        of_band(take_each<ValueCounts>(arena, values.map.channels * bands)),
+        of_channel(take_each<ValueCounts>(arena, values.map.channels)) {
+    with_real_type(values.map.dtype, [&]<class T>(T) { wide = is_wide<T>; });
+  }
+
+  // The lists of a whole batch are sorted together.
+  __device__ int64_t list(int64_t channel) const {
+    return batch_item() * values.map.channels + channel;
+  }
+  __device__ uint64_t* words(int64_t channel) const {
+    return lists.words + list(channel) * lists.room;
+  }
 
   __device__ Ranked ranked(int64_t channel) const {
     const auto [nonzeros, zeros, negatives] = of_channel[channel];
-    return {lists.words + channel * lists.room, nonzeros + zeros, zeros, negatives};
+    return {words(channel), nonzeros + zeros, zeros, negatives, wide ? &values.map : nullptr,
+            channel};
   }
 };
 
@@ -92,8 +111,9 @@ struct Band {
     return listing.of_band[(first_channel + k) * listing.bands + number];
   }
 
-  // Calls `body(k, word, masked)` for channel k of each 32 pixels that have any in the mask. All
-  // lanes call it together, so it may vote. If `copies`, the band is also copied to the output.
+  // Calls `body(k, value, pixel, masked)` for channel k of each 32 pixels that have any in the
+  // mask. All lanes call it together, so it may vote. If `copies`, the band is also copied to the
+  // output.
   template <class T, class Body>
   __device__ void for_each_word(bool copies, Body body) const {
     const Map& map = listing.values.map;
@@ -103,7 +123,7 @@ struct Band {
       struct alignas(16) Bits {
         uint32_t of[run_words];
       };
-      const Bits bits = reinterpret_cast<const Bits*>(listing.mask_bits)[first / run_pixels];
+      const Bits bits = reinterpret_cast<const Bits*>(listing.mask_bits.get())[first / run_pixels];
       const auto pixel = [&](int n) { return first + n * gpu::warp_size + gpu::Warp::rank(); };
       const auto wanted = [&](int n, int k) { return k < channels && pixel(n) < end; };
       T values[run_words][group] = {};
@@ -128,8 +148,7 @@ struct Band {
         if (bits.of[n] == 0) continue;
         const bool masked = (bits.of[n] >> gpu::Warp::rank() & 1) != 0;
 #pragma unroll
-        for (int k = 0; k < group; ++k)
-          body(k, word_of(values[n][k], pixel(n)), masked && k < channels);
+        for (int k = 0; k < group; ++k) body(k, values[n][k], pixel(n), masked && k < channels);
       }
     }
   }
@@ -141,8 +160,8 @@ __global__ void __launch_bounds__(block_threads, 4)
   const Band band{listing};
   if (band.channels <= 0) return;
   ValueCounts mine[group] = {};
-  band.for_each_word<T>(false, [&](int k, uint64_t word, bool masked) {
-    const ValueCounts one = ValueCounts::of(word, masked);
+  band.for_each_word<T>(false, [&](int k, T value, int32_t, bool masked) {
+    const ValueCounts one = ValueCounts::of(value, masked);
     mine[k] = {mine[k].nonzeros + one.nonzeros, mine[k].zeros + one.zeros,
                mine[k].negatives + one.negatives};
   });
@@ -175,7 +194,7 @@ __global__ void __launch_bounds__(gpu::largest_block)
   const ValueCounts all = split(earlier, gpu::Block::reduce(negatives, gpu::Sum{}));
   if (threadIdx.x > 0) return;
   listing.of_channel[blockIdx.x] = all;
-  listing.lists.lengths[blockIdx.x] = all.nonzeros;
+  listing.lists.lengths[listing.list(blockIdx.x)] = all.nonzeros;
 }
 
 template <class T>
@@ -189,18 +208,30 @@ __global__ void __launch_bounds__(block_threads, 4)
     next[k] = band.value_counts(min_of(k, band.channels - 1));
     next[k].zeros += listing.of_channel[band.first_channel + min_of(k, band.channels - 1)].nonzeros;
   }
-  uint64_t* const words = listing.lists.words + band.first_channel * listing.lists.room;
+  uint64_t* const words = listing.words(band.first_channel);
   const uint32_t lower_lanes = (1U << gpu::Warp::rank()) - 1;
-  band.for_each_word<T>(listing.out.data != nullptr, [&](int k, uint64_t word, bool masked) {
-    const auto append = [&](uint32_t wanted, uint32_t& place) {
-      const uint32_t lanes = __ballot_sync(~0U, static_cast<int>(wanted));
-      if (wanted != 0) words[k * listing.lists.room + place + __popc(lanes & lower_lanes)] = word;
-      place += __popc(lanes);
-    };
-    const ValueCounts one = ValueCounts::of(word, masked);
-    append(one.nonzeros, next[k].nonzeros);
-    append(one.zeros, next[k].zeros);
-  });
+  band.for_each_word<T>(
+      listing.out.data != nullptr, [&](int k, T value, int32_t pixel, bool masked) {
+        const uint64_t word = word_of(value, pixel);
+        const auto append = [&](uint32_t wanted, uint32_t& place) {
+          const uint32_t lanes = __ballot_sync(~0U, static_cast<int>(wanted));
+          if (wanted != 0)
+            words[k * listing.lists.room + place + __popc(lanes & lower_lanes)] = word;
+          place += __popc(lanes);
+        };
+        const ValueCounts one = ValueCounts::of(value, masked);
+        append(one.nonzeros, next[k].nonzeros);
+        append(one.zeros, next[k].zeros);
+      });
+}
+
+// Each of `parts` blocks takes a run of a channel's sorted words.
+__global__ void take_high_halves(const __grid_constant__ Listing listing, uint32_t parts) {
+  const int64_t channel = blockIdx.x / parts;
+  const uint32_t i = blockIdx.x % parts * block_threads + threadIdx.x;
+  uint64_t* const words = listing.words(channel);
+  if (i < listing.of_channel[channel].nonzeros)
+    words[i] = second_word(listing.values.map, channel, words[i]);
 }
 
 void sort_values(const Cuda& gpu, const Listing& listing) {
@@ -209,20 +240,26 @@ void sort_values(const Cuda& gpu, const Listing& listing) {
       gpu::grid_for(ceil_div(map.channels, group) * listing.bands * gpu::warp_size, block_threads);
   gpu::launch(gpu, read_mask, gpu::grid_for(int64_t{listing.bands} * listing.band, run_pixels),
               listing);
-  with_ranked_type(map.dtype, [&]<class T>(T) {
+  with_real_type(map.dtype, [&]<class T>(T) {
     gpu::launch(gpu, count_values<T>, bands, listing);
     gpu::launch(gpu, add_up_bands,
                 {map.channels, listing.bands > block_threads ? gpu::largest_block : block_threads},
                 listing);
     gpu::launch(gpu, list_values<T>, bands, listing);
   });
-  gpu::sort_by_high_half(gpu, listing.lists);
+  Cuda once = gpu;
+  once.batch = 1;
+  gpu::sort_by_high_half(once, listing.lists);
+  if (!listing.wide) return;
+  const uint32_t parts = ceil_div(map.pixels(), block_threads);
+  gpu::launch(gpu, take_high_halves, {map.channels * parts, block_threads}, listing, parts);
+  gpu::sort_by_high_half(once, listing.lists);
 }
 
 // A block turns one channel's counts into Bins. `changed` says whether the channel gets new values.
 // Bad counts or ends are reported as a fault, and make those values NaN.
 __global__ void make_bins(const __grid_constant__ Remap job, const __grid_constant__ Listing source,
-                          Bin* bins, bool* changed, gpu::FaultReporter faults) {
+                          PerItem<Bin> bins, PerItem<bool> changed, gpu::FaultReporter faults) {
   const int64_t channel = blockIdx.x;
   uint64_t total = 0;
   bool bad = job.ends.are_bad(channel);
@@ -246,10 +283,11 @@ __global__ void make_bins(const __grid_constant__ Remap job, const __grid_consta
   if (threadIdx.x > 0) return;
   changed[channel] = values > 0;
   if (!bad) return;
-  if (job.ends.are_bad(channel)) return faults.report(channel, 0, 0);
+  const int64_t position = job.out.in_batch(channel, job.out.channels);
+  if (job.ends.are_bad(channel)) return faults.report(position, 0, 0);
   int bin = 0;
   while (!Remap::is_bad(job.count(channel, bin))) ++bin;
-  faults.report(channel, job.count(channel, bin), 0);
+  faults.report(position, job.count(channel, bin), 0);
 }
 
 // Each of `parts` blocks takes a run of a channel's ranks.
@@ -264,13 +302,14 @@ __device__ void assign_ranks(const MutableMap& out, const Ranked& ranked, uint32
     assign(out, blockIdx.x / parts, ranked.word(rank), value(rank));
 }
 
-__global__ void assign_bins(const __grid_constant__ Listing source, const Bin* all, int bins,
-                            const bool* changed, uint32_t parts) {
+__global__ void assign_bins(const __grid_constant__ Remap job,
+                            const __grid_constant__ Listing source, PerItem<Bin> bins,
+                            PerItem<bool> changed, uint32_t parts) {
   const int64_t channel = blockIdx.x / parts;
   Ranked ranked = source.ranked(channel);
   if (!changed[channel]) ranked.count = 0;
   assign_ranks(source.out, ranked, parts,
-               [&](int64_t rank) { return Bin::value(all + channel * bins, bins, rank); });
+               [&](int64_t rank) { return job.value(channel, bins + channel * job.bins, rank); });
 }
 
 __global__ void assign_quantiles(const __grid_constant__ Listing source,
@@ -278,10 +317,11 @@ __global__ void assign_quantiles(const __grid_constant__ Listing source,
   const Ranked mine = source.ranked(blockIdx.x / parts);
   const Ranked theirs = reference.ranked(blockIdx.x / parts);
   if (theirs.count == 0) return;
-  uint32_t key = 0;
+  uint64_t key = 0;
   double value = 0;
   assign_ranks(source.out, mine, parts, [&](int64_t rank) {
-    if (mine.key(rank) != key) value = MatchHistograms::value(mine, rank, theirs);
+    if (mine.key(rank) != key)
+      value = MatchHistograms::value(rank + mine.run_from(rank, 1), mine.count, theirs);
     key = mine.key(rank);
     return value;
   });
@@ -296,14 +336,14 @@ uint32_t parts_for(const Map& map) { return max_of(map.pixels() / (8 * block_thr
 void run(const Cuda& gpu, const Remap& job, Arena& arena) {
   const int64_t channels = job.out.channels;
   const Listing source(gpu, arena, job.source, job.out);
-  Bin* const bins = arena.take<Bin>(channels * job.bins);
-  auto* const changed = arena.take<bool>(channels);
+  const auto bins = take_each<Bin>(arena, channels * job.bins);
+  const auto changed = take_each<bool>(arena, channels);
   if (arena.sizing()) return;
   sort_values(gpu, source);
   gpu::launch(gpu, make_bins, {channels, block_threads}, job, source, bins, changed,
               gpu::fault_reporter(gpu, remap_site));
   const uint32_t parts = parts_for(job.source.map);
-  gpu::launch(gpu, assign_bins, {channels * parts, block_threads}, source, bins, job.bins, changed,
+  gpu::launch(gpu, assign_bins, {channels * parts, block_threads}, job, source, bins, changed,
               parts);
 }
 

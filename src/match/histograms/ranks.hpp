@@ -6,28 +6,45 @@
 // the value's pixel. The formulas for both devices are here.
 #pragma once
 
-#include <cmath>
-
 #include "match/histograms/histogram.hpp"
 
 namespace hotloop::match {
 
 inline constexpr FaultSite remap_site{"match.remap", "counts", "", throw_bad_channel};
 
-template <class Body>
-void with_ranked_type(DType dtype, Body body) {
-  with_dtype<float, Float16, BFloat16, std::uint8_t, std::uint16_t>(dtype, body);
+/// Whether a type has values that no float holds. Its words are sorted twice: by the low halves of
+/// their wide keys, and then by the high halves.
+template <class T>
+inline constexpr bool is_wide = sizeof(T) >= 4 && !std::is_same_v<T, float>;
+
+HOTLOOP_INLINE double number_at(const Map& map, int64_t channel, uint64_t word) {
+  const Point p = map.point(static_cast<uint32_t>(word));
+  return visit_real(map.dtype, [&](auto type) -> double {
+    return number_of(map.at<decltype(type)>(channel, p));
+  });
 }
 
 /// The word that is sorted: an integer that orders as the value does, above the value's pixel.
 template <class T>
 HOTLOOP_INLINE uint64_t word_of(T value, uint32_t pixel) {
-  if constexpr (std::is_integral_v<T>) {
+  if constexpr (is_wide<T>) {
+    return wide_key_of(number_of(value)) << 32 | pixel;
+  } else if constexpr (std::is_integral_v<T>) {
     return uint64_t{key_of(value)} << 32 | pixel;
   } else {
     return uint64_t{key_of(widen(value))} << 32 | pixel;
   }
 }
+
+HOTLOOP_INLINE uint64_t second_word(const Map& map, int64_t channel, uint64_t word) {
+  return wide_key_of(number_at(map, channel, word)) >> 32 << 32 | static_cast<uint32_t>(word);
+}
+
+/// The ranks [first, end), which all have one value.
+struct Run {
+  int64_t first;
+  int64_t end;
+};
 
 /// One channel's words, by rank. A GPU leaves the zeros out of its sort, and word() puts them back:
 ///
@@ -38,20 +55,30 @@ struct Ranked {
   int64_t count;
   int64_t zeros = 0;  ///< This many zeros were not sorted, and come after the rest.
   int64_t negatives = 0;
+  const Map* wide = nullptr;  ///< For a wide type, whose words do not hold their values.
+  int64_t channel = 0;
 
   HOTLOOP_INLINE uint64_t word(int64_t rank) const {
     if (rank < negatives) return words[rank];
     return words[rank - zeros + (rank < negatives + zeros ? count - negatives : 0)];
   }
 
-  HOTLOOP_INLINE uint32_t key(int64_t rank) const { return word(rank) >> 32; }
+  /// Equal for equal values, and never 0.
+  HOTLOOP_INLINE uint64_t key(int64_t rank) const {
+    return wide != nullptr ? wide_key_of(value(rank)) : word(rank) >> 32;
+  }
+
+  HOTLOOP_INLINE double value(int64_t rank) const {
+    return wide != nullptr ? number_at(*wide, channel, word(rank)) : value_of(word(rank));
+  }
 
   /// How many words in a row have the key of `rank`, counting from it in `direction`, 1 or -1. It
   /// doubles its stride and then bisects, so a short run is quick and a long one logarithmic.
   HOTLOOP_INLINE int64_t run_from(int64_t rank, int direction) const {
+    const uint64_t own = key(rank);
     const auto same = [&](int64_t distance) {
       const int64_t other = rank + direction * distance;
-      return other >= 0 && other < count && key(other) == key(rank);
+      return other >= 0 && other < count && key(other) == own;
     };
     int64_t step = 1;
     while (same(step)) step *= 2;
@@ -60,9 +87,12 @@ struct Ranked {
     return last + 1;
   }
 
-  HOTLOOP_INLINE Ranked without_nans() const {
-    const bool any = count > 0 && key(count - 1) == key_of(not_a_number<float>);
-    return {words, any ? count - run_from(count - 1, -1) : count};
+  HOTLOOP_INLINE Run run_at(int64_t rank) const {
+    return {rank + 1 - run_from(rank, -1), rank + run_from(rank, 1)};
+  }
+
+  HOTLOOP_INLINE void drop_nans() {
+    if (count > 0 && !(value(count - 1) <= infinity<double>)) count -= run_from(count - 1, -1);
   }
 };
 
@@ -75,18 +105,9 @@ struct Masked {
 /// Gives a word's pixel its new value, rounded once.
 HOTLOOP_INLINE void assign(const MutableMap& out, int64_t channel, uint64_t word, double value) {
   const Point p = out.point(static_cast<uint32_t>(word));
-  const auto whole = [&](double most) { return rint(min_of(max_of(value, 0.0), most)); };
-  switch (out.dtype) {
-    case DType::float32: out.at<float>(channel, p) = static_cast<float>(value); break;
-    case DType::float16: out.at<Float16>(channel, p) = narrow<Float16>(round_to_odd(value)); break;
-    case DType::bfloat16:
-      out.at<BFloat16>(channel, p) = narrow<BFloat16>(round_to_odd(value));
-      break;
-    case DType::uint8:
-      out.at<std::uint8_t>(channel, p) = static_cast<std::uint8_t>(whole(255));
-      break;
-    default: out.at<std::uint16_t>(channel, p) = static_cast<std::uint16_t>(whole(65535));
-  }
+  visit_real(out.dtype, [&](auto type) {
+    out.at<decltype(type)>(channel, p) = rounded_to<decltype(type)>(value);
+  });
 }
 
 /// A bin of remap's target histogram. Within one, the new value is linear in the rank.
@@ -94,13 +115,6 @@ struct Bin {
   int64_t first_rank;
   double first_value;
   double slope;
-
-  /// Bisects for the last bin that starts at or before `rank`, which passes over empty ones.
-  HOTLOOP_INLINE static double value(const Bin* bins, int count, int64_t rank) {
-    for (; count > 1; count -= count / 2)
-      bins += bins[count / 2].first_rank <= rank ? count / 2 : 0;
-    return bins->first_value + static_cast<double>(rank - bins->first_rank) * bins->slope;
-  }
 };
 
 struct Remap {
@@ -108,12 +122,12 @@ struct Remap {
 
   Masked source;
   MutableMap out;
-  Source counts;
+  Map counts;  ///< Each channel's are one row.
   Ends ends;
   int bins;
 
   HOTLOOP_INLINE int64_t count(int64_t channel, int bin) const {
-    return *counts.at<int64_t>(channel * bins + bin);
+    return counts.at<int64_t>(channel, {bin, 0});
   }
   HOTLOOP_INLINE static bool is_bad(int64_t count) { return count < 0 || count > most_count; }
 
@@ -135,28 +149,55 @@ struct Remap {
             lo + number * width + static_cast<double>(past) * unit,
             static_cast<double>(total) * unit};
   }
+
+  /// The new value of a rank. `all` are the channel's bins.
+  HOTLOOP_INLINE double value(int64_t channel, const Bin* all, int64_t rank) const {
+    // Bisects for the last bin that starts at or before `rank`, which passes over empty ones.
+    int bin = 0;
+    for (int left = bins; left > 1; left -= left / 2)
+      bin += all[bin + left / 2].first_rank <= rank ? left / 2 : 0;
+    const double value =
+        all[bin].first_value + static_cast<double>(rank - all[bin].first_rank) * all[bin].slope;
+    if (out.dtype > DType::uint64) return value;
+    // An integer must stay inside its bin, if that has any, or the counts would not be met.
+    const auto edges = Binning<double>::between(ends.lo[channel], ends.hi[channel], bins);
+    const double most = bin == edges.last ? floor(edges.hi) : ceil(edges.edge(bin + 1)) - 1;
+    return min_of(max_of(floor(value), ceil(edges.edge(bin))), most);
+  }
 };
+
+/// Throws for bad ends or counts.
+template <Isa isa>
+void vet(Cpu<isa>, const Remap& job) {
+  for (int64_t channel = 0; channel < job.out.channels; ++channel) {
+    const int64_t position = job.out.in_batch(channel, job.out.channels);
+    if (job.ends.are_bad(channel)) throw_bad_channel(remap_site, position, 0);
+    for (int bin = 0; bin < job.bins; ++bin) {
+      if (Remap::is_bad(job.count(channel, bin)))
+        throw_bad_channel(remap_site, position, job.count(channel, bin));
+    }
+  }
+}
 
 struct MatchHistograms {
   Masked source;
   MutableMap out;
   Masked reference;
 
-  /// The reference's value at the quantile of `rank`. A value's quantile is the share of its list
-  /// that is at most that value. Neither list has NaN.
-  HOTLOOP_INLINE static double value(const Ranked& mine, int64_t rank, const Ranked& theirs) {
+  /// The reference's value at the quantile `reached / count`. A value's quantile is the share of
+  /// its list that is at most that value. `theirs` is like a Ranked, and has no NaN.
+  template <class List>
+  HOTLOOP_INLINE static double value(int64_t reached, int64_t count, const List& theirs) {
     // Quantiles are multiplied by both counts, so that they compare exactly. The reference's ranks
     // [first, end) hold its least value whose quantile reaches `place`. The result lies on the line
     // between that value and the distinct one below it.
-    const int64_t place = (rank + mine.run_from(rank, 1)) * theirs.count;
-    const int64_t found = ceil_div(place, mine.count) - 1;
-    const int64_t first = found + 1 - theirs.run_from(found, -1);
-    const int64_t end = found + theirs.run_from(found, 1);
-    const double above = value_of_key(theirs.key(found));
-    if (first == 0 || place == end * mine.count || !is_finite(above)) return above;
-    const double below = value_of_key(theirs.key(first - 1));
-    const double fraction = static_cast<double>(place - first * mine.count) /
-                            static_cast<double>((end - first) * mine.count);
+    const int64_t place = reached * theirs.count;
+    const auto [first, end] = theirs.run_at(ceil_div(place, count) - 1);
+    const double above = theirs.value(first);
+    if (first == 0 || place == end * count || !is_finite(above)) return above;
+    const double below = theirs.value(first - 1);
+    const double fraction =
+        static_cast<double>(place - first * count) / static_cast<double>((end - first) * count);
     return is_finite(below) ? below + fraction * (above - below) : below;
   }
 };

@@ -1,10 +1,12 @@
 #include "match/search/local.hpp"
 
-#include "core/call.hpp"
+#include "match/map_call.hpp"
+#include "match/search/exact/nearest.hpp"
 
 namespace hotloop::match {
 namespace {
 
+constexpr const char* scores_operation = "match.scores";
 constexpr FaultSite window_site = field_site("match.search_window");
 constexpr FaultSite random_site = field_site("match.search_random");
 
@@ -21,18 +23,17 @@ void run(const Backend& backend, const Search& job, Arena& arena) {
   Pass pass = job.first;
   pass.scorer.query.take_memory(arena);
   pass.scorer.key.take_memory(arena);
-  pass.after = arena.take<Best>(pass.scorer.query.map.pixels());
-  Best* spare = arena.take<Best>(pass.scorer.query.map.pixels());
+  pass.after = take_each<Best>(arena, pass.scorer.query.map.pixels());
+  auto spare = take_each<Best>(arena, pass.scorer.query.map.pixels());
   const OpenKeys open(pass.scorer, arena);
   if (arena.sizing()) return;
   if (pass.field.data != nullptr) take(backend, CheckField{pass.field, job.site});
   if (job.draws_starts) {
     // The spare results are not needed until the first jump, so the starts borrow their memory.
-    const MutableView starts(reinterpret_cast<int32_t*>(spare),
-                             {pass.scorer.query.map.height, pass.scorer.query.map.width, 2});
+    const MutableMap starts = planes_in(spare.template part<int32_t>(0), pass.scorer.query.map, 2);
     for (int level = 1; level <= open.top(); ++level) take(backend, CountOpenKeys{open, level});
-    take(backend, DrawStarts{open, pass.field, MutableMap(starts, 2, 0, 1), pass.seed});
-    pass.field = {Map(starts, 2, 0, 1), pass.scorer.key.map};
+    take(backend, DrawStarts{open, pass.field, starts, pass.seed});
+    pass.field = {starts.read_only(), pass.scorer.key.map};
   }
   take(backend, pass.scorer.query);
   take(backend, pass.scorer.key);
@@ -51,12 +52,43 @@ void run(const Backend& backend, const Search& job, Arena& arena) {
   }
 }
 
-void check_fields(Call& call, const std::optional<View>& field, const Matches& out, Pass& pass) {
-  const Dims shape{pass.scorer.query.map.height, pass.scorer.query.map.width, 2};
-  if (field)
-    pass.field = {check_field(call, call.reads("field", *field).shape(shape)), pass.scorer.key.map};
-  pass.out_field = check_matches(call, out, pass.scorer.query.map);
-  pass.out_score = elements_of(out.score);
+template <Isa isa>
+void vet(Cpu<isa> cpu, const Search& job) {
+  if (job.first.field.data != nullptr) take(cpu, CheckField{job.first.field, job.site});
+}
+
+// The job of `scores`. The sweeps decide on the device whether they can fill the table.
+struct Table {
+  Search by_pairs;
+  std::optional<Nearest> by_sweeps;
+};
+
+template <class Backend>
+void run(const Backend& backend, const Table& request, Arena& arena) {
+  Table job = request;
+  if (job.by_sweeps) {
+    job.by_pairs.first.wanted = job.by_sweeps->declined = take_each<uint32_t>(arena, 1);
+    run(backend, *job.by_sweeps, arena);
+    if (!std::is_same_v<Backend, Cuda> && !arena.sizing() && *job.by_sweeps->declined == 0) return;
+  }
+  run(backend, job.by_pairs, arena);
+}
+
+Table table_for(MapCall& call, const View& query, const View& key, const Comparison& comparison) {
+  Table job{{{make_scorer(call, query, key, comparison), Pass::Task::scores}}, {}};
+  const PatchScorer& scorer = job.by_pairs.first.scorer;
+  if (Packed::can_hold(scorer.query.map, scorer.radius) &&
+      Packed::can_hold(scorer.key.map, scorer.radius)) {
+    job.by_sweeps.emplace(scorer).fills_table = true;
+  }
+  return job;
+}
+
+void check_fields(MapCall& call, const std::optional<View>& field, const Matches& out, Pass& pass) {
+  const Extent query = pass.scorer.query.map;
+  if (field) pass.field = read_field(call, *field, pass.scorer.key.map, query);
+  pass.out_field = write_field(call, "the result's field", out.field, query);
+  pass.out_score = write_scores(call, "score", out.score, query);
 }
 
 // No window reaches further than across the key.
@@ -70,45 +102,56 @@ int32_t check_reach(const Call& call, int radius, const Extent& key) {
 void search_window(const View& query, const View& key, const View& field, const Matches& out,
                    int radius_x, int radius_y, const Comparison& comparison,
                    const Context& context) {
-  Call call(window_site.operation);
-  Pass pass{make_scorer(call, query, key, comparison)};
-  check_fields(call, field, out, pass);
-  pass.task = Pass::Task::window;
-  pass.reach = {check_reach(call, radius_x, pass.scorer.key.map),
-                check_reach(call, radius_y, pass.scorer.key.map)};
-  call.run(context, Search{pass, &window_site});
+  run_batch(window_site.operation, context, [&](MapCall& call) {
+    Pass pass{make_scorer(call, query, key, comparison), Pass::Task::window};
+    check_fields(call, field, out, pass);
+    pass.reach = {check_reach(call, radius_x, pass.scorer.key.map),
+                  check_reach(call, radius_y, pass.scorer.key.map)};
+    return Search{pass, &window_site};
+  });
 }
 
 void search_random(const View& query, const View& key, const Matches& out,
                    const RandomOptions& options, const Comparison& comparison,
                    const Context& context) {
-  Call call(random_site.operation);
-  Pass pass{make_scorer(call, query, key, comparison)};
-  check_fields(call, options.field, out, pass);
-  if (options.iterations < 0)
-    call.fail("iterations must not be negative, got ", options.iterations);
-  pass.reach.x = check_reach(call, options.radius.value_or(largest<int>), pass.scorer.key.map);
-  pass.seed = options.seed;
-  call.run(context, Search{pass, &random_site, options.iterations,
-                           !options.field || options.iterations > 0});
+  run_batch(random_site.operation, context, [&](MapCall& call) {
+    Pass pass{make_scorer(call, query, key, comparison)};
+    check_fields(call, options.field, out, pass);
+    if (options.iterations < 0)
+      call.fail("iterations must not be negative, got ", options.iterations);
+    pass.reach.x = check_reach(call, options.radius.value_or(largest<int>), pass.scorer.key.map);
+    pass.seed = options.seed;
+    return Search{pass, &random_site, options.iterations, !options.field || options.iterations > 0};
+  });
 }
 
 void scores(const View& query, const View& key, const MutableView& out, float fill,
             const Comparison& comparison, const Context& context) {
-  Call call("match.scores");
-  Pass pass{make_scorer(call, query, key, comparison)};
-  call.writes("out", out)
-      .dtype({DType::float32})
-      .shape({pass.scorer.query.map.pixels(), pass.scorer.key.map.pixels()});
-  pass.task = Pass::Task::scores;
-  pass.out_score = elements_of(out);
-  pass.fill = fill;
-  call.run(context, Search{pass});
+  bool has_room = true;
+  const auto make = [&](MapCall& call) {
+    Table job = table_for(call, query, key, comparison);
+    Pass& pass = job.by_pairs.first;
+    pass.out_score = write_scores(call, "out", out,
+                                  {pass.scorer.query.map.pixels(), pass.scorer.key.map.pixels()});
+    pass.fill = fill;
+    if (!has_room) job.by_sweeps.reset();
+    if (job.by_sweeps) job.by_sweeps->score = pass.out_score, job.by_sweeps->fill = fill;
+    return job;
+  };
+  if (context.workspace.data != nullptr)
+    has_room = context.workspace.bytes >= batch_workspace(scores_operation, make);
+  run_batch(scores_operation, context, make);
 }
 
 std::size_t search_workspace(const View& query, const View& key) {
-  Call call("match.search_workspace");
-  return call.workspace_bytes(Search{{make_scorer(call, query, key, {})}});
+  return batch_workspace("match.search_workspace", [&](MapCall& call) {
+    return Search{{make_scorer(call, query, key, {})}};
+  });
+}
+
+std::size_t scores_workspace(const View& query, const View& key, const Comparison& comparison) {
+  return batch_workspace(scores_operation,
+                         [&](MapCall& call) { return table_for(call, query, key, comparison); });
 }
 
 }  // namespace hotloop::match

@@ -15,8 +15,20 @@ __global__ void take_items(const __grid_constant__ Pass pass) {
   if (Team::number() < pass.items()) pass(Team{}, Team::number());
 }
 
+// The table is seldom wanted, so its grid must be small enough to end at once.
+template <class Team>
+__global__ void take_pairs(const __grid_constant__ Pass pass) {
+  if (pass.wanted != nullptr && *pass.wanted == 0) return;
+  const int64_t teams = int64_t{gridDim.x} * blockDim.x / Team::size();
+  for (int64_t pair = Team::number(); pair < pass.items(); pair += teams) pass(Team{}, pair);
+}
+
 template <class Team>
 void launch(const Cuda& gpu, const Pass& pass) {
+  if (pass.task == Pass::Task::scores) {
+    const int64_t blocks = ceil_div(int64_t{16} * gpu.multiprocessors, gpu.batch);
+    return gpu::launch(gpu, take_pairs<Team>, {blocks, gpu::small_block}, pass);
+  }
   gpu::launch(gpu, take_items<Team>, gpu::grid_for(pass.items() * Team::size(), gpu::small_block),
               pass);
 }

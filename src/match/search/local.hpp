@@ -1,6 +1,7 @@
 // PatchMatch (search_random), the window search and the table of all scores, written once for both
 // devices. Each is a series of passes, in which a team (see patch_scorer.hpp) takes each item: a
-// query, or for the table a pair.
+// query, or for the table a pair. The table comes here only if the sweeps of exact/nearest.hpp,
+// which are far quicker, cannot fill it.
 //
 // PatchMatch is from Barnes, Shechtman, Finkelstein and Goldman, "PatchMatch: A Randomized
 // Correspondence Algorithm for Structural Image Editing" (2009). Neighbouring queries tend to match
@@ -43,16 +44,17 @@ struct Pass {
   PatchScorer scorer;
   Task task = Task::start;
   Field field = {};  ///< To start from.
-  const Best* before = nullptr;
-  Best* after = nullptr;
+  PerItem<Best> before = {};
+  PerItem<Best> after = {};
   MutableMap out_field = {};  ///< If not null, this is the last pass.
-  Sink out_score = {};
+  MutableMap out_score = {};  ///< A plane of the queries, or the table.
   /// The window's radii. For PatchMatch, x is the radius of the first random window.
   Point reach = {};
   int32_t jump = 0;
   uint64_t seed = 0;
   uint64_t iteration = 0;
   float fill = 0;
+  PerItem<uint32_t> wanted = {};  ///< If not null: 0 if the sweeps have filled the table.
 
   HOTLOOP_INLINE int64_t items() const {
     return int64_t{scorer.query.map.pixels()} *
@@ -69,7 +71,8 @@ struct Pass {
       const float value = scorer.query_mask(q) && scorer.is_open(q, k)
                               ? static_cast<float>(scorer.score<Team>(q, k))
                               : fill;
-      if (Team::rank() == 0) *out_score.at<float>(item) = value;
+      if (Team::rank() == 0)
+        out_score.at<float>(0, {keys.pixel(k), scorer.query.map.pixel(q)}) = value;
       return;
     }
 
@@ -95,7 +98,7 @@ struct Pass {
     const bool bad = !best.match.is_none() && !keys.holds(best.match);
     set_entry(out_field, q, found ? best.match : bad ? Point{} : Point{-1, -1});
     const double score = scorer.metric == Metric::l2 ? 0 - best.similarity : best.similarity;
-    *out_score.at<float>(item) = found ? static_cast<float>(score) : not_a_number<float>;
+    out_score.at<float>(0, q) = found ? static_cast<float>(score) : not_a_number<float>;
   }
 
  private:

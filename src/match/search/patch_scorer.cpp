@@ -1,14 +1,16 @@
 #include "match/search/patch_scorer.hpp"
 
-#include "core/call.hpp"
+#include "match/map_call.hpp"
 
 namespace hotloop::match {
 
-PatchScorer make_scorer(Call& call, const View& query, const View& key,
+PatchScorer make_scorer(MapCall& call, const View& query, const View& key,
                         const Comparison& comparison) {
   const Map queries = check_map(call, "query", query);
   const Map keys = check_map(call, "key", key);
-  Argument{call.operation(), "key", key}.shape({queries.channels, keys.height, keys.width});
+  Dims wanted = key.shape;
+  wanted[key.rank() - 3] = queries.channels;
+  Argument{call.operation(), "key", key}.shape(wanted);
   const int patch = comparison.patch;
   if (patch < 1 || patch > largest_patch || patch % 2 == 0)
     call.fail("patch must be odd and from 1 to ", largest_patch, ", got ", patch);
@@ -21,13 +23,6 @@ PatchScorer make_scorer(Call& call, const View& query, const View& key,
           comparison.border,
           patch / 2,
           min_of(comparison.step, patch)};
-}
-
-MutableMap check_matches(Call& call, const Matches& out, Extent query) {
-  const Dims shape{query.height, query.width, 2};
-  check_field(call, call.writes("the result's field", out.field).shape(shape));
-  call.writes("score", out.score).dtype({DType::float32}).shape(shape.first(2));
-  return MutableMap(out.field, 2, 0, 1);
 }
 
 }  // namespace hotloop::match

@@ -132,9 +132,10 @@ struct PatchScorer {
   }
 };
 
-/// Each throws for a bad argument. The second returns the field.
-PatchScorer make_scorer(Call& call, const View& query, const View& key,
+class MapCall;
+
+/// Throws for a bad argument.
+PatchScorer make_scorer(MapCall& call, const View& query, const View& key,
                         const Comparison& comparison);
-MutableMap check_matches(Call& call, const Matches& out, Extent query);
 
 }  // namespace hotloop::match

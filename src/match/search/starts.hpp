@@ -33,7 +33,7 @@ class OpenKeys {
       nodes = ceil_div(max_of(nodes, 1), fan_out);
       level_end_[top_ + 1] = level_end_[top_] + nodes;
     }
-    counts_ = arena.take<int32_t>(int64_t{PatchScorer::border_sets} * level_end_[top_]);
+    counts_ = take_each<int32_t>(arena, int64_t{PatchScorer::border_sets} * level_end_[top_]);
   }
 
   /// How many trees are needed, which is none if every key is open.
@@ -91,7 +91,7 @@ class OpenKeys {
   PatchScorer scorer_;
   int top_ = 0;
   int32_t level_end_[most_levels] = {};  // Within one tree's counts.
-  int32_t* counts_;
+  PerItem<int32_t> counts_;
 };
 
 /// The step that fills in one level of every tree.

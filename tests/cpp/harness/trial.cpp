@@ -98,11 +98,13 @@ MutableView Trial::add(Region region) {
         view.device = device().is_cuda() ? Device::cpu() : Device::cuda();
         break;
       case Mistake::dtype:
-        view.dtype = view.dtype == DType::int8 ? DType::uint8 : DType::int8;
+        view.dtype = view.dtype == DType::float8_e8m0fnu ? DType::uint8 : DType::float8_e8m0fnu;
         break;
       case Mistake::shape:
-        view.shape.push_back(1);
-        view.strides.push_back(1);
+        for (int axis = 0; axis < 2; ++axis) {  // One more might make the first axis a batch.
+          view.shape.push_back(1);
+          view.strides.push_back(1);
+        }
         break;
       case Mistake::overlap:
         made_mistake_ = !regions_.empty() && (region.written || regions_[0].written);

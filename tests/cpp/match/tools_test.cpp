@@ -103,18 +103,12 @@ TEST_P(Fields, Blend) {
 }
 
 TEST_P(Fields, Searches) {
-  for (const std::string name : {"match.search_window", "match.search_random", "match.scores"}) {
+  for (const std::string name : {"match.search_window", "match.search_random"}) {
     for (const int64_t channels : {3, 35}) {
       hold_to_all(device(), "match.s", [&](Trial& trial) {
         const View query = trial.input(normal(DType::float32, {channels, 9, 12}, 1), any);
         const View key = trial.input(normal(DType::float16, {channels, 8, 8}, 2), any);
         const std::size_t bytes = match::search_workspace(query, key);
-        if (name == "match.scores") {
-          const MutableView out = trial.output(DType::float32, {108, 64}, any);
-          return trial.run(bytes, [&](const Context& context) {
-            match::scores(query, key, out, 0, {}, context);
-          });
-        }
         const View start = trial.input(integers(DType::int32, {9, 12, 2}, 2, 0, 8), any);
         const match::Matches out{trial.output(DType::int32, {9, 12, 2}, any),
                                  trial.output(DType::float32, {9, 12}, any)};
@@ -125,6 +119,26 @@ TEST_P(Fields, Searches) {
         });
       });
     }
+  }
+}
+
+TEST_P(Fields, ScoresInEitherWorkspace) {
+  for (const int64_t channels : {3, 35}) {
+    const auto scoring = [=](bool roomy) -> Scenario {
+      return [=](Trial& trial) {
+        const View query = trial.input(normal(DType::float32, {channels, 9, 12}, 1), any);
+        const View key = trial.input(normal(DType::float16, {channels, 8, 8}, 2), any);
+        const MutableView out = trial.output(DType::float32, {108, 64}, any);
+        trial.run(roomy ? match::scores_workspace(query, key) : match::search_workspace(query, key),
+                  [&](const Context& context) { match::scores(query, key, out, 0, {}, context); });
+      };
+    };
+    const Array by_pairs =
+        run_once({.device = device(), .mode = Mode::given_workspace}, scoring(false))[0];
+    hold_to_promises(device(), scoring(true), [&](const Outputs& out) {
+      for (int64_t i = 0; i < by_pairs.size(); ++i) ASSERT_NEAR(out[0][i], by_pairs[i], 1e-6);
+    });
+    hold_to_refusals(device(), "match.s", scoring(false));
   }
 }
 

@@ -270,5 +270,7 @@ def test_a_language_models_embeddings(search, distilgpt2, metric):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2)
     vectors = model.get_input_embeddings().weight.detach().numpy().copy()
-    queries = vectors[np.r_[:50_257:5000, 188:194]]  # The last are near copies that it never learnt.
+    queries = vectors[
+        np.r_[:50_257:5000, 188:194]
+    ]  # The last are near copies, never trained.
     assert_exact(search(vectors, queries, 30, metric), vectors, queries, metric)

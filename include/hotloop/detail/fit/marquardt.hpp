@@ -315,7 +315,8 @@ class Marquardt {
       w.trial[i] = w.p[i];
       w.scratch[i] = metric(i);
     });
-    // Data that are all zero give no scale to stop at, so an amplitude would shrink for ever.
+    // Data that are all zero give no scale to stop at, so an amplitude would shrink for ever. So
+    // one that nearly vanishes is set to 0, and stays there while it would hardly matter.
     const Mask is_blank = w.here.totals[size] == 0;
     // A parameter that crosses a bound is held there, and the others are solved for again.
     constexpr int most_rounds = 3;
@@ -331,7 +332,9 @@ class Marquardt {
       Mask crossed{};
       w.next.solve(rows, [&](int i, Real step) {
         const Real moved = w.p[i] + step * unit(i);
-        const Mask vanishes = is_blank && magnitude(moved) < magnitude(w.p[i]) / 16;
+        const Mask is_slight =
+            w.p[i] == 0 && 256 * step * rounded(w.here(i, i)) * step < w.here.totals[cost];
+        const Mask vanishes = is_blank && (magnitude(moved) < magnitude(w.p[i]) / 16 || is_slight);
         w.trial[i] = w.held[i] || fresh_ ? w.trial[i] : vanishes ? Real{} : moved;
         if (is.bounded) crossed = crossed || clamped(i, w.trial[i]) != w.trial[i];
       });

@@ -174,9 +174,10 @@ __device__ void offer(const Nearest& job, Nearest::Similarity similarity, const 
                             ? job.cut_similarity(similarity, sum, q, job.key.point(first_key + j))
                             : similarity(sum, row.norms.queries[i], row.norms.keys[j]);
     if (__any_sync(~0U, value >= row.thresholds[i]) == 0) continue;
-    const uint64_t winner =
-        gpu::warp_max(Nearest::candidate(value, (first_key + j) % job.key.length));
-    if (gpu::Warp::rank() == 0) atomic_raise(job.best + job.query.map.pixel(q), winner);
+    const uint64_t own = Nearest::candidate(value, (first_key + j) % job.key.length);
+    const uint64_t winner = gpu::warp_max(own != 0 && job.is_barred(q, first_key + j) ? 0 : own);
+    if (gpu::Warp::rank() == 0 && winner != 0)
+      atomic_raise(job.best + job.query.map.pixel(q), winner);
   }
 }
 
@@ -258,8 +259,10 @@ bool sweep_diagonals(const Cuda& gpu, Nearest job) {
   job.query_run = queries_in_run;
   job.key_run = gpu::warp_size;
   const std::size_t shared_bytes = std::size_t{2} * block_warps * Row::bytes(job);
-  job.choose_bands(gpu::resident_blocks(gpu, kernel, block_threads, shared_bytes) * block_warps,
-                   job.span());
+  job.choose_bands(
+      ceil_div(gpu::resident_blocks(gpu, kernel, block_threads, shared_bytes) * block_warps,
+               gpu.batch),
+      job.span());
   gpu::launch(gpu, kernel, {ceil_div(job.sweeps(), block_warps), block_threads, shared_bytes}, job);
   return true;
 }

@@ -31,12 +31,12 @@ constexpr int pixel_block = 64;
 constexpr uint64_t pixel_mask = (uint64_t{1} << pixel_bits) - 1;
 
 // A position in one of the two maps. One launch covers the query's positions and then the key's.
-struct Item {
+struct Place {
   const HalfMap& map;
   int64_t number;
   bool is_key;
 
-  __device__ Item(const FilterRefine& filter, int64_t of_both)
+  __device__ Place(const FilterRefine& filter, int64_t of_both)
       : map(of_both < filter.query.positions ? filter.query : filter.key),
         number(of_both - (of_both < filter.query.positions ? 0 : filter.query.positions)),
         is_key(of_both >= filter.query.positions) {}
@@ -52,10 +52,10 @@ struct Item {
 // stored as 0, so that it cannot spoil other patches' sums; its pixel's energy becomes NaN instead,
 // which makes every patch that holds it lose.
 __global__ void round_to_float16(const __grid_constant__ FilterRefine filter) {
-  const Item item(filter, gpu::Warp::number());
-  if (!item.exists()) return;
-  const HalfMap& map = item.map;
-  const Point p = item.point({filter.radius, filter.radius + 1});
+  const Place place(filter, gpu::Warp::number());
+  if (!place.exists()) return;
+  const HalfMap& map = place.map;
+  const Point p = place.point({filter.radius, filter.radius + 1});
   const bool inside = map.exact.map.holds(p);
   const float* const exact = map.exact.at(0, inside ? map.exact.map.pixel(p) : 0);
   const float scale = map.scale();
@@ -82,7 +82,7 @@ __global__ void round_to_float16(const __grid_constant__ FilterRefine filter) {
       return pair;
     };
     uint4* const channel_block =
-        map.values + (int64_t{c / channel_block_width} * map.positions + item.number) * 8;
+        map.values + (int64_t{c / channel_block_width} * map.positions + place.number) * 8;
     reinterpret_cast<uint2*>(channel_block)[c % channel_block_width / 4] = {
         round_two({four.x, four.y}, c), round_two({four.z, four.w}, c + 2)};
   }
@@ -92,7 +92,7 @@ __global__ void round_to_float16(const __grid_constant__ FilterRefine filter) {
   const HalfMap::Pixel pixel{
       gpu::Warp::reduce(energy + poison, gpu::Sum{}), gpu::Warp::reduce(error_factor, gpu::Sum{}),
       gpu::Warp::reduce(hash, gpu::Sum{}) + (!inside && filter.cuts() ? 1 : 0)};
-  if (gpu::Warp::rank() == 0) map.pixels[item.number] = pixel;
+  if (gpu::Warp::rank() == 0) map.pixels[place.number] = pixel;
 }
 
 // Calls `body(offset)` for each tap, with its offset from the top left one.
@@ -114,15 +114,15 @@ __device__ float term_of(const FilterRefine& filter, float energy, int taps) {
 
 // Sets a 3 x 3 patch's side, and its term against each side that the other patch may have. A term
 // is NaN where `same_side` forbids the pair.
-__device__ void describe_cuts(const FilterRefine& filter, const Item& item, Point p,
+__device__ void describe_cuts(const FilterRefine& filter, const Place& place, Point p,
                               PatchInfo& patch) {
-  const Extent& extent = item.map.exact.map;
+  const Extent& extent = place.map.exact.map;
   const auto side_of = [](int32_t at, int32_t size) {
     return at == 0 ? 0 : at == size - 1 ? 1 : 2;
   };
   const Point mine{side_of(p.x, extent.width), side_of(p.y, extent.height)};
   patch.side = 3 * mine.y + mine.x;
-  const HalfMap::Pixel* const pixels = item.map.pixels + item.map.position(p);
+  const HalfMap::Pixel* const pixels = place.map.pixels + place.map.position(p);
 #pragma unroll
   for (int side = 0; side < sides; ++side) {
     const Point theirs{side % 3, side / 3};
@@ -132,10 +132,10 @@ __device__ void describe_cuts(const FilterRefine& filter, const Item& item, Poin
     int taps = 0;
     for (int y = first(mine.y, theirs.y); y <= last(mine.y, theirs.y); ++y) {
       for (int x = first(mine.x, theirs.x); x <= last(mine.x, theirs.x); ++x, ++taps)
-        energy += pixels[y * item.map.pitch + x].energy;
+        energy += pixels[y * place.map.pitch + x].energy;
     }
     const bool closed =
-        item.is_key && filter.border == Border::same_side &&
+        place.is_key && filter.border == Border::same_side &&
         ((mine.x != 2 && mine.x != theirs.x) || (mine.y != 2 && mine.y != theirs.y));
     patch.terms[side] = closed ? not_a_number<float> : term_of(filter, energy, taps);
   }
@@ -177,10 +177,10 @@ __device__ PatchInfo closed_patch() {
 
 // A thread takes a position, and writes the PatchInfo that is stored there.
 __global__ void describe_patches(const __grid_constant__ FilterRefine filter) {
-  const Item item(filter, gpu::thread_number());
-  if (!item.exists()) return;
-  const HalfMap& map = item.map;
-  const Point p = item.point({0, 1 + filter.lead});
+  const Place place(filter, gpu::thread_number());
+  if (!place.exists()) return;
+  const HalfMap& map = place.map;
+  const Point p = place.point({0, 1 + filter.lead});
   const bool open = map.exact.map.holds(p) && map.mask(p);
   if (Extent{map.exact.map.height, map.columns * strip_width}.holds(p))
     map.is_open(p) = open ? 1 : 0;
@@ -197,10 +197,10 @@ __global__ void describe_patches(const __grid_constant__ FilterRefine filter) {
     patch.error_factor = square_root(error_factor) + least_error_factor;
     patch.lower_bound = -largest<float>;
     patch.pixel = map.exact.map.pixel(p);
-    if (filter.cuts()) describe_cuts(filter, item, p, patch);
-    if (item.is_key) enter(filter, p);
+    if (filter.cuts()) describe_cuts(filter, place, p, patch);
+    if (place.is_key) enter(filter, p);
   }
-  map.patches[item.number] = patch;
+  map.patches[place.number] = patch;
 }
 
 // Whether two key patches score the same against every query. The whole warp must call it.
@@ -351,8 +351,9 @@ __global__ void __launch_bounds__(gpu::small_block)
     const Candidate mine = done + Team::rank() < length
                                ? filter.lists[pixel * filter.list_capacity + done + Team::rank()]
                                : Candidate{-infinity<float>, 0};
-    for (uint32_t left = __ballot_sync(~0U, mine.upper >= lower_bound); left != 0;
-         left &= left - 1) {
+    const bool may_win =
+        mine.upper >= lower_bound && !filter.earlier.bars(q, job.key.map.point(mine.pixel));
+    for (uint32_t left = __ballot_sync(~0U, may_win); left != 0; left &= left - 1) {
       const int32_t key = __shfl_sync(~0U, mine.pixel, __ffs(static_cast<int>(left)) - 1);
       const double similarity = job.scorer.similarity<Team>(q, job.key.map.point(key));
       if (similarity < best || (similarity == best && key > winner)) continue;
@@ -375,18 +376,19 @@ void take_memory(HalfMap& map, const FilterRefine& filter, Arena& arena) {
   map.pitch = map.columns * strip_width + 2 * filter.radius;
   map.positions = static_cast<int32_t>(positions_of(source, filter.radius));
   map.exact.take_memory(arena);
-  map.values = arena.take<uint4>(int64_t{filter.channel_blocks} * map.positions * 8);
-  map.pixels = arena.take<HalfMap::Pixel>(map.positions);
-  map.patches = arena.take<PatchInfo>(map.positions);
-  map.open = arena.take<uint8_t>(int64_t{source.height} * map.columns * strip_width);
-  map.strip_list = arena.take<int32_t>(int64_t{map.columns} * (source.height + filter.lead));
-  map.strip_count = arena.take<int32_t>(1);
+  map.values = take_each<uint4>(arena, int64_t{filter.channel_blocks} * map.positions * 8);
+  map.pixels = take_each<HalfMap::Pixel>(arena, map.positions);
+  map.patches = take_each<PatchInfo>(arena, map.positions);
+  map.open = take_each<uint8_t>(arena, int64_t{source.height} * map.columns * strip_width);
+  map.strip_list = take_each<int32_t>(arena, int64_t{map.columns} * (source.height + filter.lead));
+  map.strip_count = take_each<int32_t>(arena, 1);
 }
 
 Mask open_positions(const HalfMap& map) {
   Mask mask;
   static_cast<Extent&>(mask.values) = map.exact.map;
-  mask.values.data = map.open;
+  mask.values.data = map.open.first;
+  mask.values.batch_stride = map.open.stride;
   mask.values.dtype = DType::boolean;
   mask.values.row_stride = int64_t{map.columns} * strip_width;
   mask.values.column_stride = 1;
@@ -401,7 +403,8 @@ std::optional<FilterRefine> FilterRefine::plan(const Cuda& gpu, const Nearest& j
   const bool shares_rows = scorer.radius == 1 && scorer.step == 1;
   const int64_t depth =
       round_up(channels, channel_block_width) * job.taps() * (shares_rows ? 1 : job.taps());
-  if (channels < least_channels || depth > most_depth || (job.query.cuts && !shares_rows))
+  if (job.fills_table || channels < least_channels || depth > most_depth ||
+      (job.query.cuts && !shares_rows))
     return {};
   for (const Map& map : {job.query.map, job.key.map}) {
     // A side cannot describe a patch that is cut at both ends of one axis.
@@ -418,37 +421,36 @@ std::optional<FilterRefine> FilterRefine::plan(const Cuda& gpu, const Nearest& j
       .step = scorer.step,
       .taps = job.taps(),
       .lead = shares_rows ? 2 : 0,
-      .channel_blocks = static_cast<int32_t>(ceil_div(channels, channel_block_width))};
+      .channel_blocks = static_cast<int32_t>(ceil_div(channels, channel_block_width)),
+      .earlier = job.earlier};
   filter.rounding = rounding_bound(config::hopper && gpu.hopper, depth);
   take_memory(filter.query, filter, arena);
   take_memory(filter.key, filter, arena);
   const int64_t queries = job.query.map.pixels();
   filter.list_capacity = min_of(round_up(channels, channel_block_width) * 3 / 4, most_candidates);
-  filter.lists = arena.take<Candidate>(queries * filter.list_capacity);
+  filter.lists = take_each<Candidate>(arena, queries * filter.list_capacity);
 
   filter.table_size = 2;
   while (filter.table_size < 2 * int64_t{job.key.map.pixels()}) filter.table_size *= 2;
   const int64_t words = filter.table_size + ceil_div(queries + 1, 2);
-  filter.first_copies = arena.take<uint64_t>(words);
-  filter.zeroed_bytes = words * sizeof(uint64_t);
-  if (!arena.sizing()) {
-    filter.list_lengths = reinterpret_cast<uint32_t*>(filter.first_copies + filter.table_size);
-    filter.unsettled = filter.list_lengths + queries;
-  }
+  filter.first_copies = take_each<uint64_t>(arena, words);
+  filter.list_lengths = filter.first_copies.part<uint32_t>(filter.table_size);
+  filter.unsettled = filter.list_lengths.part<uint32_t>(queries);
   return filter;
 }
 
 void FilterRefine::run(const Cuda& gpu, Nearest& job) const {
   job.scorer.query = query.exact;
   job.scorer.key = key.exact;
-  gpu::clear(gpu, first_copies, zeroed_bytes);
+  clear_each(gpu, first_copies);
   take(gpu, query.exact);
   take(gpu, key.exact);
   const int64_t positions = int64_t{query.positions} + key.positions;
   gpu::launch(gpu, round_to_float16, gpu::grid_for(positions * gpu::warp_size), *this);
   gpu::launch(gpu, describe_patches, gpu::grid_for(positions, gpu::small_block), *this);
-  gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), pixel_block), *this);
-  if (metric != Metric::l2)
+  if (earlier.count == 0)
+    gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), pixel_block), *this);
+  if (earlier.count == 0 && metric != Metric::l2)
     gpu::launch(gpu, settle_blanks, gpu::grid_for(job.query.map.pixels(), pixel_block), *this, job);
 
   for (const bool last : {false, true}) {

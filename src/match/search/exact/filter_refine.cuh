@@ -23,7 +23,7 @@
 //
 // No bound can separate exact ties, of which flat, tiled and padded maps are full. So key patches
 // that repeat an earlier one are closed beforehand, and, except for l2, queries of zeros are
-// settled.
+// settled. Neither holds where some keys are barred, in a search for later matches.
 //
 //   filter_refine.cu                   the stages around the prefilter
 //   rounding.hpp                       the error bound
@@ -92,18 +92,18 @@ struct HalfMap {
 
   BlockedMap exact;  ///< The float32 copy, for rescoring.
   Mask mask;
-  const uint32_t* peak = nullptr;  ///< The bits of the largest finite magnitude.
+  PerItem<uint32_t> peak = {};  ///< The bits of the largest finite magnitude.
   int32_t columns = 0;
   int32_t pitch = 0;
   int32_t positions = 0;
 
-  uint4* values = nullptr;       ///< [channel_blocks, positions, 8]
-  Pixel* pixels = nullptr;       ///< [positions]
-  PatchInfo* patches = nullptr;  ///< [positions]
-  uint8_t* open = nullptr;       ///< [H, columns * strip_width] 1 if open and not yet settled.
+  PerItem<uint4> values = {};       ///< [channel_blocks, positions, 8]
+  PerItem<Pixel> pixels = {};       ///< [positions]
+  PerItem<PatchInfo> patches = {};  ///< [positions]
+  PerItem<uint8_t> open = {};       ///< [H, columns * strip_width] 1 if open and not yet settled.
   /// The strip list: the positions of the strips that open patches need, down each column in turn.
-  int32_t* strip_list = nullptr;
-  int32_t* strip_count = nullptr;
+  PerItem<int32_t> strip_list = {};
+  PerItem<int32_t> strip_count = {};
 
   /// The power of two that brings the peak to between 2^14 and 2^15, near the top of float16's
   /// range.
@@ -125,17 +125,17 @@ struct FilterRefine {
   /// of adjacent taps, which reuse the products of earlier rows, and 0 for others, which do not.
   int32_t lead;
   int32_t channel_blocks;
+  Earlier earlier;
   float rounding = 0;  ///< From rounding_bound(): the relative error of adding up.
 
   uint32_t list_capacity = 0;
-  Candidate* lists = nullptr;  ///< [H W, list_capacity]
+  PerItem<Candidate> lists = {};  ///< [H W, list_capacity]
 
   // These three are one allocation, which starts at first_copies and is cleared in one go.
-  uint32_t* list_lengths = nullptr;  ///< [H W] These count the keys that did not fit, too.
-  uint32_t* unsettled = nullptr;     ///< Set to 1 if any query is left to the sweeps.
-  uint64_t* first_copies = nullptr;  ///< A hash table from a key patch to its first occurrence.
+  PerItem<uint32_t> list_lengths = {};  ///< [H W] These count the keys that did not fit, too.
+  PerItem<uint32_t> unsettled = {};     ///< Set to 1 if any query is left to the sweeps.
+  PerItem<uint64_t> first_copies = {};  ///< A hash table from a key patch to its first occurrence.
   uint32_t table_size = 0;
-  std::size_t zeroed_bytes = 0;
 
   /// Takes the filter's memory. Returns nothing for a search that it cannot do, or would not speed
   /// up.

@@ -1,27 +1,85 @@
 #include "match/search/exact/nearest.hpp"
 
-#include "core/call.hpp"
 #include "hotloop/match.hpp"
+#include "match/fields/fields.hpp"
+#include "match/map_call.hpp"
 
 namespace hotloop::match {
 namespace {
 
 constexpr const char* operation = "match.nearest";
 
-// Positions are 32-bit, and the padded count must leave room for a run past the end.
-void check_size(const Call& call, const char* name, const View& map, int radius) {
-  const int64_t height = map.shape[1] + radius + 1;
-  const int64_t pitch = map.shape[2] + radius + run_alignment;
-  if (height > most_positions / pitch) {
-    call.fail(name, " may have 2^30 positions, padding included, got shape ", map.shape);
-  }
+Nearest check(MapCall& call, const View& query, const View& key, const Comparison& comparison) {
+  const PatchScorer scorer = make_scorer(call, query, key, comparison);
+  const auto check_size = [&](const char* name, const Map& map, const View& view) {
+    if (!Packed::can_hold(map, scorer.radius))
+      call.fail(name, " may have 2^30 positions, padding included, got shape ", view.shape);
+  };
+  check_size("query", scorer.query.map, query);
+  check_size("key", scorer.key.map, key);
+  return Nearest(scorer);
 }
 
-Nearest check(Call& call, const View& query, const View& key, const Comparison& comparison) {
-  const PatchScorer scorer = make_scorer(call, query, key, comparison);
-  check_size(call, "query", query, scorer.radius);
-  check_size(call, "key", key, scorer.radius);
-  return Nearest(scorer);
+// The job of k_nearest. The channels of the first search's `score` are the k.
+struct Ranking {
+  Nearest first;
+  bool mutual;
+};
+
+// The searches run one after another, and so share their workspace.
+template <class Backend>
+void run(const Backend& backend, const Ranking& job, Arena& arena) {
+  const Extent keys = job.first.key.map;
+  const auto back_field = take_each<int32_t>(arena, job.mutual ? int64_t{2} * keys.pixels() : 0);
+  const auto back_score = take_each<float>(arena, job.mutual ? keys.pixels() : 0);
+  const Arena start = arena;
+  const auto search = [&](const Nearest& one) {
+    Arena own = start;
+    run(backend, one, own);
+    if (own.bytes() > arena.bytes()) arena = own;
+  };
+
+  Nearest next = job.first;
+  search(next);
+  while (!arena.sizing() && next.query.map.pixels() > 0 &&
+         ++next.earlier.count < next.score.channels) {
+    next.field.data = static_cast<int32_t*>(next.field.data) + next.earlier.stride;
+    next.score.data = static_cast<float*>(next.score.data) + next.score.channel_stride;
+    search(next);
+  }
+  if (!job.mutual) return;
+
+  PatchScorer turned = job.first.scorer;
+  std::swap(turned.query, turned.key);
+  std::swap(turned.query_mask, turned.key_mask);
+  Nearest back(turned);
+  back.field = planes_in(back_field, keys, 2);
+  back.score = planes_in(back_score, keys, 1);
+  search(back);
+  if (arena.sizing()) return;
+  take(backend, KeepMutual{job.first.field,
+                           job.first.score,
+                           job.first.earlier.stride,
+                           {back.field.read_only(), job.first.query.map}});
+}
+
+Ranking check(MapCall& call, const View& query, const View& key, const Matches& out,
+              const RankingOptions& options, const Comparison& comparison) {
+  Nearest first = check(call, query, key, comparison);
+  const Item fields = call.item_of(call.writes("the result's field", out.field), 4,
+                                   "[k, height, width, 2], after any batch");
+  const Item scores =
+      call.item_of(call.writes("score", out.score), 3, "[k, height, width], after any batch");
+  const int64_t k = fields.view.shape[0];
+  if (k < 1 || k > most_neighbours) call.fail("k must be from 1 to ", most_neighbours, ", got ", k);
+  if (options.exclude_radius < 0)
+    call.fail("exclude_radius must not be negative, got ", options.exclude_radius);
+  fields.dtype({DType::int32}).shape({k, first.query.map.height, first.query.map.width, 2});
+  scores.dtype({DType::float32}).shape(fields.view.shape.first(3));
+  first.field = fields.planes<void>(3, 1, 2);
+  first.score = scores.planes<void>();
+  first.earlier = {first.field.read_only(), fields.view.strides[0], 0, options.exclude_radius};
+  return {first, options.mutual};
 }
 
 }  // namespace
@@ -40,17 +98,21 @@ Packed::Packed(const Map& map, const Mask& mask, const PatchScorer& scorer)
       // faint that it needs more scaling than this, the epsilon outweighs the norms anyway.
       most_scaling(scorer.metric == Metric::cosine ? 64 : 127) {}
 
+bool Packed::can_hold(const Extent& map, int radius) {
+  return map.height + radius + 1 <= most_positions / (map.width + radius + run_alignment);
+}
+
 void Packed::lay_out(Arena& arena, int alignment, int longest_run, int panel_width) {
   pitch = round_up(max_of(map.width + radius, 1), alignment);
   cycle_rows = max_of(map.height + radius, 1);
   length = cycle_rows * pitch;
   stored = round_up(length + longest_run, max_of(panel_width, group));
   panel = panel_width > 0 ? panel_width : stored;
-  values = arena.take<float>(map.channels * stored);
-  inside = arena.take<uint32_t>(stored);
-  energy = arena.take<double>(length);
-  norms = arena.take<float>(stored);
-  busy = arena.take<uint8_t>(stored / group);
+  values = take_each<float>(arena, map.channels * stored);
+  inside = take_each<uint32_t>(arena, stored);
+  energy = take_each<double>(arena, length);
+  norms = take_each<float>(arena, stored);
+  busy = take_each<uint8_t>(arena, stored / group);
 }
 
 Nearest::Nearest(const PatchScorer& scorer)
@@ -58,14 +120,12 @@ Nearest::Nearest(const PatchScorer& scorer)
       query(scorer.query.map, scorer.query_mask, scorer),
       key(scorer.key.map, scorer.key_mask, scorer) {}
 
-std::size_t Nearest::take_results(Arena& arena) {
+void Nearest::take_results(Arena& arena) {
   const int64_t queries = query.map.pixels();
-  best = arena.take<uint64_t>(queries + 1);
-  if (!arena.sizing()) {
-    query.peak = reinterpret_cast<uint32_t*>(best + queries);
-    key.peak = query.peak + (scorer.metric == Metric::l2 ? 0 : 1);  // A difference needs one scale.
-  }
-  return (queries + 1) * sizeof(uint64_t);
+  best = take_each<uint64_t>(arena, queries + 1);
+  query.peak = key.peak = best.part<uint32_t>(queries);
+  if (scorer.metric != Metric::l2)
+    key.peak = query.peak.part<uint32_t>(1);  // A difference needs one scale.
 }
 
 void Nearest::choose_bands(int at_once, int lead) {
@@ -88,16 +148,30 @@ void Nearest::choose_bands(int at_once, int lead) {
 
 void nearest(const View& query, const View& key, const Matches& out, const Comparison& comparison,
              const Context& context) {
-  Call call(operation);
-  Nearest job = check(call, query, key, comparison);
-  job.field = check_matches(call, out, job.query.map);
-  job.score = elements_of(out.score);
-  call.run(context, job);
+  run_batch(operation, context, [&](MapCall& call) {
+    Nearest job = check(call, query, key, comparison);
+    job.field = write_field(call, "the result's field", out.field, job.query.map);
+    job.score = write_scores(call, "score", out.score, job.query.map);
+    return job;
+  });
 }
 
 std::size_t nearest_workspace(const View& query, const View& key, const Comparison& comparison) {
-  Call call(operation);
-  return call.workspace_bytes(check(call, query, key, comparison));
+  return batch_workspace(operation,
+                         [&](MapCall& call) { return check(call, query, key, comparison); });
+}
+
+void k_nearest(const View& query, const View& key, const Matches& out,
+               const RankingOptions& options, const Comparison& comparison,
+               const Context& context) {
+  run_batch(operation, context,
+            [&](MapCall& call) { return check(call, query, key, out, options, comparison); });
+}
+
+std::size_t k_nearest_workspace(const View& query, const View& key, const Matches& out,
+                                const RankingOptions& options, const Comparison& comparison) {
+  return batch_workspace(
+      operation, [&](MapCall& call) { return check(call, query, key, out, options, comparison); });
 }
 
 }  // namespace hotloop::match

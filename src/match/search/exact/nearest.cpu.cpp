@@ -145,7 +145,7 @@ class Sweeper {
     for (int i = 0; i < queries_; ++i) {
       const Point q{sweep_.query_x + i, y};
       const float norm = job_.query.norms[job_.query.position(q)];
-      if (__builtin_isnan(norm) != 0) continue;
+      if (__builtin_isnan(norm) != 0 && !job_.fills_table) continue;
       Floats maxima = simd::broadcast(-infinity<float>);
       add_taps([&, offset = i * job_.key_run](int tap) { return rows[tap] + offset; },
                [&, similarity = similarity_, sums = sums_, similarities = similarities_](
@@ -155,8 +155,8 @@ class Sweeper {
                  simd::store(similarities + j, values);
                  maxima = max_of(maxima, values);
                });
-      if (job_.query.cuts) maxima = correct_cuts(q, norm, start);
-      offer(q, simd::max(maxima), start);
+      if (job_.query.cuts && norm >= Packed::cut) maxima = correct_cuts(q, norm, start);
+      job_.fills_table ? tabulate(q, norm, start) : offer(q, simd::max(maxima), start);
     }
   }
 
@@ -187,7 +187,43 @@ class Sweeper {
     // wrap.
     int j = job_.key.length - start < job_.key_run ? job_.key.length - start : 0;
     while (similarities_[j] != max) j = j + 1 < job_.key_run ? j + 1 : 0;
+    if (job_.is_barred(q, start + j)) return offer_unbarred(q, seen, start);
     atomic_raise(best, Nearest::candidate(max, (start + j) % job_.key.length));
+  }
+
+  void offer_unbarred(Point q, uint64_t best, int32_t start) const {
+    for (int j = 0; j < job_.key_run; ++j) {
+      if (best != 0 && !(similarities_[j] >= value_of(best))) continue;
+      const uint64_t next = Nearest::candidate(similarities_[j], (start + j) % job_.key.length);
+      if (next > best && !job_.is_barred(q, start + j)) best = next;
+    }
+    atomic_raise(job_.best + job_.query.map.pixel(q), best);
+  }
+
+  // Writes a query's scores to the table, for each row of the key that the run crosses.
+  void tabulate(Point q, float norm, int32_t start) const {
+    const Packed& key = job_.key;
+    const Nearest::Unscale unscale = job_.unscale();
+    const int64_t stride = job_.score.column_stride;
+    const int keys = min_of(job_.key_run, key.length - sweep_.key_start);
+    Point k = key.point(start);
+    for (int j = 0; j < keys;
+         j += key.pitch - k.x, k = {0, k.y + 1 < key.cycle_rows ? k.y + 1 : 0}) {
+      if (!key.map.holds(k)) continue;
+      const int count = min_of(keys - j, key.map.width - k.x);
+      const float* const from = similarities_ + j;
+      float* const to = &job_.score.at<float>(0, {key.map.pixel(k), job_.query.map.pixel(q)});
+      int odd = 0;
+      for (int i = 0; i < count; ++i) {
+        to[i * stride] = unscale(from[i]);
+        odd |= is_finite(from[i]) ? 0 : 1;
+      }
+      for (int i = 0; odd != 0 && i < count; ++i) {
+        if (!is_finite(from[i]))
+          to[i * stride] =
+              job_.odd_score(sums_[j + i], norm, key.norms[start + j + i], q, {k.x + i, k.y});
+      }
+    }
   }
 
   const Nearest& job_;
@@ -215,7 +251,7 @@ void find_peak(int threads, const Packed& packed) {
       for (Point p{0, static_cast<int32_t>(row % map.height)}; p.x < map.width; ++p.x)
         peak = max_of(peak, finite_magnitude(widen(map.at<T>(channel, p))));
     }
-    atomic_raise(packed.peak, peak);
+    atomic_raise(packed.peak.get(), peak);
   });
 }
 
@@ -241,7 +277,7 @@ int32_t even_run(int32_t count, int32_t most) {
 template <>
 void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
-  const std::size_t zeroed = job.take_results(arena);
+  job.take_results(arena);
   const Extent tile = tile_for(job);
   job.query.lay_out(arena, 1, tile.height, 1);
   job.key.lay_out(arena, 1, tile.width + job.span() + panel, panel);
@@ -252,12 +288,12 @@ void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
   auto* const scratch = arena.take<float>(workers_for(cpu.threads, job.sweeps(), 1) * each);
   if (arena.sizing()) return;
 
-  __builtin_memset(job.best, 0, zeroed);
+  __builtin_memset(job.best, 0, job.best.stride * sizeof(uint64_t));
   for (const Packed* map : {&job.query, &job.key})
     with_map_type(map->map.dtype, [&]<class T>(T) { find_peak<T>(cpu.threads, *map); });
   for (const Packed* map : {&job.query, &job.key})
     with_map_type(map->map.dtype, [&]<class T>(T) { pack<T>(cpu.threads, *map); });
-  interruptible_for(cpu.threads, job.sweeps(), 1, [&](Piece piece) {
+  interruptible_for(cpu.threads, job.is_settled() ? 0 : job.sweeps(), 1, [&](Piece piece) {
     Sweeper(job, job.sweep(piece.begin), scratch + piece.worker * each).go();
   });
   parallel_for(cpu.threads, job.query.map.pixels(), grain_for(simd::cache_line), [&](Piece piece) {

@@ -67,13 +67,13 @@ __global__ void finish(const __grid_constant__ Nearest job) {
 
 void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
-  const std::size_t zeroed = job.take_results(arena);
+  job.take_results(arena);
   job.query.lay_out(arena, run_alignment, longest_run, 0);
   job.key.lay_out(arena, run_alignment, longest_run, 0);
   const std::optional<FilterRefine> filter = FilterRefine::plan(gpu, job, arena);
   if (arena.sizing()) return;
 
-  gpu::clear(gpu, job.best, zeroed);
+  clear_each(gpu, job.best);
   for (const Packed* packed : {&job.query, &job.key}) {
     const uint32_t pixel_blocks = ceil_div(packed->map.pixels(), block_threads);
     const gpu::Grid grid{pixel_blocks * ceil_div(packed->map.channels, peak_channels),
@@ -89,7 +89,7 @@ void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
                   [&]<class T>(T) { gpu::launch(gpu, pack<T>, grid, job, packed == &job.key); });
   }
   gpu::launch(gpu, measure, gpu::grid_for(int64_t{job.query.stored} + job.key.stored), job);
-  if (!sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
+  if (job.fills_table || !sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
   gpu::launch(gpu, finish, gpu::grid_for(job.query.map.pixels()), job);
 }
 

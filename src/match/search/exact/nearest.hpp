@@ -32,7 +32,6 @@
 #pragma once
 
 #include "core/backend.hpp"
-#include "core/strided.hpp"
 #include "match/search/exact/packed.hpp"
 
 #ifdef __CUDACC__
@@ -58,33 +57,64 @@ struct Sweep {
   int32_t end_row;
 };
 
+/// The k best take a search each, in which the keys near a query's better matches are barred to it.
+/// Few pairs could win at all, so kernels ask about those alone.
+struct Earlier {
+  Map field;  ///< Of the best matches. Each next field is `stride` further on.
+  int64_t stride = 0;
+  int32_t count = 0;
+  int32_t radius = 0;
+
+  HOTLOOP_INLINE bool bars(Point q, Point k) const {
+    const int32_t* match = &field.at<int32_t>(0, q);
+    bool near = false;
+    HOTLOOP_ROLLED
+    for (int32_t place = 0; place < count; ++place, match += stride)
+      near |= max_of(magnitude(match[0] - k.x), magnitude(match[field.channel_stride] - k.y)) <=
+                  radius &&
+              match[0] >= 0;
+    return near;
+  }
+};
+
 /// The job of one search, with the formulas that every kernel of sweeps shares.
 struct Nearest {
   PatchScorer scorer;
   Packed query;
   Packed key;
   MutableMap field = {};
-  Sink score = {};
+  MutableMap score = {};
+  Earlier earlier = {};
+
+  /// For `scores`. Then `score` is the table of all pairs, and there are no winners.
+  bool fills_table = false;
+  float fill = 0;
+  PerItem<uint32_t> declined;  ///< Gets 1 if the table was not filled, and otherwise 0.
 
   int32_t query_run = 0;  ///< How many query patches a tile scores.
   int32_t key_run = 0;    ///< How many keys it scores each of them against.
   int32_t band_rows = 0;  ///< The query's rows are split into bands, to make enough sweeps.
   /// [H, W] Each query's greatest candidate() so far, or 0 for none.
-  uint64_t* best = nullptr;
-  const uint32_t* unsettled = nullptr;  ///< If the filter ran: 0 if it settled every query.
+  PerItem<uint64_t> best;
+  PerItem<uint32_t> unsettled;  ///< If the filter ran: 0 if it settled every query.
 
   explicit Nearest(const PatchScorer& scorer);
 
-  /// Takes `best`, and one more word for the maps' peaks. Returns how many bytes from `best` on
-  /// must be cleared before the search.
-  std::size_t take_results(Arena& arena);
+  /// Takes `best`, and one more word for the maps' peaks. They must be cleared before the search.
+  void take_results(Arena& arena);
 
   /// Sets band_rows so that the sweeps end soonest, once the runs' lengths are set. The machine
   /// runs `at_once` sweeps at a time, and each multiplies `lead` rows before its first patch is
   /// complete.
   void choose_bands(int at_once, int lead);
 
-  HOTLOOP_INLINE bool is_settled() const { return unsettled != nullptr && *unsettled == 0; }
+  /// Whether the sweeps have nothing to do. They decline a table of huge values, since scaling
+  /// those down could flush the scores of ordinary ones, and a table owes each pair its own
+  /// precision.
+  HOTLOOP_INLINE bool is_settled() const {
+    if (fills_table) return max_of(*query.peak, *key.peak) >= bits_as<uint32_t>(0x1p36F);
+    return unsettled != nullptr && *unsettled == 0;
+  }
 
   /// On each axis: how many taps there are, and how far the last is from the first.
   HOTLOOP_INLINE int taps() const { return 2 * scorer.radius / scorer.step + 1; }
@@ -112,8 +142,12 @@ struct Nearest {
 
   /// Whether row `y` of a sweep, `keys` wide, may hold an open pair. If not, it can be skipped.
   HOTLOOP_INLINE bool is_wanted(const Sweep& sweep, int32_t y, int keys) const {
-    return query.is_busy(query.position({sweep.query_x, y}), queries_in(sweep)) &&
-           key.is_busy(key.below(sweep.key_start, y), keys);
+    return fills_table || (query.is_busy(query.position({sweep.query_x, y}), queries_in(sweep)) &&
+                           key.is_busy(key.below(sweep.key_start, y), keys));
+  }
+
+  HOTLOOP_INLINE bool is_barred(Point q, int32_t key_position) const {
+    return earlier.count > 0 && earlier.bars(q, key.point(key_position));
   }
 
   /// Turns a pair's sum over the taps into its similarity: the score at the packed maps' scale,
@@ -181,12 +215,39 @@ struct Nearest {
     return (scorer.metric == Metric::l2 ? -1.0 : 1.0) * query.scale() * key.scale();
   }
 
+  /// Turns a similarity into its score. One float might not hold the product of the two factors.
+  struct Unscale {
+    float first;
+    float second;
+
+    HOTLOOP_INLINE float operator()(float similarity) const {
+      return similarity * first * second + 0;
+    }
+  };
+
+  HOTLOOP_INLINE Unscale unscale() const {
+    if (scorer.metric == Metric::cosine) return {1, 1};
+    return {(scorer.metric == Metric::l2 ? -1 : 1) / query.scale(), 1 / key.scale()};
+  }
+
+  /// The table's entry for a pair whose similarity is not finite.
+  HOTLOOP_INLINE float odd_score(float sum, float query_norm, float key_norm, Point q,
+                                 Point k) const {
+    if (!(query_norm >= Packed::cut && key_norm >= Packed::cut) || !scorer.may_face(q, k))
+      return fill;
+    return scorer.metric == Metric::cosine || is_finite(sum) ? not_a_number<float> : sum;
+  }
+
   /// Turns one query's best candidate into its outputs.
   HOTLOOP_INLINE void finish(int32_t pixel) const {
+    if (fills_table) {
+      if (pixel == 0) *declined = is_settled() ? 1 : 0;
+      return;
+    }
     const bool found = best[pixel] != 0;
     set_entry(field, query.map.point(pixel),
               found ? key.point(static_cast<int32_t>(index_of(best[pixel]))) : Point{-1, -1});
-    *score.at<float>(pixel) =
+    score.at<float>(0, query.map.point(pixel)) =
         found ? static_cast<float>(value_of(best[pixel]) / similarity_scale() + 0)
               : not_a_number<float>;
   }

@@ -53,14 +53,17 @@ struct Packed {
   int32_t stored = 0;  ///< Positions in memory, the repeated ones included.
   int32_t panel = 0;   ///< How many positions of one channel lie side by side.
 
-  uint32_t* peak = nullptr;    ///< The bits of the largest finite magnitude.
-  float* values = nullptr;     ///< [stored / panel, channels, panel]
-  uint32_t* inside = nullptr;  ///< [stored] All ones at a pixel, and 0 in the gaps.
-  double* energy = nullptr;    ///< [length] The sum of squares over the channels.
-  float* norms = nullptr;      ///< [stored] Of the patch that starts here; NaN if it is closed.
-  uint8_t* busy = nullptr;     ///< [stored / group] Whether an open patch starts in the group.
+  PerItem<uint32_t> peak;    ///< The bits of the largest finite magnitude.
+  PerItem<float> values;     ///< [stored / panel, channels, panel]
+  PerItem<uint32_t> inside;  ///< [stored] All ones at a pixel, and 0 in the gaps.
+  PerItem<double> energy;    ///< [length] The sum of squares over the channels.
+  PerItem<float> norms;      ///< [stored] Of the patch that starts here; NaN if it is closed.
+  PerItem<uint8_t> busy;     ///< [stored / group] Whether an open patch starts in the group.
 
   Packed(const Map& map, const Mask& mask, const PatchScorer& scorer);
+
+  /// Positions are 32-bit, and the padded count must leave room for a run past the end.
+  static bool can_hold(const Extent& map, int radius);
 
   /// Rows start on multiples of `alignment`. A `panel_width` of 0 makes each channel one plane.
   void lay_out(Arena& arena, int alignment, int longest_run, int panel_width);

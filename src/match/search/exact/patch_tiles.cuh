@@ -133,9 +133,9 @@ class LastRows {
 };
 
 /// Tests a warp's part of a finished tile: raises its queries' lower bounds, and lists the keys
-/// that reach them. `Distance` is for l2. A `row` is one of a lane's two queries, and `n` one of
-/// its 32 keys.
-template <bool Distance, bool Cuts>
+/// that reach them. `Distance` is for l2, and `Bars` for later matches (see Earlier). A `row` is
+/// one of a lane's two queries, and `n` one of its 32 keys.
+template <bool Distance, bool Cuts, bool Bars>
 class TileFilter {
  public:
   __device__ TileFilter(const FilterRefine& filter, const TilePatches& patches, int warp)
@@ -148,16 +148,19 @@ class TileFilter {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const PatchInfo& query = queries_[row * strip_width];
+      if constexpr (Bars) {
+        // A barred key must not raise the bound. It may be listed, since refining drops it.
+        if (upper_[row] >= query.lower_bound &&
+            has_barred(query, reaching(sums, row, query.lower_bound)))
+          lower_[row] = -infinity<float>;
+      }
       // Four lanes share a query, so they pool their bounds. The one from the PatchInfo may be
       // stale, but then it is only too low, which lists more keys and loses none.
       float lower_bound = fmaxf(lower_[row], __shfl_xor_sync(~0U, lower_[row], 1));
       lower_bound =
           fmaxf(fmaxf(lower_bound, __shfl_xor_sync(~0U, lower_bound, 2)), query.lower_bound);
       if (!(upper_[row] >= lower_bound)) continue;
-      uint32_t passed = 0;
-#pragma unroll
-      for (int n = 0; n < 2 * tile_strips; ++n)
-        passed |= sums[n / 2 * 4 + 2 * row + n % 2] >= lower_bound ? 1U << n : 0;
+      const uint32_t passed = reaching(sums, row, lower_bound);
       if (lower_[row] == lower_bound)
         atomic_raise(&filter_.lower_bound_of(query.pixel), lower_bound);
       list(query.pixel, passed, upper_[row]);
@@ -166,6 +169,24 @@ class TileFilter {
 
  private:
   __device__ const PatchInfo& key_at(int n) const { return keys_[n / 2 * strip_width + n % 2]; }
+
+  // A bit for each key whose upper end reaches a bound.
+  __device__ static uint32_t reaching(const Sums<tile_strips>& uppers, int row, float bound) {
+    uint32_t keys = 0;
+#pragma unroll
+    for (int n = 0; n < 2 * tile_strips; ++n)
+      keys |= uppers[n / 2 * 4 + 2 * row + n % 2] >= bound ? 1U << n : 0;
+    return keys;
+  }
+
+  __device__ bool has_barred(const PatchInfo& query, uint32_t keys) const {
+    const Point q = filter_.query.exact.map.point(query.pixel);
+    for (; keys != 0; keys &= keys - 1) {
+      const uint32_t key = key_at(__ffs(static_cast<int>(keys)) - 1).pixel;
+      if (filter_.earlier.bars(q, filter_.key.exact.map.point(key))) return true;
+    }
+    return false;
+  }
 
   // Replaces each sum with the upper end of its similarity's interval, and keeps each query's
   // greatest lower and upper ends.
@@ -228,6 +249,22 @@ class PatchTiles : public Steps {
   __device__ explicit PatchTiles(const Filter& filter)
       : Steps(filter), scaled_epsilon_(filter.scaled_epsilon()) {}
 
+  /// The blocks for each item of a batch: those that fill the GPU's waves best, given that each
+  /// takes a few steps' time to start.
+  static int blocks(const Cuda& gpu, const Filter& filter) {
+    if (gpu.batch == 1) return gpu.multiprocessors;
+    const int64_t steps = int64_t{ceil_div(filter.query.positions, tile_side)} *
+                          ceil_div(filter.key.positions, tile_side);
+    const auto time = [&](int blocks) {
+      return ceil_div(int64_t{blocks} * gpu.batch, gpu.multiprocessors) *
+             (ceil_div(steps, blocks) + 2 + 2 * filter.lead);
+    };
+    int best = 1;
+    for (int blocks = 2; blocks <= gpu.multiprocessors; ++blocks)
+      best = time(blocks) < time(best) ? blocks : best;
+    return best;
+  }
+
   __device__ static int stages(const Filter& filter) {
     return filter.channel_blocks * (Shifts > 1 ? 1 : filter.taps * filter.taps);
   }
@@ -270,14 +307,19 @@ class PatchTiles : public Steps {
 /// Calls `body.operator()<Tiles>()` with the Tiles that suit a search. Each case has its own
 /// kernel, since one that branched between them would run out of registers.
 void with_tiles_for(const FilterRefine& filter, auto body) {
-  const auto choose = [&]<bool Distance>() {
+  const auto choose = [&]<bool Distance, bool Bars>() {
     if (filter.lead == 0)
-      return body.template operator()<PatchTiles<1, TileFilter<Distance, false>>>();
-    if (filter.cuts()) return body.template operator()<PatchTiles<3, TileFilter<Distance, true>>>();
-    body.template operator()<PatchTiles<3, TileFilter<Distance, false>>>();
+      return body.template operator()<PatchTiles<1, TileFilter<Distance, false, Bars>>>();
+    if (filter.cuts())
+      return body.template operator()<PatchTiles<3, TileFilter<Distance, true, Bars>>>();
+    body.template operator()<PatchTiles<3, TileFilter<Distance, false, Bars>>>();
   };
-  filter.metric == Metric::l2 ? choose.template operator()<true>()
-                              : choose.template operator()<false>();
+  const auto choose_bars = [&]<bool Distance>() {
+    filter.earlier.count > 0 ? choose.template operator()<Distance, true>()
+                             : choose.template operator()<Distance, false>();
+  };
+  filter.metric == Metric::l2 ? choose_bars.template operator()<true>()
+                              : choose_bars.template operator()<false>();
 }
 
 }  // namespace hotloop::match

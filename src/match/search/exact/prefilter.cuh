@@ -11,6 +11,7 @@
 //
 //   Filter, Notes              the kernel's argument, and what a test needs in shared memory
 //   shifts, key_strips         the shape of a stage; see Strips
+//   blocks(gpu, filter)        how many blocks share the steps
 //   stages(filter)             how many stages make a step
 //   more(), advance()          the cursor
 //   is_complete()              false for a step that only prepares later ones, and has no test

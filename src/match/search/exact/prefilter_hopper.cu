@@ -178,7 +178,7 @@ template <class Filter>
 void prefilter_on_hopper(const Cuda& gpu, const Filter& filter) {
   with_tiles_for(filter, [&]<class Tiles>() {
     gpu::launch(gpu, prefilter_tiles<Tiles>,
-                {gpu.multiprocessors, block_threads, sizeof(Shared<Tiles>)}, filter);
+                {Tiles::blocks(gpu, filter), block_threads, sizeof(Shared<Tiles>)}, filter);
   });
 }
 

@@ -158,12 +158,12 @@ __device__ void update(Shared& shared, bool blank, Change change) {
 __device__ void cut_off(const Nearest& job, const Runs& runs, Part& sums) {
   alignas(16) float a[side];
   alignas(16) float b[side];
-  read_eight(reinterpret_cast<const float*>(job.query.inside) + runs.folded(job.query, runs.query) +
-                 first_query(),
+  read_eight(reinterpret_cast<const float*>(job.query.inside.get()) +
+                 runs.folded(job.query, runs.query) + first_query(),
              tile_queries / 2, a);
-  read_eight(
-      reinterpret_cast<const float*>(job.key.inside) + runs.folded(job.key, runs.key) + first_key(),
-      tile_keys / 2, b);
+  read_eight(reinterpret_cast<const float*>(job.key.inside.get()) + runs.folded(job.key, runs.key) +
+                 first_key(),
+             tile_keys / 2, b);
 #pragma unroll
   for (int i = 0; i < side; ++i) {
 #pragma unroll
@@ -171,21 +171,28 @@ __device__ void cut_off(const Nearest& job, const Runs& runs, Part& sums) {
   }
 }
 
-// Adds up the tile's diagonals, and raises each query's `job.best` to its best key. A warp takes
-// every fourth query, and each lane four keys.
+// Adds up the tile's diagonals, and raises each query's `job.best` to its best key, or else fills
+// the `Table`. A warp takes every fourth query, and each lane four keys.
+template <bool Table>
 __device__ void select(const Nearest& job, const Sweep& sweep, int32_t y, int taps, int step,
                        const Shared& shared) {
   constexpr int keys_per_lane = tile_keys / gpu::warp_size;
   const int32_t key_start = job.key.below(sweep.key_start, y);
   int32_t positions[keys_per_lane];
+  int32_t pixels[keys_per_lane];  // For the table: -1 in a gap, or where the last run wraps.
   float key_norms[keys_per_lane];
 #pragma unroll
   for (int k = 0; k < keys_per_lane; ++k) {
     const int j = k * gpu::warp_size + gpu::Warp::rank();
     positions[k] = (key_start + j) % job.key.length;
     key_norms[k] = j < job.key_run ? job.key.norms[key_start + j] : not_a_number<float>;
+    const Point key = job.key.point(positions[k]);
+    const bool is_own =
+        j < min_of(job.key_run, job.key.length - sweep.key_start) && job.key.map.holds(key);
+    pixels[k] = is_own ? job.key.map.pixel(key) : -1;
   }
   const Nearest::Similarity similarity = job.similarity();
+  const Nearest::Unscale unscale = job.unscale();
   const int queries = job.queries_in(sweep);
 
   // Lane l loads the norm and stores the winner of the warp's l-th query, which keeps those trips
@@ -206,29 +213,46 @@ __device__ void select(const Nearest& job, const Sweep& sweep, int32_t y, int ta
       for (int k = 0; k < keys_per_lane; ++k) sums[k] += diagonal[k * gpu::warp_size];
     }
     uint64_t best = 0;
-    uint32_t cut = 0;
+    const auto record = [&](float value, int32_t position, int32_t pixel) {
+      if constexpr (Table) {
+        job.score.at<float>(0, {pixel, job.query.map.pixel(q)}) = value;
+      } else {
+        const uint64_t next = Nearest::candidate(value, position);
+        if (next > best && !job.is_barred(q, position)) best = next;
+      }
+    };
+    // Pairs that are cut, and in a table those with no finite similarity, wait for a second loop.
+    uint32_t rare = 0;
 #pragma unroll
     for (int k = 0; k < keys_per_lane; ++k) {
-      if (Nearest::is_cut(query_norm, key_norms[k])) {
-        cut |= 1 << k;
+      if (Table && pixels[k] < 0) continue;
+      const float value = similarity(sums[k], query_norm, key_norms[k]);
+      if (Nearest::is_cut(query_norm, key_norms[k]) || (Table && !is_finite(value))) {
+        rare |= 1 << k;
       } else {
-        best = max_of(
-            best, Nearest::candidate(similarity(sums[k], query_norm, key_norms[k]), positions[k]));
+        record(Table ? unscale(value) : value, positions[k], pixels[k]);
       }
     }
-    for (; cut != 0; cut &= cut - 1) {
-      const int k = __ffs(static_cast<int>(cut)) - 1;
+    for (; rare != 0; rare &= rare - 1) {
+      const int k = __ffs(static_cast<int>(rare)) - 1;
       const Point key = job.key.point(key_start + k * gpu::warp_size + gpu::Warp::rank());
-      best = max_of(best, Nearest::candidate(job.cut_similarity(similarity, pick(sums, k), q, key),
-                                             job.key.position(key)));
+      const float sum = pick(sums, k), key_norm = pick(key_norms, k);
+      float value = !Table || Nearest::is_cut(query_norm, key_norm)
+                        ? job.cut_similarity(similarity, sum, q, key)
+                        : not_a_number<float>;
+      if (Table)
+        value =
+            is_finite(value) ? unscale(value) : job.odd_score(sum, query_norm, key_norm, q, key);
+      record(value, job.key.position(key), job.key.map.pixel(key));
     }
+    if (Table) continue;
     best = gpu::warp_max(best);
     if (q.x == mine.x) my_winner = best;
   }
   if (my_winner != 0) atomic_raise(job.best + job.query.map.pixel(mine), my_winner);
 }
 
-template <bool Folded, bool Distance>
+template <bool Folded, bool Distance, bool Table>
 __global__ void __launch_bounds__(block_threads, 2) search(const __grid_constant__ Nearest job) {
   if (job.is_settled()) return;
   constexpr int lead = Folded ? 0 : 2;
@@ -279,9 +303,14 @@ __global__ void __launch_bounds__(block_threads, 2) search(const __grid_constant
       }
       __syncthreads();
       if (y >= sweep.first_row)
-        select(job, sweep, y, Folded ? folds : 3, Folded ? job.scorer.step : 1, shared);
+        select<Table>(job, sweep, y, Folded ? folds : 3, Folded ? job.scorer.step : 1, shared);
     }
   });
+}
+
+template <bool Folded, bool Distance>
+auto kernel_for(const Nearest& job) {
+  return job.fills_table ? search<Folded, Distance, true> : search<Folded, Distance, false>;
 }
 
 }  // namespace
@@ -289,13 +318,14 @@ __global__ void __launch_bounds__(block_threads, 2) search(const __grid_constant
 void sweep_tiles(const Cuda& gpu, Nearest job) {
   const bool folded = job.taps() != 3 || job.scorer.step != 1;
   const bool distance = job.scorer.metric == Metric::l2;
-  const auto kernel = folded     ? distance ? search<true, true> : search<true, false>
-                      : distance ? search<false, true>
-                                 : search<false, false>;
+  const auto kernel = folded ? distance ? kernel_for<true, true>(job) : kernel_for<true, false>(job)
+                      : distance ? kernel_for<false, true>(job)
+                                 : kernel_for<false, false>(job);
   job.query_run = (tile_queries - job.span()) / run_alignment * run_alignment;
   job.key_run = (tile_keys - job.span()) / run_alignment * run_alignment;
-  job.choose_bands(gpu::resident_blocks(gpu, kernel, block_threads, sizeof(Shared)),
-                   folded ? 0 : 2);
+  job.choose_bands(
+      ceil_div(gpu::resident_blocks(gpu, kernel, block_threads, sizeof(Shared)), gpu.batch),
+      folded ? 0 : 2);
   gpu::launch(gpu, kernel, {job.sweeps(), block_threads, sizeof(Shared)}, job);
 }
 

@@ -25,6 +25,7 @@ class BankTiles {
       : rows_(ceil_div(filter.count, tile_side)),
         columns_((filter.end - filter.begin) / slot_group) {}
 
+  static int blocks(const Cuda& gpu, const Filter&) { return gpu.multiprocessors; }
   __device__ static int stages(const Filter& filter) { return filter.channel_blocks; }
   __device__ static bool is_complete() { return true; }
   __device__ bool more() const { return number_ < rows_ * columns_; }

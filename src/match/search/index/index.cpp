@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/call.hpp"
+#include "match/map_call.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -12,8 +12,7 @@ constexpr const char* search_operation = "match.Index.search";
 constexpr int64_t most_width = int64_t{1} << 18;
 
 Vectors vectors_of(const Argument& argument) {
-  argument.dtype(
-      {DType::float32, DType::float16, DType::bfloat16, DType::float64, DType::uint8, DType::int8});
+  check_reals(argument);
   const View& view = argument.view;
   return {rows_of(view), view.shape.first(view.rank() - 1).product(), view.shape.back(),
           view.strides.back(), view.dtype};

@@ -13,7 +13,9 @@
 #pragma once
 
 #include "core/each.hpp"
+#include "core/strided.hpp"
 #include "hotloop/match/index.hpp"
+#include "match/reals.hpp"
 #include "match/search/exact/nearest.hpp"
 
 namespace hotloop::match {
@@ -32,25 +34,11 @@ struct Vectors {
   /// Calls `use(channel, value)` for a member's share of one vector.
   template <class Team, class Use>
   HOTLOOP_INLINE void read(int64_t row, Use use) const {
-    const auto read_as = [&](auto type) {
-      using T = decltype(type);
-      const T* const from = rows.at<T>(row);
-      for (int64_t c = Team::rank(), end = width, step = stride; c < end; c += Team::size()) {
-        if constexpr (std::is_arithmetic_v<T>) {
-          use(c, static_cast<float>(from[c * step]));
-        } else {
-          use(c, widen(from[c * step]));
-        }
-      }
-    };
-    switch (dtype) {
-      case DType::float32: return read_as(float{});
-      case DType::float64: return read_as(double{});
-      case DType::float16: return read_as(Float16{});
-      case DType::bfloat16: return read_as(BFloat16{});
-      case DType::uint8: return read_as(std::uint8_t{});
-      default: return read_as(std::int8_t{});
-    }
+    visit_real(dtype, [&](auto type) {
+      const auto* const from = rows.at<decltype(type)>(row);
+      for (int64_t c = Team::rank(), end = width, step = stride; c < end; c += Team::size())
+        use(c, static_cast<float>(number_of(from[c * step])));
+    });
   }
 
   /// The bits of a vector's largest finite magnitude.

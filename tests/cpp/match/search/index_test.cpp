@@ -19,10 +19,11 @@ HOTLOOP_TEST_ON_EACH_DEVICE(Index);
 TEST_P(Index, Search) {
   for (const match::Metric metric : {match::Metric::l2, match::Metric::cosine}) {
     const match::Index index = some_index(device(), metric);
+    Array allowed(DType::boolean, {9000});
+    for (std::int64_t id = 0; id < 9000; ++id) allowed.as<bool>()[id] = id % 7 != 0;
     const Scenario scenario = [&](Trial& trial) {
       const View queries = trial.input(normal(DType::float16, {3, 11, 70}, 2), Strides::any);
-      const match::SearchOptions options{
-          trial.input(integers(DType::boolean, {9000}, 3, 0, 2), Strides::any)};
+      const match::SearchOptions options{trial.input(allowed, Strides::any)};
       const match::Neighbours out{trial.output(DType::float32, {3, 11, 5}, Strides::any),
                                   trial.output(DType::int64, {3, 11, 5}, Strides::any)};
       trial.run(index.search_workspace(queries, out, options),
