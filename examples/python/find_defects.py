@@ -68,7 +68,7 @@ def main(device: str) -> None:
     distances = to_host(index.search(regions)[0])[..., 0]
     seconds = time.perf_counter() - start
     suspicion = ndimage.gaussian_filter(np.sqrt(distances), 2)
-    is_flawed = suspicion > 6 * np.median(suspicion)
+    is_flawed = suspicion > 3.3 * np.median(suspicion)
     labels, count = ndimage.label(is_flawed)
     print(
         f"{distances.size:,} regions in a bank of {len(index):,}: {seconds * 1e3:.1f} ms on {device}"

@@ -10,8 +10,10 @@ namespace {
 // From here up, a run of taps keeps most of a warp busy.
 constexpr int64_t least_deep_channels = 32;
 
+// Latency is hidden by warps, so the registers are held to what lets seven blocks run at once.
 template <class Team>
-__global__ void take_items(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(gpu::small_block, 7)
+    take_items(const __grid_constant__ Pass pass) {
   if (Team::number() < pass.items()) pass(Team{}, Team::number());
 }
 

@@ -61,6 +61,7 @@ def assert_exact(found, vectors, queries, metric, allowed=None):
         (3000, 130, 129, 1),
         (700, 2100, 13, 17),
         (300, 5, 2500, 2),
+        (9000, 500, 40, 6),
     ],
 )
 def test_the_k_best_are_those_of_float64(search, random, metric, count, width, queries, k):
@@ -106,11 +107,12 @@ def test_copies_come_in_the_order_of_their_ids(search, random, metric, copies):
     assert (scores == scores[:, :1]).all()
 
 
-def test_a_bank_that_is_arranged_against_the_shuffle(search):
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_bank_that_is_arranged_against_the_shuffle(search, queries):
     count, step = 65_536, 40_503
     vectors = np.zeros((count, 30), "f4")
     vectors[np.arange(count) * step % count, 0] = np.arange(count)
-    queries = np.eye(1, 30, dtype="f4")
+    queries = np.eye(1, 30, dtype="f4").repeat(queries, 0)
     assert_exact(search(vectors, queries, 5, "dot"), vectors, queries, "dot")
 
 
@@ -270,7 +272,5 @@ def test_a_language_models_embeddings(search, distilgpt2, metric):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2)
     vectors = model.get_input_embeddings().weight.detach().numpy().copy()
-    queries = vectors[
-        np.r_[:50_257:5000, 188:194]
-    ]  # The last are near copies, never trained.
+    queries = vectors[np.r_[:50_257:5000, 188:194]]  # The last are near copies, never trained.
     assert_exact(search(vectors, queries, 30, metric), vectors, queries, metric)

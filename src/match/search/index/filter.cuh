@@ -11,6 +11,9 @@
 //   sweep       lists them again, in float32, for a query with too many near ties to fit its list
 //   refine      rescores the most promising first, until none can win, and raises the bar
 //
+// Refining takes a block for each query, so a few queries would leave the GPU idle. For those, all
+// of it first rescores their whole lists, and the first round lists every key with no prefilter.
+//
 // The slots are shuffled, so a round that is g times the last lists about g k keys, for any data.
 //
 // The float16 copies are taken about the bank's centre, so a common offset costs no precision. For
@@ -38,7 +41,7 @@ struct alignas(8) Bar {
   float height;
 };
 
-/// A key on a query's list.
+/// A key on a query's list. Rescoring the list replaces these with its similarity and its id.
 struct alignas(8) Listed {
   float upper;  ///< The left side of its test, which is to be compared with a bar's height.
   int32_t slot;
@@ -84,6 +87,14 @@ struct BankFilter {
   int32_t round = 0;
   int32_t begin = 0;  ///< The round's slots, in whole slot groups.
   int32_t end = 0;
+  bool is_spread = false;  ///< The lists are rescored before they are refined.
+
+  HOTLOOP_INLINE bool lists_all() const { return is_spread && round == 0; }
+
+  /// It is past the capacity only for data that are arranged against the shuffle.
+  __device__ uint32_t length_of(const QueryInfo& info) const {
+    return lists_all() ? end : info.listed <= list_capacity ? info.listed : info.swept;
+  }
 
   __device__ Listed* list_of(int64_t query) const { return lists + query * list_capacity; }
   __device__ const float* query_at(int64_t query) const { return queries + query * job.bank.pitch; }

@@ -1,6 +1,6 @@
 // Making a bank on a GPU, and the order of a search's work. filter.cuh explains the method.
 //
-// In the kernels here a warp takes a vector, and memory is the bound.
+// In the kernels here a warp or a block takes a vector, and memory is the bound.
 #include "core/atomic.hpp"
 #include "core/cuda/each.cuh"
 #include "match/search/exact/rounding.hpp"
@@ -19,6 +19,14 @@ constexpr int64_t list_bytes = int64_t{256} << 20;
 
 // Up to this many queries, a round's launches cost more than its candidates do.
 constexpr int64_t few_queries = 256;
+
+// The whole GPU rescores the lists of up to this many. Their first round, in which it scores every
+// pair, is to have about so many terms.
+constexpr int64_t spread_queries = 32;
+constexpr int64_t unfiltered_terms = int64_t{1} << 23;
+
+// From this width up a block prepares each query, since one warp's loop would be too long a wait.
+constexpr int32_t wide = 384;
 
 // Few channels put keys too close together for float16 to tell apart. But they also leave room in
 // a channel block to split each value into a high and a low half, for twice the precision:
@@ -55,6 +63,7 @@ struct Rounded {
 };
 
 // Writes `value(channel)` to one position of a float16 copy.
+template <class Team>
 __device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_key, void* halves,
                                     int64_t positions, int64_t position, auto value) {
   const auto nearest = [](float x) {
@@ -63,8 +72,8 @@ __device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_ke
   const bool split = is_split(bank);
   double energy = 0;
   float residue = 0, lows = 0;
-  for (int place = Warp::rank(); place < channel_blocks_of(bank) * channel_block_width;
-       place += Warp::size()) {
+  for (int place = Team::rank(); place < channel_blocks_of(bank) * channel_block_width;
+       place += Team::size()) {
     const int part = split ? place / bank.width : 0, channel = place - part * bank.width;
     const float exact = part < 3 && channel < bank.width ? value(channel) : 0;
     const float finite = is_finite(exact) ? exact : 0;
@@ -80,8 +89,8 @@ __device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_ke
   }
   const float squared = lows + squared_error_factor(static_cast<float>(energy), residue, rounding,
                                                     usual_residue * (split ? usual_residue : 1));
-  return {Warp::reduce(energy, gpu::Sum{}),
-          square_root(Warp::reduce(squared, gpu::Sum{})) + least_error_factor};
+  return {Team::reduce(energy, gpu::Sum{}),
+          square_root(Team::reduce(squared, gpu::Sum{})) + least_error_factor};
 }
 
 __global__ void find_peak(const __grid_constant__ Vectors vectors, uint32_t* peak) {
@@ -113,8 +122,8 @@ __global__ void round_keys(const __grid_constant__ Bank bank, float rounding) {
   const float* const key = bank.key(slot);
   const float scale = half_scale(bank);
   const auto [energy, factor] =
-      round_to_float16(bank, rounding, true, bank.halves, bank.slots, slot,
-                       [&](int c) { return (key[c] - bank.centre[c]) * scale; });
+      round_to_float16<Warp>(bank, rounding, true, bank.halves, bank.slots, slot,
+                             [&](int c) { return (key[c] - bank.centre[c]) * scale; });
   const double term = bank.metric == Metric::l2 ? (factor * factor - energy) / 2 : factor;
   if (Warp::rank() == 0)
     bank.terms[slot] =
@@ -127,46 +136,47 @@ __global__ void close_keys(const __grid_constant__ IndexSearch job, float* terms
 }
 
 // Makes both copies of a query, and its first bar. The last tile is padded with closed queries.
+template <class Team>
 __global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
   const Bank& bank = filter.job.bank;
-  const int64_t query = Warp::number();
+  const int64_t query = Team::number();
   const bool exists = query < filter.count, distance = bank.metric == Metric::l2;
   if (gpu::thread_number() < BankFilter::most_rounds)
     filter.overflow_counts[gpu::thread_number()] = 0;
   float* const own = filter.queries + query * bank.pitch;
-  for (int c = (exists ? bank.width : 0) + Warp::rank(); c < bank.pitch; c += Warp::size())
+  for (int c = (exists ? bank.width : 0) + Team::rank(); c < bank.pitch; c += Team::size())
     own[c] = 0;
-  QueryInfo info{exists ? bank.prepare<Warp>(filter.job.queries, filter.first_query + query, own)
+  QueryInfo info{exists ? bank.prepare<Team>(filter.job.queries, filter.first_query + query, own)
                         : 0};
-  Warp::sync();
+  Team::sync();
 
   const auto centred = [&](int c) { return distance ? own[c] - bank.centre[c] : own[c]; };
   uint32_t peak = 0;
   double along_centre = 0, centre_energy = 0;
-  for (int c = Warp::rank(); c < bank.width; c += Warp::size()) {
+  for (int c = Team::rank(); c < bank.width; c += Team::size()) {
     peak = max_of(peak, finite_magnitude(centred(c)));
     along_centre += double{own[c]} * bank.centre[c];
     centre_energy += double{bank.centre[c]} * bank.centre[c];
   }
-  along_centre = Warp::reduce(along_centre, gpu::Sum{});
-  centre_energy = Warp::reduce(centre_energy, gpu::Sum{});
+  along_centre = Team::reduce(along_centre, gpu::Sum{});
+  centre_energy = Team::reduce(centre_energy, gpu::Sum{});
 
   // Each query has its own scale. For l2, the weight makes up the difference from the keys', and
   // must not make a term overflow.
   const double keys_scale = half_scale(bank);
-  float scale = scale_for(Warp::reduce(peak, gpu::Max{}), 14, -126, 127);
+  float scale = scale_for(Team::reduce(peak, gpu::Max{}), 14, -126, 127);
   if (distance) scale = static_cast<float>(min_of(double{scale}, keys_scale * 0x1p24));
   const auto [energy, factor] =
-      round_to_float16(bank, filter.rounding, false, filter.halves, filter.group_size, query,
-                       [&](int c) { return centred(c) * scale; });
+      round_to_float16<Team>(bank, filter.rounding, false, filter.halves, filter.group_size, query,
+                             [&](int c) { return centred(c) * scale; });
   const double error = float32_error(bank), both = scale * keys_scale;
   info.slope = distance ? both * (1 + error) / 2 : both;
   info.intercept =
       distance ? keys_scale / scale * (energy - factor * factor) / 2
                : -both * along_centre - keys_scale * error * square_root(energy * centre_energy);
-  for (int place = Warp::rank(); place < filter.job.k; place += Warp::size())
+  for (int place = Team::rank(); place < filter.job.k; place += Team::size())
     filter.best[query * filter.job.k + place] = 0;
-  if (Warp::rank() != 0) return;
+  if (Team::rank() != 0) return;
   filter.infos[query] = info;
   filter.bars[query] = {static_cast<float>(distance ? scale / keys_scale : factor),
                         exists ? info.height_for(0) : not_a_number<float>};
@@ -205,9 +215,14 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   // A round is to fill at most half of a list, which leaves the rest for near ties.
   const int32_t longest_list = job.k > 64 ? 4096 : 2048;
   const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
-  const int32_t first_end =
-      min_of(few ? 4 * slot_group : round_up(2 * job.k, slot_group), bank.slots);
   filter.list_capacity = min_of(longest_list, bank.slots);
+  filter.is_spread = job.queries.count <= spread_queries;
+  const int64_t sample = filter.is_spread
+                             ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
+                         : few ? 4 * slot_group
+                               : 0;
+  const auto first_end = static_cast<int32_t>(
+      min_of(round_up(max_of(sample, 2 * job.k), slot_group), filter.list_capacity));
   const int64_t most = list_bytes / int64_t{sizeof(Listed)} / filter.list_capacity;
   const int64_t groups = max_of(ceil_div(job.queries.count, most), 1);
   const int64_t group = round_up(ceil_div(job.queries.count, groups), tile_side);
@@ -229,13 +244,18 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
     gpu::launch(gpu, close_keys, gpu::grid_for(bank.slots, slot_group), job, terms);
   for (; filter.first_query < job.queries.count; filter.first_query += group) {
     filter.count = static_cast<int32_t>(min_of(group, job.queries.count - filter.first_query));
-    gpu::launch(gpu, prepare_queries, warps_for(round_up(filter.count, tile_side)), filter);
+    const int64_t padded = round_up(filter.count, tile_side);
+    if (bank.width >= wide) {
+      gpu::launch(gpu, prepare_queries<gpu::Block>, {padded, gpu::usual_block}, filter);
+    } else {
+      gpu::launch(gpu, prepare_queries<Warp>, warps_for(padded), filter);
+    }
     for (filter.round = filter.end = 0; filter.end < bank.slots; ++filter.round) {
       filter.begin = filter.end;
       filter.end = filter.round == 0
                        ? first_end
                        : static_cast<int32_t>(min_of(int64_t{filter.end} * growth, bank.slots));
-      prefilter(gpu, filter);
+      if (!filter.lists_all()) prefilter(gpu, filter);
       if (filter.end - filter.begin > static_cast<int32_t>(filter.list_capacity))
         sweep(gpu, filter);
       refine(gpu, filter, few ? 4 * gpu::small_block : gpu::small_block);

@@ -160,6 +160,30 @@ __device__ float similarity(const BankFilter& filter, const float* query, int32_
   return total;
 }
 
+HOTLOOP_INLINE int lanes_for(const BankFilter& filter) {
+  return min_of(power_of_two_from(filter.channel_blocks), gpu::warp_size);
+}
+
+// `parts` blocks share each list.
+template <bool Distance>
+__global__ void rescore_lists(const __grid_constant__ BankFilter filter, uint32_t parts) {
+  const int64_t query = blockIdx.x % filter.count;
+  const uint32_t length = filter.length_of(filter.infos[query]);
+  if (length > filter.list_capacity) return;
+  const int lanes = lanes_for(filter), each = gpu::Block::size() / lanes;
+  for (uint32_t first = blockIdx.x / filter.count * each; first < length; first += parts * each) {
+    const uint32_t i = first + gpu::Block::rank() / lanes;
+    Listed* const entry = filter.list_of(query) + i;
+    int32_t slot = i >= length ? -1 : filter.lists_all() ? static_cast<int32_t>(i) : entry->slot;
+    if (filter.lists_all() && slot >= 0 && isnan(filter.terms[slot])) slot = -1;
+    const float value = similarity<Distance>(filter, filter.query_at(query), slot, lanes);
+    __syncwarp();
+    if (i < length && gpu::Block::rank() % lanes == 0)
+      *entry =
+          slot >= 0 ? Listed{value, filter.job.bank.ids[slot]} : Listed{not_a_number<float>, 0};
+  }
+}
+
 // A block takes a query. It rescores the list in batches, from the highest upper end down, and
 // merges each batch into the best so far. The first batch is little more than k, and usually raises
 // the bar above all the rest.
@@ -172,20 +196,25 @@ __global__ void refine_lists(const __grid_constant__ BankFilter filter) {
   const int64_t query = blockIdx.x;
   const int rank = gpu::Block::rank(), threads = gpu::Block::size(), k = job.k;
   const QueryInfo info = filter.infos[query];
-  const uint32_t listed = info.listed <= filter.list_capacity ? info.listed : info.swept;
-  // Only data that are arranged against the shuffle can overflow the sweep's list too.
+  const uint32_t listed = filter.length_of(info);
   const bool takes_all = listed > filter.list_capacity;
   const int32_t length = takes_all ? filter.end - filter.begin : static_cast<int32_t>(listed);
 
   for (int i = rank; i < k; i += threads) kept[i] = filter.best[query * k + i];
   for (int i = rank; !takes_all && i < length; i += threads) {
     const Listed entry = filter.list_of(query)[i];
-    list[i] = ranking(entry.upper, entry.slot);
+    list[i] = filter.is_spread ? Nearest::candidate(entry.upper, entry.slot)
+                               : ranking(entry.upper, entry.slot);
   }
   sort_down(list, takes_all ? 0 : length);
 
-  const int lanes = min_of(power_of_two_from(filter.channel_blocks), gpu::warp_size);
-  for (int32_t done = 0, batch = 0; done < length; done += batch) {
+  const bool is_rescored = filter.is_spread && !takes_all;
+  if (is_rescored) {
+    for (int i = rank; i < min_of(k, length); i += threads) kept[k + i] = list[i];
+    sort_down(kept, k + min_of(k, length));
+  }
+  const int lanes = lanes_for(filter);
+  for (int32_t done = 0, batch = 0; !is_rescored && done < length; done += batch) {
     const int most =
         min_of(min_of(done == 0 ? k + k / 4 + 2 : most_batch, most_batch), length - done);
     const float height = info.height_for(kept[k - 1]);
@@ -228,6 +257,14 @@ void sweep(const Cuda& gpu, const BankFilter& filter) {
 
 void refine(const Cuda& gpu, const BankFilter& filter, int threads) {
   const int longest = min_of(static_cast<int32_t>(filter.list_capacity), filter.end - filter.begin);
+  if (filter.is_spread) {
+    const auto parts =
+        static_cast<uint32_t>(min_of(ceil_div(longest * lanes_for(filter), gpu::small_block),
+                                     ceil_div(8 * gpu.multiprocessors, filter.count)));
+    gpu::launch(gpu,
+                filter.job.bank.metric == Metric::l2 ? rescore_lists<true> : rescore_lists<false>,
+                {int64_t{parts} * filter.count, gpu::small_block}, filter, parts);
+  }
   gpu::launch(gpu, filter.job.bank.metric == Metric::l2 ? refine_lists<true> : refine_lists<false>,
               {filter.count, threads, power_of_two_from(longest) * sizeof(uint64_t)}, filter);
 }
