@@ -1,8 +1,8 @@
 """Matches two views of a motorcycle, and keeps the matches that can be trusted.
 
-Every patch has a nearest one, even on a blank wall. The mutual test keeps a match only if the search
-the other way returns it, and the ratio test only if it is clearly better than the best elsewhere.
-The pictures and their true disparities are Middlebury's, from scikit-image.
+Every patch has a nearest one, even on a blank wall. The mutual test keeps a match only if the
+search the other way returns it, and the ratio test only if it is clearly better than the best
+elsewhere. The pictures and their true disparities are Middlebury's, from scikit-image.
 
     python correspondences.py [cpu|cuda]        # writes correspondences.png
 """

@@ -70,10 +70,8 @@ def main(device: str) -> None:
     suspicion = ndimage.gaussian_filter(np.sqrt(distances), 2)
     is_flawed = suspicion > 3.3 * np.median(suspicion)
     labels, count = ndimage.label(is_flawed)
-    print(
-        f"{distances.size:,} regions in a bank of {len(index):,}: {seconds * 1e3:.1f} ms on {device}"
-    )
-    print(f"{count} flaws were found")
+    print(f"{distances.size:,} regions were looked up in {seconds * 1e3:.1f} ms on {device}")
+    print(f"The bank has {len(index):,} vectors, and {count} flaws were found")
 
     figure = Figure((12, 2.3), layout="constrained")
     left, middle, right = figure.subplots(1, 3)

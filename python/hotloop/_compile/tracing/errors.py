@@ -9,7 +9,7 @@ _LIBRARIES = ("hotloop._compile", "numpy", "scipy", "torch", "jax", "cupy")
 _REMEDIES = {
     "scipy.stats.": "scipy.stats cannot be compiled; write the formula, with scipy.special",
     ".poly1d.": "np.poly1d cannot be compiled; write np.polyval(coefficients, x)",
-    ".vectorize.": "np.vectorize cannot be compiled; pass the function itself, with np.where for `if`",
+    ".vectorize.": "np.vectorize cannot be compiled; pass the function itself, using np.where",
 }
 
 

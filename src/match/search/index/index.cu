@@ -219,10 +219,13 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   filter.is_spread = job.queries.count <= spread_queries;
   const int64_t sample = filter.is_spread
                              ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
-                         : few ? 4 * slot_group
+                         : few ? 2 * slot_group
                                : 0;
-  const auto first_end = static_cast<int32_t>(
-      min_of(round_up(max_of(sample, 2 * job.k), slot_group), filter.list_capacity));
+  // Working back from the end leaves no short last round.
+  int64_t first_end = bank.slots;
+  while (first_end > min_of(max_of(2 * sample, slot_group), filter.list_capacity))
+    first_end = ceil_div(first_end, growth);
+  first_end = min_of(round_up(max_of(first_end, 2 * job.k), slot_group), filter.list_capacity);
   const int64_t most = list_bytes / int64_t{sizeof(Listed)} / filter.list_capacity;
   const int64_t groups = max_of(ceil_div(job.queries.count, most), 1);
   const int64_t group = round_up(ceil_div(job.queries.count, groups), tile_side);
@@ -252,9 +255,8 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
     }
     for (filter.round = filter.end = 0; filter.end < bank.slots; ++filter.round) {
       filter.begin = filter.end;
-      filter.end = filter.round == 0
-                       ? first_end
-                       : static_cast<int32_t>(min_of(int64_t{filter.end} * growth, bank.slots));
+      filter.end = static_cast<int32_t>(
+          filter.round == 0 ? first_end : min_of(int64_t{filter.end} * growth, bank.slots));
       if (!filter.lists_all()) prefilter(gpu, filter);
       if (filter.end - filter.begin > static_cast<int32_t>(filter.list_capacity))
         sweep(gpu, filter);
