@@ -32,7 +32,7 @@ struct PerItem {
   template <class Part>
   PerItem<Part> part(int64_t offset) const {
     return {first != nullptr ? reinterpret_cast<Part*>(first + offset) : nullptr,
-            stride * int64_t{sizeof(T) / sizeof(Part)}};
+            stride * int64_t{sizeof(T)} / int64_t{sizeof(Part)}};
   }
 };
 

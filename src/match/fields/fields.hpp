@@ -189,7 +189,7 @@ struct SmoothSweep {
     double least = infinity<double>;
     Point previous{-1, -1};
     InterruptPoller poller;
-    field.for_each_proposal(p, radius, [&](Point candidate) {
+    field.for_each_proposal(p, radius, [&](Point candidate) __attribute__((always_inline)) {
       poller.did(1);
       // In a coherent field most proposals repeat the one before.
       if (!field.key.holds(candidate, radius) || map.pixel(candidate) == map.pixel(previous))
@@ -208,7 +208,7 @@ struct SmoothSweep {
     double total = 0;
     double distance = 0;
     int32_t previous = -1;
-    field.for_each_proposal(p, radius, [&](Point other) {
+    field.for_each_proposal(p, radius, [&](Point other) __attribute__((always_inline)) {
       if (map.pixel(other) != previous) {
         double squares = 0;
         for (int64_t c = 0; c < map.channels; ++c) {

@@ -152,7 +152,7 @@ struct Binning<double> {
     const double shrunk = value * shrink, place = (shrunk - lo * shrink) / width;
     const int bin = static_cast<int>(place > 0 ? min_of(place, last) : 0);
     const int moved =
-        bin + ((bin < last) & (shrunk >= edge(bin + 1)) ? 1 : 0) - (shrunk < edge(bin) ? 1 : 0);
+        shrunk < edge(bin) ? bin - 1 : min_of(shrunk < edge(bin + 1) ? bin : bin + 1, last);
     return counted ? (lo < hi ? moved : (last + 1) / 2) : uncounted;
   }
 

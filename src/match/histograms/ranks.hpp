@@ -76,7 +76,7 @@ struct Ranked {
   /// doubles its stride and then bisects, so a short run is quick and a long one logarithmic.
   HOTLOOP_INLINE int64_t run_from(int64_t rank, int direction) const {
     const uint64_t own = key(rank);
-    const auto same = [&](int64_t distance) {
+    const auto same = [&](int64_t distance) __attribute__((always_inline)) {
       const int64_t other = rank + direction * distance;
       return other >= 0 && other < count && key(other) == own;
     };

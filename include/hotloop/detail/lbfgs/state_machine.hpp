@@ -516,7 +516,8 @@ class StateMachine {
       if (verification.upholds(p_.best_f, f, distance_from_best(), static_cast<T>(settings_.ftol)))
         return finish(verification.claim);
       verification.fail(p_.iterations);
-      p_.flat_searches = p_.check = 0;
+      p_.flat_searches = 0;
+      p_.check = 0;
       keep(v_.x, f, p_.grad_norm);
       if (p_.grad_norm == 0) finish(Status::converged);
     } else if (p_.finished() && !is_spent) {

@@ -233,8 +233,8 @@ struct Nearest {
   /// The table's entry for a pair whose similarity is not finite.
   HOTLOOP_INLINE float odd_score(float sum, float query_norm, float key_norm, Point q,
                                  Point k) const {
-    if (!(query_norm >= Packed::cut && key_norm >= Packed::cut) || !scorer.may_face(q, k))
-      return fill;
+    const bool is_open = query_norm >= Packed::cut && key_norm >= Packed::cut;
+    if (!is_open || !scorer.may_face(q, k)) return fill;
     return scorer.metric == Metric::cosine || is_finite(sum) ? not_a_number<float> : sum;
   }
 

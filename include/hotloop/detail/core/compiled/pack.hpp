@@ -67,7 +67,7 @@ template <class Real>
 using ScalarOf = decltype(get_lane(Real{}, 0));
 template <class Real>
 using MaskOf = decltype(Real{} < Real{1});
-template <class Real>
+template <class Real>  // NOLINTNEXTLINE(bugprone-sizeof-expression): a scalar has a width of 1.
 inline constexpr int width_of = sizeof(Real) / sizeof(ScalarOf<Real>);
 template <class Real>
 inline constexpr bool is_single = sizeof(ScalarOf<Real>) == sizeof(float);
