@@ -25,8 +25,8 @@ def test_the_list_has_every_operation():
             elif inspect.isclass(value):
                 methods = (m for m, found in vars(value).items() if inspect.isfunction(found))
                 public.update(f"{name}.{each}.{m}" for m in methods if not m.startswith("_"))
-    # None of these takes memory from a framework. The C++ tests starve them.
-    on_host = {"sparse.analyze", "sparse.Plan.to", "sparse.Plan.stats_on"}
+    # None of these takes memory from the caller's framework. The C++ tests starve those of sparse.
+    on_host = {"sparse.analyze", "sparse.Plan.to", "sparse.Plan.stats_on", "match.Index.to"}
     assert public - {*CAPTURABLE, *WAITING} == on_host
 
 
