@@ -126,7 +126,7 @@ class Tally {
         });
       });
     });
-    count = 0;
+    count = passed_ = 0;
     for (int32_t level = 0; level < levels; ++level) {
       for (int64_t table = 0; table < tables; ++table) count += reached_[table * levels + level];
       reached_[level] = static_cast<uint32_t>(count);
@@ -134,7 +134,15 @@ class Tally {
   }
 
   Run run_of(int64_t level) const { return {level > 0 ? reached_[level - 1] : 0, reached_[level]}; }
-  Run run_at(int64_t rank) const { return run_of(level_at(rank)); }
+
+  // The ranks must rise from call to call. Until the next, value() serves this run and the one
+  // below.
+  Run run_at(int64_t rank) const {
+    const Run run = run_of(level_at(rank));
+    if (run.first > 0) passed_ = level_at(run.first - 1);
+    return run;
+  }
+
   double value(int64_t rank) const { return static_cast<double>(least + level_at(rank)); }
 
   static void with_small_type(DType dtype, auto body) {
@@ -154,12 +162,13 @@ class Tally {
   }
   int copies() const { return levels == 256 ? byte_copies : 1; }
   int64_t level_at(int64_t rank) const {
-    return first_where(levels, [&](int64_t level) { return reached_[level] > rank; });
+    return gallop(passed_, levels, [&](int64_t level) { return reached_[level] > rank; });
   }
 
   const Masked& values_;
   int workers_;
   uint32_t* reached_;
+  mutable int64_t passed_ = 0;  // No level below this will be asked for again.
 };
 
 void match_by_counting(int threads, const MatchHistograms& job, Arena& arena) {

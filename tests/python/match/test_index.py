@@ -267,7 +267,7 @@ def test_a_graph_searches_new_queries_after_the_index_is_dropped(gpu, torch):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("metric", METRICS)
-def test_a_language_models_embeddings(search, distilgpt2, metric):
+def test_the_embeddings_of_distilgpt2(search, distilgpt2, metric):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2)
