@@ -22,9 +22,8 @@ def _size(call: Call, name: str, size: Size) -> tuple[int, int]:
 
 
 def warp_output(source: Described, field: Described) -> Output:
-    return batch_of((source, 3), (field, 3)) + source.shape[-3:-2] + field.shape[
-        -3:-1
-    ], source.dtype
+    batch, channels = batch_of((source, 3), (field, 3)), source.shape[-3:-2]
+    return batch + channels + field.shape[-3:-1], source.dtype
 
 
 def warp(source: Array, field: Array) -> Array:

@@ -17,7 +17,7 @@ def _bound(call: Call, name: str, value: float | Array | None) -> float | _core.
     view = call.read_option(
         name, value, "float32" if call.first.dtype in _NARROW_FLOATS else "float64"
     )
-    return view.leading(0) if view and view.shape == (1,) else view
+    return view.leading(0) if view and set(view.shape) == {1} else view
 
 
 def _ends(*bounds: float | _core.Array | None) -> list[tuple[_core.Array, int]]:

@@ -29,6 +29,12 @@ def test_histograms_are_numpys(call, random, dtype, bins):
     assert_array_equal(call(match.histogram, x, bins, lo=lo, hi=hi), expected)
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_an_end_of_one_element_is_a_number_whatever_its_axes(call, rank):
+    x, lo = np.arange(8, dtype="f4").reshape(2, 2, 2), np.zeros((1,) * rank, "f4")
+    assert call(match.histogram, x, 2, lo=lo, hi=8).tolist() == [[4, 0], [0, 4]]
+
+
 def test_doubles_at_the_ends_of_their_range(call):
     x = np.array([[-1.7e308, -1e300, 1e300, 1.7e308, np.nan, np.inf]])
     assert call(match.histogram, x, 4).tolist() == [1, 1, 1, 1]
