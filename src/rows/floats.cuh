@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/cuda/ptx.cuh"
+#include "core/cuda/team.cuh"
 #include "rows/convert.hpp"
 
 namespace hotloop::rows {
@@ -15,10 +16,13 @@ using Word = std::conditional_t<
                        std::conditional_t<Bytes == 4, uint32_t,
                                           std::conditional_t<Bytes == 2, uint16_t, uint8_t>>>>;
 
-template <class Real, int Width>
+/// The elements of a *spread* word lie a warp's lanes apart in memory. Each is loaded alone, so a
+/// row needs no alignment, but a lane still has 16 bytes to show for each row that it looks up.
+template <class Real, int Width, bool IsSpread = false>
 struct alignas(Width * sizeof(Real)) Floats {
   static_assert(Width == 1 || sizeof(Real) * Width == 16);
   static constexpr int width = Width;
+  static constexpr bool is_spread = IsSpread;
   static constexpr bool doubles = std::is_same_v<Real, double>;
   static constexpr DType own_type = doubles ? DType::float64 : DType::float32;
   using Value = Real;
@@ -62,6 +66,20 @@ struct alignas(Width * sizeof(Real)) Floats {
     return from(bits, format.dtype);
   }
 
+  /// The same for a word that may be spread, in a row that goes on for `reach` columns from it.
+  __device__ static Floats at(const char* address, const Format& format, int reach) {
+    Floats floats{};
+    if constexpr (is_spread) {
+#pragma unroll
+      for (int i = 0; i < Width; ++i, address += gpu::warp_size * format.bytes) {
+        if (i * gpu::warp_size < reach) floats.values[i] = number_at<Real>(address, format.dtype);
+      }
+    } else {
+      floats = at(address, format);
+    }
+    return floats;
+  }
+
   __device__ static Floats of(const Real (&values)[Width]) {
     Floats floats;
 #pragma unroll
@@ -82,6 +100,17 @@ struct alignas(Width * sizeof(Real)) Floats {
                                              : gpu::pack_bfloat16(first, second);
     }
     put<2 * Width>(to, pairs);
+  }
+
+  __device__ void store(char* to, const Format& format, int reach) const {
+    if constexpr (is_spread) {
+#pragma unroll
+      for (int i = 0; i < Width; ++i, to += gpu::warp_size * format.bytes) {
+        if (i * gpu::warp_size < reach) Floats<Real, 1>{values[i]}.store(to, format.dtype);
+      }
+    } else {
+      store(to, format.dtype);
+    }
   }
 
   __device__ void add(const Floats& other, Real factor) {
@@ -143,6 +172,15 @@ void with_floats(const A& a, const B& b, int64_t dim, Body body) {
   if (working_type(a.dtype, b.dtype) == DType::float64) return body(Floats<double, 1>{});
   if (a.splits_into(dim, 4) && b.splits_into(dim, 4)) return body(Floats<float, 4>{});
   body(Floats<float, 1>{});
+}
+
+/// The same, but with a spread word where a warp of single elements would not cover a row.
+template <class A, class B, class Body>
+void with_any_floats(const A& a, const B& b, int64_t dim, Body body) {
+  with_floats(a, b, dim, [&]<class Real, int Width>(Floats<Real, Width> packed) {
+    if (Width > 1 || dim <= gpu::warp_size) return body(packed);
+    body(Floats<Real, 16 / sizeof(Real), true>{});
+  });
 }
 
 }  // namespace hotloop::rows

@@ -6,8 +6,8 @@
 namespace hotloop::rows {
 namespace {
 
-// A table smaller than this is likely to be in the cache, where prefetching only costs.
-constexpr int64_t least_prefetched_bytes = 4 << 20;
+// A table smaller than this is likely to be in a core's own cache, where prefetching only costs.
+constexpr int64_t least_prefetched_bytes = 1 << 20;
 // Up to here, a maximum is found a column at a time.
 constexpr int64_t most_scalar_dim = 4;
 
@@ -20,7 +20,7 @@ int64_t count_present(const Terms<Real>& terms, int64_t count, const char* zeros
 
 // Short bags have so few terms that even a call for each would double the time. Returns the first
 // bag that it has not done.
-template <class T, int Half, class Real = decltype(widen(T{}))>
+template <class T, Span Takes, class Real = decltype(widen(T{}))>
 int64_t pool_short_bags(const Bags& bags, const Plan<Real>& plan, Terms<Real> terms, int64_t dim,
                         SpacedSink out, int64_t first, int64_t last, int64_t most) {
   const Offsets& offsets = bags.offsets;
@@ -31,7 +31,7 @@ int64_t pool_short_bags(const Bags& bags, const Plan<Real>& plan, Terms<Real> te
     const int64_t end = offsets[bag + 1], count = end - begin;
     if (count > most || end > planned) return bag;
     const int64_t divisor = is_mean ? count_present(terms, count, plan.zeros()) : 1;
-    add_rows<T, Half>(terms, count, 0, dim, [=](int64_t column, auto sum) {
+    add_rows<T, Takes>(terms, count, 0, dim, [=](int64_t column, auto sum) {
       if (divisor > 1) [[unlikely]]
         sum /= static_cast<Real>(divisor);
       simd::store_few(row + column, sum);
@@ -97,7 +97,7 @@ class Worker {
   }
 
  private:
-  using ShortLoop = decltype(&pool_short_bags<Real, 1>);
+  using ShortLoop = decltype(&pool_short_bags<Real, Span{1}>);
 
   void* out(const Cut& cut) const {
     return job_.out.even_row(cut.segment - first_bag_, home_.column);
@@ -122,7 +122,7 @@ class Worker {
     }
     hurried_ = choose_loop<Real>(
         bags.format.dtype, home_.table.dim,
-        []<class T, int Half>() -> ShortLoop { return pool_short_bags<T, Half>; });
+        []<class T, Span Takes>() -> ShortLoop { return pool_short_bags<T, Takes>; });
   }
 
   HOTLOOP_INLINE Terms<Real> planned(int64_t begin, int64_t end) {

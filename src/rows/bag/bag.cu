@@ -16,7 +16,9 @@ struct BagPooling {
   };
   using Step = std::conditional_t<IsMax, MaxStep, BasicStep<Real>>;
   static constexpr int depth = Floats::width == 1 ? 16 : 8;
-  static constexpr int resident_blocks = IsMax ? 6 : Floats::width == 1 ? 8 : 7;
+  static constexpr int resident_blocks = IsMax || Floats::is_spread ? 6
+                                         : Floats::width == 1       ? 8
+                                                                    : 7;
   static constexpr bool reads_targets = false;
 
   Bag job;
@@ -78,7 +80,7 @@ struct BagPooling {
     if (me.lane >= step.target_lanes) return;
     char* const to = step.target + me.column<Floats>() * job.out.bytes;
     if constexpr (!IsMax) {
-      pool.row(job.bags.mode == Mode::mean).store(to, job.out.dtype);
+      pool.row(job.bags.mode == Mode::mean).store(to, job.out, step.target_lanes - me.lane);
     } else {
       pool.row().store(to, job.out.dtype);
       if (job.winners.data == nullptr) return;
@@ -96,7 +98,7 @@ template <class Floats, bool IsMax>
 void launch(const Cuda& gpu, const Bag& job, Arena& arena) {
   using Op = BagPooling<Floats, IsMax>;
   const Bags& bags = job.bags;
-  const Windows windows(gpu, arena, bags.offsets, Teams(bags.format.widest / Floats::width),
+  const Windows windows(gpu, arena, bags.offsets, Teams::across<Floats>(bags.format.widest),
                         Stretches(bags.ids.count, bags.format.widest), sizeof(typename Op::Pool));
   if (arena.sizing()) return;
   pool_segments(gpu, Op{job, {gpu, bags.sites->ids}, {gpu, bags.site_of_offsets()}}, bags.offsets,
@@ -107,10 +109,12 @@ void launch(const Cuda& gpu, const Bag& job, Arena& arena) {
 
 void run(const Cuda& gpu, const Bag& job, Arena& arena) {
   const RowsFormat& tables = job.bags.format;
-  const bool is_max = job.bags.mode == Mode::max;
-  with_floats(tables, job.out, tables.widest, [&]<class Floats>(Floats) {
-    is_max ? launch<Floats, true>(gpu, job, arena) : launch<Floats, false>(gpu, job, arena);
-  });
+  if (job.bags.mode == Mode::max) {
+    return with_floats(tables, job.out, tables.widest,
+                       [&]<class Floats>(Floats) { launch<Floats, true>(gpu, job, arena); });
+  }
+  with_any_floats(tables, job.out, tables.widest,
+                  [&]<class Floats>(Floats) { launch<Floats, false>(gpu, job, arena); });
 }
 
 }  // namespace hotloop::rows

@@ -46,12 +46,13 @@ struct Adder {
   __device__ void finish(const Pool& pool, const Step& step, const Floats* old,
                          const Member& me) const {
     if (me.lane >= step.target_lanes) return;
+    const int reach = step.target_lanes - me.lane;
     Floats result = pool.row();
     if (job.ending == Ending::add) {
-      result = word_at(word_of(step, me), old, job.table);
+      result = word_at(word_of(step, me), old, job.table, reach);
       result.add(pool.row(), static_cast<Real>(job.alpha));
     }
-    result.store(word_of(step, me), job.table.dtype);
+    result.store(word_of(step, me), job.table, reach);
   }
 
   __device__ char* word_of(const Step& step, const Member& me) const {
@@ -159,7 +160,7 @@ template <class Op>
 void launch(const Cuda& gpu, const Reduction& job, Arena& arena) {
   using Floats = typename Op::Floats;
   const Runs& runs = job.list.runs;
-  const Windows windows(gpu, arena, runs, Teams(job.dim / Floats::width),
+  const Windows windows(gpu, arena, runs, Teams::across<Floats>(job.dim),
                         Stretches(runs.count, job.dim), sizeof(typename Op::Pool));
   if (!arena.sizing()) pool_segments(gpu, Op{Adder<Floats>{job}}, runs, windows);
 }
@@ -174,14 +175,16 @@ void run(const Cuda& gpu, const Reduction& job, Arena& arena) {
     });
   }
   const bool has_heads = job.heads.weights.data != nullptr;
+  if (!has_heads && job.reduce == Reduce::sum) {
+    return with_any_floats(job.list.format, job.table, job.dim,
+                           [&]<class Floats>(Floats) { launch<Adder<Floats>>(gpu, job, arena); });
+  }
   // A word must not straddle two heads.
   with_floats(job.list.format, job.table, has_heads ? job.heads.width : job.dim,
               [&]<class Floats>(Floats) {
                 if (job.is_extreme())
                   return launch<Aggregator<Floats, Kind::extreme>>(gpu, job, arena);
-                if (has_heads || job.reduce == Reduce::mean)
-                  return launch<Aggregator<Floats, Kind::total>>(gpu, job, arena);
-                launch<Adder<Floats>>(gpu, job, arena);
+                launch<Aggregator<Floats, Kind::total>>(gpu, job, arena);
               });
 }
 

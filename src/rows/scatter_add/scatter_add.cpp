@@ -33,8 +33,7 @@ ScatterAdd check(Call& call, const MutableView& table, const View& ids, const Vi
   const bool pinned = table.device != ids.device;
   return {.input = input,
           .result = {terms_of(call, input, to.dim), to.rows, to.dim, Ending::add, options.alpha},
-          .may_use_atomics = !options.ordered && !pinned &&
-                             table.dtype == working_type(table.dtype, source.dtype)};
+          .may_use_atomics = !options.ordered && !pinned};
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ template <class Real>
 struct BasicStep {
   const char* row;
   Real weight;
-  std::uint8_t lanes;         ///< Those that have a word of `row`. It is 0 if there is no term.
+  std::uint8_t lanes;         ///< Member::lanes_in for `row`. It is 0 if there is no term.
   std::uint8_t target_lanes;  ///< It is 0 unless the term ends a segment that has somewhere to go.
   bool is_bad;
   char* target;
@@ -50,7 +50,7 @@ struct Share {
 
   /// Starts to stage the rows as they are stored, by asynchronous copies, which take no registers.
   __device__ void copy_rows(const RowsFormat& format, const Member& me) const {
-    if constexpr (sizeof(Floats) == 16) {
+    if constexpr (sizeof(Floats) == 16 && !Floats::is_spread) {
       // Those copies are slower than plain loads at reading host memory.
       if (format.is_pinned && format.bytes == sizeof(typename Floats::Value)) {
 #pragma unroll 2
@@ -77,18 +77,31 @@ struct Share {
     const auto address = [=](const Step& step) {
       return (OfTargets ? step.target : step.row) + offset;
     };
-    const auto has_word = [&](const Step& step) {
-      return me.lane < (OfTargets ? step.target_lanes : step.lanes);
+    const auto has_word = [&](const Step& step, int turn = 0) {
+      return me.lane + turn * gpu::warp_size < (OfTargets ? step.target_lanes : step.lanes);
     };
-    if constexpr (Floats::width == 1) {
-      if (format.bytes == 2) {  // No copy is as short as that.
-        uint32_t bits[Depth];
-        for_each([&](int k, const Step& step) {
-          bits[k] = has_word(step) ? *reinterpret_cast<const std::uint16_t*>(address(step)) : 0;
-        });
-        return for_each(
-            [&](int k, const Step&) { *reinterpret_cast<uint32_t*>(to + k * pitch) = bits[k]; });
-      }
+    // An asynchronous copy takes at least four bytes, and they must lie together.
+    const auto through_registers = [&]<class Element>(Element) {
+      Element elements[Depth][Floats::width];
+      for_each([&](int k, const Step& step) {
+        const auto* const from = reinterpret_cast<const Element*>(address(step));
+        __builtin_assume(__isGlobal(from));
+#pragma unroll
+        for (int i = 0; i < Floats::width; ++i)
+          elements[k][i] = has_word(step, i) ? from[i * gpu::warp_size] : Element{};
+      });
+      for_each([&](int k, const Step&) {
+        Word<sizeof elements[k]> word;
+        memcpy(&word, elements[k], sizeof word);
+        *reinterpret_cast<decltype(word)*>(to + k * pitch) = word;
+      });
+    };
+    if constexpr (Floats::width == 1 || Floats::is_spread) {
+      if (format.bytes == 2) return through_registers(Word<2>{});
+    }
+    if constexpr (Floats::is_spread) {
+      if (format.bytes == 4) return through_registers(Word<4>{});
+      return through_registers(Word<sizeof(typename Floats::Value)>{});
     }
     const auto copy_as = [&]<class Stored>(Stored) {
       const Step* step = steps;
@@ -109,8 +122,9 @@ struct Share {
 
 /// What is at a step's target: staged, or if `staged` is null, loaded now.
 template <class Floats>
-__device__ Floats word_at(const char* target, const Floats* staged, const Format& format) {
-  if (staged == nullptr) return Floats::at(target, format);
+__device__ Floats word_at(const char* target, const Floats* staged, const Format& format,
+                          int reach) {
+  if (staged == nullptr) return Floats::at(target, format, reach);
   return Floats::from(bits_as<typename Floats::Bits>(Floats(*staged)), format.dtype);
 }
 

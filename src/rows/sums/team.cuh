@@ -22,6 +22,12 @@ struct Teams {
         per_warp(gpu::warp_size / lanes),
         reciprocal(ceil_div(1U << 16, per_warp)) {}
 
+  template <class Floats>
+  static Teams across(int64_t dim) {
+    const int64_t words = ceil_div(dim, Floats::width);
+    return Teams(Floats::is_spread ? round_up(words, gpu::warp_size) : words);
+  }
+
   /// The most that any of a warp's teams takes of up to 32 items.
   __device__ uint32_t each_takes(uint32_t items) const {
     return (items + per_warp - 1) * reciprocal >> 16;
@@ -46,14 +52,18 @@ struct Member {
   /// The first column of this lane's word.
   template <class Floats>
   __device__ int64_t column() const {
+    if (Floats::is_spread) return int64_t{word - lane} * Floats::width + lane;
     return int64_t{word} * Floats::width;
   }
 
-  /// How many of a team's lanes have a word in a row of `dim`.
+  /// How many of a team's lanes have a word in a row of `dim`. With spread words the count goes
+  /// on round the warp, for their later elements.
   template <class Floats>
   __device__ std::uint8_t lanes_in(int64_t dim) const {
-    const int64_t left = static_cast<int64_t>(uint64_t(dim) / Floats::width) - (word - lane);
-    return min_of<int64_t>(max_of<int64_t>(left, 0), gpu::warp_size);
+    constexpr int turns = Floats::is_spread ? Floats::width : 1;
+    const int64_t left = static_cast<int64_t>(uint64_t(dim) / (Floats::width / turns)) -
+                         int64_t{word - lane} * turns;
+    return min_of<int64_t>(max_of<int64_t>(left, 0), gpu::warp_size * turns);
   }
 
   /// What the team's first lane holds.

@@ -58,7 +58,7 @@ void expect_scatter_add(Device device, const Dims& table_shape, const Array& ids
 HOTLOOP_TEST_ON_EACH_DEVICE(ScatterAdd);
 
 TEST_P(ScatterAdd, AddsRowsOfAnyWidthAndSkipsPadding) {
-  for (const int64_t dim : {0, 1, 8, 36, 127, 1100}) {
+  for (const int64_t dim : {0, 1, 8, 16, 33, 36, 127, 129, 1100}) {
     expect_scatter_add(device(), {90, dim}, integers(DType::int32, {300}, 1, -9, 90));
   }
   expect_scatter_add(device(), {0, 4}, integers(DType::int32, {5}, 1, -3, 0));
@@ -87,7 +87,7 @@ TEST_P(ScatterAdd, SumsRunsOfEveryLengthAcrossStretches) {
     ids.insert(ids.end(), length, id++);
   }
   std::shuffle(ids.begin(), ids.end(), std::mt19937(1));
-  for (const int64_t dim : {4, 8})
+  for (const int64_t dim : {4, 8, 67})
     expect_scatter_add(device(), {12, dim}, Array({std::ssize(ids)}, ids));
 }
 
@@ -112,7 +112,7 @@ TEST_P(ScatterAdd, TakesAnyPairOfTypesInOrderOrNot) {
   const Array ids = integers(DType::int32, {200}, 1, -2, 40);
   for (const DType to : reals) {
     for (const DType from : reals) {
-      for (const int64_t dim : {3, 12, 19}) {
+      for (const int64_t dim : {3, 12, 19, 131}) {
         SCOPED_TRACE(text(from, " to ", to, ", dim ", dim));
         const Array table = normal(to, {40, dim}, 1);
         const Array source = normal(from, {200, dim}, 2);
@@ -266,7 +266,7 @@ constexpr rows::Mode modes[] = {rows::Mode::sum, rows::Mode::mean, rows::Mode::m
 HOTLOOP_TEST_ON_EACH_DEVICE(Bag);
 
 TEST_P(Bag, PoolsShortAndLongBagsOfAnyWidth) {
-  for (const int64_t dim : {0, 1, 8, 36, 127, 300}) {
+  for (const int64_t dim : {0, 1, 4, 8, 16, 33, 36, 127, 129, 300}) {
     for (const rows::Mode mode : modes) {
       const Array table = normal(DType::float32, {50, dim}, 1);
       Array ids = integers(DType::int32, {1500}, 2, -5, 50);
