@@ -16,8 +16,9 @@ using Word = std::conditional_t<
                        std::conditional_t<Bytes == 4, uint32_t,
                                           std::conditional_t<Bytes == 2, uint16_t, uint8_t>>>>;
 
-/// The elements of a *spread* word lie a warp's lanes apart in memory. Each is loaded alone, so a
-/// row needs no alignment, but a lane still has 16 bytes to show for each row that it looks up.
+/// The elements of a *spread* word lie a warp's lanes apart in memory, as `Real`. Each is loaded
+/// alone, so a row needs no alignment, but a lane still has 16 bytes to show for each row that it
+/// looks up.
 template <class Real, int Width, bool IsSpread = false>
 struct alignas(Width * sizeof(Real)) Floats {
   static_assert(Width == 1 || sizeof(Real) * Width == 16);
@@ -49,6 +50,7 @@ struct alignas(Width * sizeof(Real)) Floats {
     const auto as = [&]<class T>(T) {
       return each([](const Bits& bits) { return unpack<T>(bits); });
     };
+    if (is_spread) return as(Real{});
     if (dtype == DType::float32) return as(float{});
     if (doubles && dtype == DType::float64) return as(Real{});
     if (dtype == DType::float16) return as(Float16{});
@@ -68,15 +70,11 @@ struct alignas(Width * sizeof(Real)) Floats {
 
   /// The same for a word that may be spread, in a row that goes on for `reach` columns from it.
   __device__ static Floats at(const char* address, const Format& format, int reach) {
-    Floats floats{};
-    if constexpr (is_spread) {
-#pragma unroll
-      for (int i = 0; i < Width; ++i, address += gpu::warp_size * format.bytes) {
-        if (i * gpu::warp_size < reach) floats.values[i] = number_at<Real>(address, format.dtype);
-      }
-    } else {
-      floats = at(address, format);
-    }
+    if (!is_spread) return at(address, format);
+    const auto* const from = reinterpret_cast<const Real*>(address);
+    Floats floats;
+    for_each_spread(
+        [&](int i, int column) { floats.values[i] = column < reach ? from[column] : 0; });
     return floats;
   }
 
@@ -103,14 +101,10 @@ struct alignas(Width * sizeof(Real)) Floats {
   }
 
   __device__ void store(char* to, const Format& format, int reach) const {
-    if constexpr (is_spread) {
-#pragma unroll
-      for (int i = 0; i < Width; ++i, to += gpu::warp_size * format.bytes) {
-        if (i * gpu::warp_size < reach) Floats<Real, 1>{values[i]}.store(to, format.dtype);
-      }
-    } else {
-      store(to, format.dtype);
-    }
+    if (!is_spread) return store(to, format.dtype);
+    for_each_spread([&](int i, int column) {
+      if (column < reach) reinterpret_cast<Real*>(to)[column] = values[i];
+    });
   }
 
   __device__ void add(const Floats& other, Real factor) {
@@ -124,6 +118,11 @@ struct alignas(Width * sizeof(Real)) Floats {
   }
 
  private:
+  __device__ static void for_each_spread(auto body) {
+#pragma unroll
+    for (int i = 0; i < Width; ++i) body(i, i * gpu::warp_size);
+  }
+
   template <class Stored>
   struct Loader {
     __device__ void operator()(Bits& bits, const void* from) const {
@@ -178,7 +177,8 @@ void with_floats(const A& a, const B& b, int64_t dim, Body body) {
 template <class A, class B, class Body>
 void with_any_floats(const A& a, const B& b, int64_t dim, Body body) {
   with_floats(a, b, dim, [&]<class Real, int Width>(Floats<Real, Width> packed) {
-    if (Width > 1 || dim <= gpu::warp_size) return body(packed);
+    if (Width > 1 || dim <= gpu::warp_size || a.bytes != sizeof(Real) || b.bytes != sizeof(Real))
+      return body(packed);
     body(Floats<Real, 16 / sizeof(Real), true>{});
   });
 }

@@ -16,9 +16,7 @@ struct BagPooling {
   };
   using Step = std::conditional_t<IsMax, MaxStep, BasicStep<Real>>;
   static constexpr int depth = Floats::width == 1 ? 16 : 8;
-  static constexpr int resident_blocks = IsMax || Floats::is_spread ? 6
-                                         : Floats::width == 1       ? 8
-                                                                    : 7;
+  static constexpr int resident_blocks = IsMax ? 6 : Floats::width == 1 ? 8 : 7;
   static constexpr bool reads_targets = false;
 
   Bag job;

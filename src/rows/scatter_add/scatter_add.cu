@@ -1,8 +1,7 @@
 // scatter_add's passes on a GPU, and its shortcut: if any order is allowed, a thread for each
-// word of the source adds it by an atomic. A table whose type is narrower than the sums' would be
-// rounded at each term, so those go to a table of sums, which is added to it at the end.
+// element of the source adds it by an atomic. A table whose type is narrower than the sums' would
+// be rounded at each term, so those go to a table of sums, which is added to it at the end.
 #include "core/cuda/each.cuh"
-#include "rows/floats.cuh"
 #include "rows/scatter_add/scatter_add.hpp"
 
 namespace hotloop {
@@ -22,28 +21,19 @@ constexpr int64_t most_atomic_dim = 8;
 // A table of sums is cleared and read whole, which pays for up to this many of its rows to an id.
 constexpr int64_t most_rows_to_an_id = 4;
 
-template <class Floats>
+// A warp's additions to one row reach L2 as one request. Vector atomics would make several.
+template <class Real>
 __global__ void add_atomically(const __grid_constant__ ListScattering lister, SpacedSink sums,
-                               int64_t words, double alpha) {
-  using Real = typename Floats::Value;
-  const int64_t i = gpu::thread_number() / words;
-  const int64_t column = (gpu::thread_number() - i * words) * Floats::width;
+                               int64_t dim, double alpha) {
+  const int64_t i = gpu::thread_number() / dim;
+  const int64_t column = gpu::thread_number() - i * dim;
   if (i >= lister.input.count) return;
   Term term;
   const int64_t key = lister.read(i, term);
   if (key == lister.input.lookup.table_rows) return;
   const Format& format = lister.input.source;
-  Floats word = Floats::at(term.row + column * format.bytes, format);
-  word.scale(static_cast<Real>(alpha * term.weight));
-  Real* const to = sums.at<Real>(key) + column;
-#if __CUDA_ARCH__ >= 900
-  if constexpr (Floats::width == 4) {
-    atomicAdd(reinterpret_cast<float4*>(to), bits_as<float4>(word));
-    return;
-  }
-#endif
-#pragma unroll
-  for (int j = 0; j < Floats::width; ++j) atomicAdd(to + j, word.values[j]);
+  const Real value = number_at<Real>(term.row + column * format.bytes, format.dtype);
+  atomicAdd(sums.at<Real>(key) + column, static_cast<Real>(alpha * term.weight) * value);
 }
 
 // A thread for each element of the table.
@@ -78,11 +68,9 @@ void take_shortcut(const Cuda& gpu, const ScatterAdd& job, Arena& arena) {
     sums = TypedSink(MutableView(memory, to.sums_type(), {rows, to.dim}, {to.dim, 1}));
     clear(gpu, memory, rows * row_bytes);
   }
-  with_floats(job.input.source, sums, to.dim, [&]<class Floats>(Floats) {
-    const int64_t words = to.dim / Floats::width;
-    gpu::launch(gpu, add_atomically<Floats>, gpu::grid_for(job.input.count * words),
-                job.lister(gpu), sums.spaced(), words, to.alpha);
-  });
+  gpu::launch(gpu, sums.bytes == 8 ? add_atomically<double> : add_atomically<float>,
+              gpu::grid_for(job.input.count * to.dim), job.lister(gpu), sums.spaced(), to.dim,
+              to.alpha);
   if (!is_direct)
     gpu::launch(gpu, add_sums, gpu::grid_for(rows * to.dim), to.table, sums, rows, to.dim);
 }

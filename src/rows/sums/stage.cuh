@@ -17,6 +17,25 @@ struct BasicStep {
   char* target;
 };
 
+/// Spread words are staged in the order of their row, so that a warp's copies have no bank
+/// conflict.
+template <class Floats>
+__device__ auto* spread_element(Floats* word, int i) {
+  return (word - gpu::Warp::rank())->values + i * gpu::warp_size + gpu::Warp::rank();
+}
+
+template <class Floats>
+__device__ auto staged_bits(const Floats* word) {
+  Floats own;
+  if constexpr (Floats::is_spread) {
+#pragma unroll
+    for (int i = 0; i < Floats::width; ++i) own.values[i] = *spread_element(word, i);
+  } else {
+    own = *word;
+  }
+  return bits_as<typename Floats::Bits>(own);
+}
+
 /// One team's part in staging: up to Depth steps, a warp's teams apart. A lane that has no word in
 /// a step's row gets zeros.
 template <class Floats, class Step, int Depth>
@@ -80,39 +99,35 @@ struct Share {
     const auto has_word = [&](const Step& step, int turn = 0) {
       return me.lane + turn * gpu::warp_size < (OfTargets ? step.target_lanes : step.lanes);
     };
-    // An asynchronous copy takes at least four bytes, and they must lie together.
-    const auto through_registers = [&]<class Element>(Element) {
-      Element elements[Depth][Floats::width];
-      for_each([&](int k, const Step& step) {
-        const auto* const from = reinterpret_cast<const Element*>(address(step));
-        __builtin_assume(__isGlobal(from));
-#pragma unroll
-        for (int i = 0; i < Floats::width; ++i)
-          elements[k][i] = has_word(step, i) ? from[i * gpu::warp_size] : Element{};
-      });
-      for_each([&](int k, const Step&) {
-        Word<sizeof elements[k]> word;
-        memcpy(&word, elements[k], sizeof word);
-        *reinterpret_cast<decltype(word)*>(to + k * pitch) = word;
-      });
-    };
-    if constexpr (Floats::width == 1 || Floats::is_spread) {
-      if (format.bytes == 2) return through_registers(Word<2>{});
-    }
-    if constexpr (Floats::is_spread) {
-      if (format.bytes == 4) return through_registers(Word<4>{});
-      return through_registers(Word<sizeof(typename Floats::Value)>{});
+    if constexpr (Floats::width == 1) {
+      if (format.bytes == 2) {  // No copy is as short as that.
+        uint32_t bits[Depth];
+        for_each([&](int k, const Step& step) {
+          bits[k] = has_word(step) ? *reinterpret_cast<const std::uint16_t*>(address(step)) : 0;
+        });
+        return for_each(
+            [&](int k, const Step&) { *reinterpret_cast<uint32_t*>(to + k * pitch) = bits[k]; });
+      }
     }
     const auto copy_as = [&]<class Stored>(Stored) {
       const Step* step = steps;
 #pragma unroll 4
       for (uint32_t k = 0; k < count; ++k, step += teams, to += pitch) {
         if (OfTargets && !has_word(*step)) continue;
-        gpu::copy_async_cached(reinterpret_cast<Stored*>(to),
-                               reinterpret_cast<const Stored*>(address(*step)), has_word(*step));
+        const auto* const from = reinterpret_cast<const Stored*>(address(*step));
+        if constexpr (Floats::is_spread) {
+#pragma unroll
+          for (int i = 0; i < Floats::width; ++i)
+            gpu::copy_async_cached(spread_element(to, i), from + i * gpu::warp_size,
+                                   has_word(*step, i));
+        } else {
+          gpu::copy_async_cached(reinterpret_cast<Stored*>(to), from, has_word(*step));
+        }
       }
     };
-    if (format.bytes == sizeof(typename Floats::Value)) {
+    if constexpr (Floats::is_spread) {
+      copy_as(typename Floats::Value{});
+    } else if (format.bytes == sizeof(typename Floats::Value)) {
       copy_as(Word<sizeof(Floats)>{});
     } else {
       copy_as(Word<max_of<int>(sizeof(Floats) / 2, 4)>{});
@@ -125,7 +140,7 @@ template <class Floats>
 __device__ Floats word_at(const char* target, const Floats* staged, const Format& format,
                           int reach) {
   if (staged == nullptr) return Floats::at(target, format, reach);
-  return Floats::from(bits_as<typename Floats::Bits>(Floats(*staged)), format.dtype);
+  return Floats::from(staged_bits(staged), format.dtype);
 }
 
 /// Some terms of one segment, as one lane finds them staged.
@@ -145,8 +160,7 @@ struct Staged {
     Floats::unpack_as(dtype, [&](auto unpack) {
       const Floats* word = words;
 #pragma unroll 4
-      for (uint32_t i = 0; i < count; ++i, word += pitch)
-        body(i, unpack(bits_as<typename Floats::Bits>(Floats(*word))));
+      for (uint32_t i = 0; i < count; ++i, word += pitch) body(i, unpack(staged_bits(word)));
     });
   }
 };

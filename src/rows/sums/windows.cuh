@@ -31,7 +31,7 @@ struct Windows {
           const Stretches& stretches, int pool_bytes)
       : teams(teams), stretches(stretches) {
     // Short windows give a small job more warps, but a warp with no start in its window is idle.
-    const int64_t warps_to_fill = getenv("FILL") ? atoi(getenv("FILL")) : 96;
+    constexpr int64_t warps_to_fill = 48;
     const int64_t places = max_of<int64_t>(segments.places(), 1);
     const int64_t wanted = ceil_div<int64_t>(warps_to_fill * gpu.multiprocessors, teams.pieces);
     length = max_of(ceil_div(places, wanted), min_of<int64_t>(4 * teams.per_warp, gpu::warp_size));
