@@ -233,11 +233,14 @@ class StateMachine {
     return value == 0 ? value : value / at.load(v_.scale);
   }
 
-  // The inverse of times_scale.
+  // The inverse of times_scale. It divides even while the units are 1, so that a GPU's lanes do
+  // not branch apart. A variable whose unit is 0 does not move.
   template <class At>
   HOTLOOP_INLINE Pack in_units(At at, Pack value) const {
-    if (!is_rescaled()) return is_scaling() ? over_scale(at, value) : value;
-    return value == 0 ? value : compiled::divide(value, at.load(v_.unit));
+    if (is_scaling()) return over_scale(at, value);
+    if (!is_.verified) return value;
+    const Pack unit = at.load(v_.unit);
+    return compiled::divide(value, unit > 0 ? unit : Pack{} + 1);
   }
 
   // Whether moving from x along `way` would leave the box at once.
