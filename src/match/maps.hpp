@@ -16,7 +16,7 @@ struct Point {
   int32_t y;
 
   HOTLOOP_INLINE bool operator==(const Point& other) const { return x == other.x && y == other.y; }
-  HOTLOOP_INLINE bool is_none() const { return x == -1 && y == -1; }
+  HOTLOOP_INLINE bool is_none() const { return (x & y) == -1; }
 };
 
 struct Extent {
@@ -32,7 +32,7 @@ struct Extent {
   }
 
   HOTLOOP_INLINE bool holds(Point p, int32_t margin = 0) const {
-    return p.x >= margin && p.x < width - margin && p.y >= margin && p.y < height - margin;
+    return (p.x >= margin) & (p.x < width - margin) & (p.y >= margin) & (p.y < height - margin);
   }
 
   /// first_near and last_near are the corners of the square around `p`, clipped to the extent.
@@ -126,7 +126,7 @@ struct Field : Map {
     return {clamped(0), clamped(1)};
   }
 
-  HOTLOOP_INLINE bool is_bad(Point match) const { return !match.is_none() && !key.holds(match); }
+  HOTLOOP_INLINE bool is_bad(Point match) const { return match.is_none() == key.holds(match); }
 
   /// A neighbour p + o that matches f(p + o) proposes f(p + o) - o as the match of p. Calls
   /// `body(proposal)` for the offsets o within ±radius, x outermost, where the neighbour is inside

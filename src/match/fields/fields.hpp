@@ -1,6 +1,7 @@
 // The operations on fields, written once for both devices. All but vote are made of steps. A step
 // is a grid of independent items, layers() by pixels(), and `job(T{}, layer, pixel)` does one of
-// them, where T is the element type of its map. A back end only has to loop over the grid.
+// them, where T is the element type of its map. A back end only has to loop over the grid,
+// though the CPU has vector loops of its own for Fetch and Blend.
 #pragma once
 
 #include <variant>
@@ -74,6 +75,11 @@ struct Blend {
   int64_t layers() const { return ceil_div(map.channels, item_channels); }
   int32_t pixels() const { return map.pixels(); }
 
+  template <class Floats>
+  HOTLOOP_INLINE Floats mix(Floats a, Floats b) const {
+    return alpha * a + (1 - alpha) * b;
+  }
+
   template <class T>
   HOTLOOP_INLINE void operator()(T, int64_t layer, int32_t pixel) const {
     const Point p = map.point(pixel);
@@ -88,8 +94,7 @@ struct Blend {
     }
     for (int k = 0; k < item_channels; ++k) {
       if (first + k >= map.channels) continue;
-      out.at<T>(first + k, p) =
-          mixes ? narrow<T>(alpha * widen(a[k]) + (1 - alpha) * widen(b[k])) : b[k];
+      out.at<T>(first + k, p) = mixes ? narrow<T>(mix(widen(a[k]), widen(b[k]))) : b[k];
     }
   }
 };

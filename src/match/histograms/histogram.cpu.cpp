@@ -4,29 +4,36 @@
 #include "match/histograms/histogram.hpp"
 
 #include "core/parallel.hpp"
-#include "core/simd/row.hpp"
+#include "match/pixel_runs.hpp"
 
 namespace hotloop::match {
 namespace {
 
-constexpr int32_t run_length = 512;
-
 // Calls `body(values, count)` on runs that hold all the masked values of some pixels.
 template <class T, class Body>
 void for_each_run(const Histogram& job, int64_t channel, int32_t first, int32_t end, Body body) {
-  NumberOf<T> values[run_length];
-  while (first < end) {
-    const Point p = job.map.point(first);
-    const int32_t length = min_of(min_of(end - first, job.map.width - p.x), run_length);
-    const T* const row = &job.map.at<T>(channel, p);
-    for (int32_t i = 0; i < length; ++i) values[i] = number_of(row[i * job.map.column_stride]);
-    int32_t kept = job.mask.values.data == nullptr ? length : 0;
-    for (int32_t i = kept; i < length; ++i) {
-      values[kept] = values[i];
-      kept += job.mask({p.x + i, p.y}) ? 1 : 0;
+  for (; first < end; first += PixelRun::longest) {
+    const PixelRun run{first, min_of(end - first, PixelRun::longest)};
+    T buffer[PixelRun::longest];
+    const T* const stored = run.read(job.map, channel, buffer);
+    NumberOf<T> values[PixelRun::longest];
+    if constexpr (std::is_integral_v<T>) {
+      for (int32_t i = 0; i < run.count; ++i) values[i] = number_of(stored[i]);
+    } else {
+      simd::for_each_vector<NumberOf<T>>(run.count,
+                                         [&](auto at) { at.store(values, at.load(stored)); });
+    }
+    int32_t kept = run.count;
+    if (job.mask.values.data != nullptr) {
+      std::uint8_t flags[PixelRun::longest];
+      const std::uint8_t* const counts = run.read(job.mask, flags);
+      kept = 0;
+      for (int32_t i = 0; i < run.count; ++i) {
+        values[kept] = values[i];
+        kept += counts[i] != 0 ? 1 : 0;
+      }
     }
     body(values, kept);
-    first += length;
   }
 }
 
@@ -54,8 +61,15 @@ void count(const Histogram& job, int64_t channel, int32_t first, int32_t end, Bi
   const int bins = job.bins;
   __builtin_memset(table, 0, (bins + 1) * sizeof(uint32_t));
   for_each_run<T>(job, channel, first, end, [&](const Real* values, int32_t length) {
-    int places[run_length];
-    for (int32_t i = 0; i < length; ++i) places[i] = binning.estimate(values[i]);
+    int32_t places[PixelRun::longest];
+    if constexpr (std::is_same_v<Real, float>) {
+      simd::for_each_vector<float>(length, [&](auto at) {
+        at.store(places,
+                 __builtin_convertvector(binning.place_of(at.load(values)), simd::Vec<int32_t>));
+      });
+    } else {
+      for (int32_t i = 0; i < length; ++i) places[i] = binning.estimate(values[i]);
+    }
     for (int32_t i = 0; i < length; ++i)
       ++table[1 + (places[i] == unsure ? binning.settle(values[i], bins) : places[i])];
   });

@@ -101,15 +101,19 @@ struct alignas(16) Binning<float> {
     return {lo, hi, scale, (4 * static_cast<float>(bins) + reach) * 0x1p-23F};
   }
 
-  /// The value's bin, `uncounted` or `unsure`. It has no branches, so that a CPU can vectorise it.
-  HOTLOOP_INLINE int estimate(float value) const {
+  /// The value's bin, `uncounted` or `unsure`.
+  HOTLOOP_INLINE int estimate(float value) const { return static_cast<int>(place_of(value)); }
+
+  /// The same before it is truncated, for a float or a vector of them.
+  template <class Floats>
+  HOTLOOP_INLINE Floats place_of(Floats value) const {
     constexpr float rounder = 0x1p23F;  // Adding this rounds to a whole number.
-    const bool counted = (value >= lo) & (value <= hi);
-    const float place = counted ? (value - lo) * scale : 0;
+    const Floats zero = {}, place = (value - lo) * scale;
+    const Floats sure =
+        magnitude(place - ((place + rounder) - rounder)) > margin ? place : zero + unsure;
     // After a ReLU, half of a map equals lo. That is on an edge, but must not take the slow way.
-    const bool sure =
-        (magnitude(place - ((place + rounder) - rounder)) > margin) | ((value == lo) & (lo < hi));
-    return counted ? (sure ? static_cast<int>(sure ? place : 0) : unsure) : uncounted;
+    const Floats inside = value == (lo < hi ? lo : not_a_number<float>) ? zero : sure;
+    return value >= lo ? (value <= hi ? inside : zero + uncounted) : zero + uncounted;
   }
 
   /// The bin of a value from lo to hi.
