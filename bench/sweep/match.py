@@ -113,22 +113,26 @@ def require_best(
     require(((found >= 0) & (found < len(keys))).all(), "every query has a key")
     sample = torch.randperm(len(queries))[:_CHECKED_QUERIES]
     scores, allowed = exact_scores(queries[sample], keys, metric, patch)
-    merits, chosen = -scores if metric == "l2" else scores, found[sample, None]
+    gains, chosen = -scores if metric == "l2" else scores, found[sample, None]
     # The guarantee may be relative to either key's norm.
-    rivals = merits - allowed.maximum(allowed.gather(1, chosen))
+    rivals = gains - allowed.maximum(allowed.gather(1, chosen))
     if candidates is not None:
         require((candidates[sample] == chosen).any(1).all(), "the key is a candidate")
         rivals = rivals.gather(1, candidates[sample])
-    require((merits.gather(1, chosen) >= rivals).all(), "the best key")
+    require((gains.gather(1, chosen) >= rivals).all(), "the best key")
 
 
-def best_key(products: torch.Tensor, key_squares: torch.Tensor, metric: Metric) -> torch.Tensor:
-    """Along the last axis. What is the same for all of a query's keys is left out."""
+def merits(products: torch.Tensor, key_squares: torch.Tensor, metric: Metric) -> torch.Tensor:
+    """The keys are along the last axis. What is the same for all of a query's keys is left out."""
     if metric == "cosine":
         products.mul_(key_squares.rsqrt())
     elif metric == "l2":
         products.sub_(key_squares, alpha=0.5)
-    return products.argmax(-1)
+    return products
+
+
+def best_key(products: torch.Tensor, key_squares: torch.Tensor, metric: Metric) -> torch.Tensor:
+    return merits(products, key_squares, metric).argmax(-1)
 
 
 def by_unfolding(maps: list[torch.Tensor], metric: Metric, patch: int, held: int) -> torch.Tensor:
@@ -167,6 +171,30 @@ def nearest(
         lambda got: require_best(maps, positions(got.field, key), metric, patch),
         peers,
     )
+
+
+def k_nearest(
+    bench: SweepBench, query: Map, key: Map, patch: int, metric: Metric, k: int, batch: int
+) -> Contest:
+    pairs = [features(query, key, "noise") for _ in range(batch)]
+    maps = [torch.stack(each) for each in zip(*pairs, strict=True)]
+    held = (_GPU_SCORES if bench.on_gpu else _CPU_SCORES) // batch
+
+    def theirs() -> torch.Tensor:
+        queries, keys = (unfold(x.float(), patch, padding=patch // 2) for x in maps)
+        squares, parts = keys.square().sum(1, True), queries.mT.split(max(held // key.area, 1), 1)
+        return torch.cat([merits(part @ keys, squares, metric).topk(k)[1] for part in parts], 1)
+
+    def check(got: match.Result) -> None:
+        found = torch.stack([positions(place, key) for place in got.field[-1]], 1)
+        queries, keys = (patches(x.double(), patch) for x in pairs[-1])
+        sample = torch.randperm(len(queries))[:_CHECKED_QUERIES]
+        exact, allowed = exact_scores(queries[sample], keys, metric, patch)
+        best = exact.topk(k, largest=metric != "l2")[0]
+        require_close(exact.gather(1, found[sample]), best, allowed.amax(1, True), "the k best")
+
+    ours = partial(match.nearest, *maps, k=k, patch=patch, metric=metric)
+    return Contest(ours, check, {"PyTorch unfold": theirs})
 
 
 def scores(_: SweepBench, query: Map, key: Map, patch: int, metric: Metric) -> Contest:
@@ -371,6 +399,11 @@ def recipes(draws: Draws) -> Iterator[Recipe]:
         limits = draw.by_device(cpu=(1 << 27, 1 << 35), gpu=(1 << 32, 1 << 41))
         data = draw.one_of("noise", "noise", "clustered", "duplicated")
         yield partial(nearest, **draw_search(draw, *limits), data=data)
+    for draw in draws("k_nearest", 8):
+        batch = draw.one_of(1, draw.size(2, 32))
+        pairs, products = draw.by_device(cpu=(1 << 25, 1 << 33), gpu=(1 << 30, 1 << 39))
+        search = draw_search(draw, pairs // batch, products // batch)
+        yield partial(k_nearest, **search, k=draw.size(2, 128), batch=batch)
     for draw in draws("scores", 6):
         limits = draw.by_device(cpu=(1 << 24, 1 << 32), gpu=(1 << 29, 1 << 38))
         yield partial(scores, **draw_search(draw, *limits))

@@ -48,8 +48,9 @@ struct RankingOptions {
 };
 
 /// `nearest` for the k best, up to most_neighbours. The field is [k, H, W, 2] and the score
-/// [k, H, W], after any batch axis. A place with no match gets (-1, -1) and NaN. Each place takes
-/// one search, and `mutual` one more.
+/// [k, H, W], after any batch axis. A place with no match gets (-1, -1) and NaN. Each of a few
+/// places takes one search, and `mutual` one more. More places are picked from the scores of all
+/// pairs, of which the workspace holds a part at a time.
 void k_nearest(const View& query, const View& key, const Matches& out,
                const RankingOptions& options = {}, const Comparison& comparison = {},
                const Context& context = {});

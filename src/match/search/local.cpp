@@ -135,7 +135,7 @@ void scores(const View& query, const View& key, const MutableView& out, float fi
                                   {pass.scorer.query.map.pixels(), pass.scorer.key.map.pixels()});
     pass.fill = fill;
     if (!has_room) job.by_sweeps.reset();
-    if (job.by_sweeps) job.by_sweeps->score = pass.out_score, job.by_sweeps->fill = fill;
+    if (job.by_sweeps) job.by_sweeps->table = pass.out_score, job.by_sweeps->fill = fill;
     return job;
   };
   if (context.workspace.data != nullptr)

@@ -16,12 +16,15 @@ def smooth_map(random, channels, height, width):
 @pytest.mark.parametrize("border", ["zero", "same_side"])
 @pytest.mark.parametrize("metric", ["cosine", "l2"])
 @pytest.mark.parametrize(("channels", "patch"), [(3, 5), (5, 1), (40, 3), (70, 1)])
-def test_each_place_is_the_best_that_is_left(call, random, channels, patch, metric, border, radius):
+@pytest.mark.parametrize("k", [2, 4, 9])
+def test_each_place_is_the_best_that_is_left(
+    call, random, k, channels, patch, metric, border, radius
+):
     query, key = smooth_map(random, channels, 9, 21), smooth_map(random, channels, 14, 19)
     options = {"patch": patch, "metric": metric, "border": border}
     options["key_mask"] = random.random((14, 19)) < 0.9
-    field, score = call(match.nearest, query, key, k=4, exclude_radius=radius, **options)
-    assert (field.shape, score.shape) == ((4, 9, 21, 2), (4, 9, 21))
+    field, score = call(match.nearest, query, key, k=k, exclude_radius=radius, **options)
+    assert (field.shape, score.shape) == ((k, 9, 21, 2), (k, 9, 21))
     table = match.scores(query, key, fill=np.nan, **options).reshape(9, 21, 14, 19)
     losses = np.nan_to_num(table if metric == "l2" else -table, nan=np.inf)
     rows, columns = np.indices((14, 19))
@@ -34,6 +37,18 @@ def test_each_place_is_the_best_that_is_left(call, random, channels, patch, metr
         assert_allclose(abs(found[is_left]), abs(least[is_left]), rtol=1e-5, atol=1e-5)
         gaps = np.maximum(abs(columns - x[..., None, None]), abs(rows - y[..., None, None]))
         losses[gaps <= radius] = np.inf
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "scale"),
+    [((40, 50), (300, 250), 1), ((2, 150), (1000, 1000), 1e17), ((3, 3), (0, 4), 1)],
+)
+def test_many_places_start_with_the_few_that_searches_give(call, random, queries, keys, scale):
+    """The tables of the first two take several windows, down and across."""
+    query, key = (scale * random.normal(size=(2, 1, *each)).astype("f4") for each in (queries, keys))
+    few, many = (call(match.nearest, query, key, k=k, metric="dot") for k in (2, 6))
+    assert_array_equal(many[0][:, :2], few[0])
+    assert_allclose(many[1][:, :2], few[1], rtol=1e-5)
 
 
 @pytest.mark.parametrize("channels", [2, 32])

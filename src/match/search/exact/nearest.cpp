@@ -3,6 +3,7 @@
 #include "hotloop/match.hpp"
 #include "match/fields/fields.hpp"
 #include "match/map_call.hpp"
+#include "match/search/exact/selection.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -26,6 +27,11 @@ struct Ranking {
   bool mutual;
 };
 
+// For more places than this, one pass that fills a table is quicker than a search for each. A GPU's
+// search has the tensor cores, which the table cannot use.
+template <class Backend>
+constexpr int most_searches = std::is_same_v<Backend, Cuda> ? 4 : 2;
+
 // The searches run one after another, and so share their workspace.
 template <class Backend>
 void run(const Backend& backend, const Ranking& job, Arena& arena) {
@@ -40,13 +46,10 @@ void run(const Backend& backend, const Ranking& job, Arena& arena) {
   };
 
   Nearest next = job.first;
-  search(next);
-  while (!arena.sizing() && next.query.map.pixels() > 0 &&
-         ++next.earlier.count < next.score.channels) {
-    next.field.data = static_cast<int32_t*>(next.field.data) + next.earlier.stride;
-    next.score.data = static_cast<float*>(next.score.data) + next.score.channel_stride;
+  next.fills_table = next.ranks = next.score.channels > most_searches<Backend>;
+  do {
     search(next);
-  }
+  } while (!next.ranks && !arena.sizing() && ++next.earlier.count < next.score.channels);
   if (!job.mutual) return;
 
   PatchScorer turned = job.first.scorer;
@@ -118,7 +121,8 @@ void Packed::lay_out(Arena& arena, int alignment, int longest_run, int panel_wid
 Nearest::Nearest(const PatchScorer& scorer)
     : scorer(scorer),
       query(scorer.query.map, scorer.query_mask, scorer),
-      key(scorer.key.map, scorer.key_mask, scorer) {}
+      key(scorer.key.map, scorer.key_mask, scorer),
+      window{scorer.query.map} {}
 
 void Nearest::take_results(Arena& arena) {
   const int64_t queries = query.map.pixels();
@@ -133,17 +137,33 @@ void Nearest::choose_bands(int at_once, int lead) {
   // some sweeps much cheaper than others, so bands are then kept short to balance the load.
   constexpr int32_t most_bands = 64;
   const bool masked = query.mask.values.data != nullptr || key.mask.values.data != nullptr;
-  const int32_t most_rows = min_of(query.map.height, masked ? 16 * (lead + 1) : largest<int32_t>);
+  const int32_t most_rows = min_of(window.height, masked ? 16 * (lead + 1) : largest<int32_t>);
   int64_t least_steps = largest<int64_t>;
   for (int32_t bands = 1; bands <= most_bands; ++bands) {
-    const int32_t rows = max_of(min_of(ceil_div(query.map.height, bands), most_rows), 1);
+    const int32_t rows = max_of(min_of(ceil_div(window.height, bands), most_rows), 1);
     const int64_t waves =
-        ceil_div(query_runs() * key_runs() * ceil_div(query.map.height, rows), at_once);
+        ceil_div(query_runs() * key_runs() * ceil_div(window.height, rows), at_once);
     if (const int64_t steps = waves * (rows + lead); steps < least_steps) {
       least_steps = steps;
       band_rows = rows;
     }
   }
+}
+
+Selection::Selection(Nearest& job, Arena& arena, int64_t table_bytes) {
+  if (!job.ranks) return;
+  const int32_t keys = job.key.map.pixels();
+  while (int64_t{1} << 2 * shift_ < keys) ++shift_;
+  chunks_ = ceil_div(keys, 1 << shift_);
+  // A narrower window would leave most of a tile empty.
+  constexpr int64_t least_width = 14 * run_alignment;
+  const int64_t fitting = table_bytes / int64_t{sizeof(float)} / arena.batch / max_of(keys, 1);
+  Window& window = job.window;
+  window.width = min_of<int64_t>(window.width, max_of(fitting / least_width, 1) * least_width);
+  window.height = min_of<int64_t>(window.height, max_of(fitting / max_of(window.width, 1), 1));
+  const auto memory = take_each<float>(arena, int64_t{window.pixels()} * keys);
+  job.table = planes_in(memory, {window.pixels(), keys}, 1);
+  notes_ = take_each<uint32_t>(arena, int64_t{window.pixels()} * chunks_);
 }
 
 void nearest(const View& query, const View& key, const Matches& out, const Comparison& comparison,

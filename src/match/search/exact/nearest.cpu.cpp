@@ -18,6 +18,8 @@
 #include "core/interrupt.hpp"
 #include "core/simd/cache.hpp"
 #include "match/search/exact/products.hpp"
+#include "match/search/exact/selection.hpp"
+#include "match/search/one_thread.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -34,6 +36,9 @@ constexpr int panel = kernel_vectors * lanes;
 // Vectors of sums that are added side by side, to cover an addition's latency.
 constexpr int batch_vectors = 4;
 constexpr int batch = batch_vectors * lanes;
+
+// For a Selection. With less, more rows of the query are multiplied twice, at the windows' edges.
+constexpr int64_t table_bytes = int64_t{32} << 20;
 
 // The tile's size, as queries by keys. A larger one wastes fewer products on its edges, which
 // counts with many channels or a wide patch. The ring of a smaller one stays in L2.
@@ -204,7 +209,7 @@ class Sweeper {
   void tabulate(Point q, float norm, int32_t start) const {
     const Packed& key = job_.key;
     const Nearest::Unscale unscale = job_.unscale();
-    const int64_t stride = job_.score.column_stride;
+    const int64_t stride = job_.table.column_stride;
     const int keys = min_of(job_.key_run, key.length - sweep_.key_start);
     Point k = key.point(start);
     for (int j = 0; j < keys;
@@ -212,7 +217,7 @@ class Sweeper {
       if (!key.map.holds(k)) continue;
       const int count = min_of(keys - j, key.map.width - k.x);
       const float* const from = similarities_ + j;
-      float* const to = &job_.score.at<float>(0, {key.map.pixel(k), job_.query.map.pixel(q)});
+      float* const to = &job_.cell(q, key.map.pixel(k));
       int odd = 0;
       for (int i = 0; i < count; ++i) {
         to[i * stride] = unscale(from[i]);
@@ -267,6 +272,17 @@ void pack(int threads, const Packed& packed) {
   for_each_position(simd::cache_line, [&](int32_t i) { packed.measure(i); });
 }
 
+void select_best(int threads, const Nearest& job, const Selection& selection) {
+  const int64_t grain = grain_for(job.key.map.pixels() * int64_t{sizeof(float)});
+  interruptible_for(threads, job.window.pixels(), grain, [&](Piece piece) {
+    for (auto row = static_cast<int32_t>(piece.begin); row < piece.end; ++row) {
+      for (int32_t chunk = 0; chunk < selection.chunks(); ++chunk)
+        selection.note<OneThread>(job, row, chunk);
+      selection.pick<OneThread>(job, row);
+    }
+  });
+}
+
 // The length of the fewest equal runs, of at most `most`, that cover `count`.
 int32_t even_run(int32_t count, int32_t most) {
   return count > 0 ? ceil_div(count, ceil_div(count, most)) : 1;
@@ -278,10 +294,11 @@ template <>
 void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
   job.take_results(arena);
+  const Selection selection(job, arena, table_bytes);
   const Extent tile = tile_for(job);
   job.query.lay_out(arena, 1, tile.height, 1);
   job.key.lay_out(arena, 1, tile.width + job.span() + panel, panel);
-  job.query_run = even_run(job.query.map.width, tile.height - job.span());
+  job.query_run = even_run(job.window.width, tile.height - job.span());
   job.key_run = round_up(even_run(job.key.length, tile.width), batch);
   job.choose_bands(cpu.threads, job.span());
   const int64_t each = round_up(Sweeper::floats_for(job), simd::cache_line);
@@ -293,9 +310,13 @@ void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
     with_map_type(map->map.dtype, [&]<class T>(T) { find_peak<T>(cpu.threads, *map); });
   for (const Packed* map : {&job.query, &job.key})
     with_map_type(map->map.dtype, [&]<class T>(T) { pack<T>(cpu.threads, *map); });
-  interruptible_for(cpu.threads, job.is_settled() ? 0 : job.sweeps(), 1, [&](Piece piece) {
-    Sweeper(job, job.sweep(piece.begin), scratch + piece.worker * each).go();
+  job.for_each_window([&] {
+    interruptible_for(cpu.threads, job.is_settled() ? 0 : job.sweeps(), 1, [&](Piece piece) {
+      Sweeper(job, job.sweep(piece.begin), scratch + piece.worker * each).go();
+    });
+    if (job.ranks) select_best(cpu.threads, job, selection);
   });
+  if (job.ranks) return;
   parallel_for(cpu.threads, job.query.map.pixels(), grain_for(simd::cache_line), [&](Piece piece) {
     for (int64_t pixel = piece.begin; pixel < piece.end; ++pixel)
       job.finish(static_cast<int32_t>(pixel));

@@ -4,6 +4,7 @@
 // The host never waits to learn whether the filter left anything. It launches every kernel, and
 // those that have become needless return at once. The kernels in this file are linear in the maps.
 #include "match/search/exact/filter_refine.cuh"
+#include "match/search/exact/selection.hpp"
 #include "match/search/exact/sweeps.cuh"
 
 namespace hotloop::match {
@@ -11,6 +12,9 @@ namespace {
 
 constexpr int block_warps = 8;
 constexpr int block_threads = block_warps * gpu::warp_size;
+
+// For a Selection. With less, a window has too few sweeps to fill the GPU.
+constexpr int64_t table_bytes = int64_t{512} << 20;
 
 // Each thread of find_peak reads this many channels of one pixel.
 constexpr int peak_channels = 16;
@@ -63,11 +67,27 @@ __global__ void finish(const __grid_constant__ Nearest job) {
     job.finish(static_cast<int32_t>(gpu::thread_number()));
 }
 
+// A warp takes a chunk.
+__global__ void note_chunks(const __grid_constant__ Nearest job,
+                            const __grid_constant__ Selection selection) {
+  const int64_t row = gpu::Warp::number() / selection.chunks();
+  if (row < job.window.pixels())
+    selection.note<gpu::Warp>(job, row, gpu::Warp::number() - row * selection.chunks());
+}
+
+// A warp takes a query.
+__global__ void pick_best(const __grid_constant__ Nearest job,
+                          const __grid_constant__ Selection selection) {
+  if (gpu::Warp::number() < job.window.pixels())
+    selection.pick<gpu::Warp>(job, gpu::Warp::number());
+}
+
 }  // namespace
 
 void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
   job.take_results(arena);
+  const Selection selection(job, arena, table_bytes);
   job.query.lay_out(arena, run_alignment, longest_run, 0);
   job.key.lay_out(arena, run_alignment, longest_run, 0);
   const std::optional<FilterRefine> filter = FilterRefine::plan(gpu, job, arena);
@@ -89,6 +109,14 @@ void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
                   [&]<class T>(T) { gpu::launch(gpu, pack<T>, grid, job, packed == &job.key); });
   }
   gpu::launch(gpu, measure, gpu::grid_for(int64_t{job.query.stored} + job.key.stored), job);
+  if (job.ranks) {
+    return job.for_each_window([&] {
+      const int64_t threads = int64_t{job.window.pixels()} * gpu::warp_size;
+      sweep_tiles(gpu, job);
+      gpu::launch(gpu, note_chunks, gpu::grid_for(threads * selection.chunks()), job, selection);
+      gpu::launch(gpu, pick_best, gpu::grid_for(threads), job, selection);
+    });
+  }
   if (job.fills_table || !sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
   gpu::launch(gpu, finish, gpu::grid_for(job.query.map.pixels()), job);
 }

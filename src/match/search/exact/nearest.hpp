@@ -27,6 +27,7 @@
 //   nearest.cpu.cpp         the sweeps on a CPU
 //   nearest.cu              the order of the work on a GPU
 //   diagonals.cu, tiles.cu  the sweeps on a GPU, for few channels and for any number
+//   selection.hpp           the k best, from a table that the sweeps fill
 //   filter_refine.cuh       a faster way on tensor cores, which a GPU tries first on maps of many
 //                           channels; the sweeps get only the queries that it could not settle
 #pragma once
@@ -57,7 +58,18 @@ struct Sweep {
   int32_t end_row;
 };
 
-/// The k best take a search each, in which the keys near a query's better matches are barred to it.
+/// The rectangle of queries that the sweeps cover.
+struct Window : Extent {
+  Point first = {};
+
+  /// Its queries are numbered in row-major order.
+  HOTLOOP_INLINE int32_t number_of(Point q) const { return pixel({q.x - first.x, q.y - first.y}); }
+  HOTLOOP_INLINE Point query_at(int32_t number) const {
+    return {first.x + point(number).x, first.y + point(number).y};
+  }
+};
+
+/// A few best take a search each, in which the keys near a query's better matches are barred to it.
 /// Few pairs could win at all, so kernels ask about those alone.
 struct Earlier {
   Map field;  ///< Of the best matches. Each next field is `stride` further on.
@@ -86,8 +98,13 @@ struct Nearest {
   MutableMap score = {};
   Earlier earlier = {};
 
-  /// For `scores`. Then `score` is the table of all pairs, and there are no winners.
+  Window window;
+
+  /// The sweeps find no winners, but fill a table with a row for each query of the window, and a
+  /// column for each key. It holds scores, or if the job `ranks` similarities, for a Selection.
   bool fills_table = false;
+  bool ranks = false;
+  MutableMap table = {};
   float fill = 0;
   PerItem<uint32_t> declined;  ///< Gets 1 if the table was not filled, and otherwise 0.
 
@@ -112,7 +129,7 @@ struct Nearest {
   /// those down could flush the scores of ordinary ones, and a table owes each pair its own
   /// precision.
   HOTLOOP_INLINE bool is_settled() const {
-    if (fills_table) return max_of(*query.peak, *key.peak) >= bits_as<uint32_t>(0x1p36F);
+    if (fills_table) return !ranks && max_of(*query.peak, *key.peak) >= bits_as<uint32_t>(0x1p36F);
     return unsettled != nullptr && *unsettled == 0;
   }
 
@@ -120,24 +137,41 @@ struct Nearest {
   HOTLOOP_INLINE int taps() const { return 2 * scorer.radius / scorer.step + 1; }
   HOTLOOP_INLINE int span() const { return (taps() - 1) * scorer.step; }
 
-  HOTLOOP_INLINE int64_t query_runs() const { return ceil_div(query.map.width, query_run); }
+  HOTLOOP_INLINE int64_t query_runs() const { return ceil_div(window.width, query_run); }
   HOTLOOP_INLINE int64_t key_runs() const {
     return key.map.pixels() > 0 ? ceil_div(key.length, key_run) : 0;
   }
   HOTLOOP_INLINE int64_t sweeps() const {
-    return query_runs() * key_runs() * ceil_div(query.map.height, band_rows);
+    return query_runs() * key_runs() * ceil_div(window.height, band_rows);
   }
 
   /// Sweeps with neighbouring numbers share a key run, so those that run together find it cached.
   HOTLOOP_INLINE Sweep sweep(int64_t number) const {
     const auto first_row = static_cast<int32_t>(number / (query_runs() * key_runs()) * band_rows);
-    return {static_cast<int32_t>(number % query_runs() * query_run),
-            static_cast<int32_t>(number / query_runs() % key_runs() * key_run), first_row,
-            min_of(first_row + band_rows, query.map.height)};
+    return {window.first.x + static_cast<int32_t>(number % query_runs() * query_run),
+            static_cast<int32_t>(number / query_runs() % key_runs() * key_run),
+            window.first.y + first_row,
+            window.first.y + min_of(first_row + band_rows, window.height)};
   }
 
   HOTLOOP_INLINE int queries_in(const Sweep& sweep) const {
-    return min_of(query_run, query.map.width - sweep.query_x);
+    return min_of(query_run, window.first.x + window.width - sweep.query_x);
+  }
+
+  /// Calls `body()` with the window at each place in turn, until it has covered the query.
+  template <class Body>
+  void for_each_window(Body body) {
+    const Extent most = window, all = query.map;
+    for (int32_t y = 0; y < all.height; y += most.height) {
+      for (int32_t x = 0; x < all.width; x += most.width) {
+        window = {{min_of(most.height, all.height - y), min_of(most.width, all.width - x)}, {x, y}};
+        body();
+      }
+    }
+  }
+
+  HOTLOOP_INLINE float& cell(Point q, int32_t key_pixel) const {
+    return table.at<float>(0, {key_pixel, window.number_of(q)});
   }
 
   /// Whether row `y` of a sweep, `keys` wide, may hold an open pair. If not, it can be skipped.
@@ -226,7 +260,7 @@ struct Nearest {
   };
 
   HOTLOOP_INLINE Unscale unscale() const {
-    if (scorer.metric == Metric::cosine) return {1, 1};
+    if (ranks || scorer.metric == Metric::cosine) return {1, 1};
     return {(scorer.metric == Metric::l2 ? -1 : 1) / query.scale(), 1 / key.scale()};
   }
 
@@ -234,7 +268,7 @@ struct Nearest {
   HOTLOOP_INLINE float odd_score(float sum, float query_norm, float key_norm, Point q,
                                  Point k) const {
     const bool is_open = query_norm >= Packed::cut && key_norm >= Packed::cut;
-    if (!is_open || !scorer.may_face(q, k)) return fill;
+    if (!is_open || !scorer.may_face(q, k)) return ranks ? not_a_number<float> : fill;
     return scorer.metric == Metric::cosine || is_finite(sum) ? not_a_number<float> : sum;
   }
 
@@ -244,12 +278,18 @@ struct Nearest {
       if (pixel == 0) *declined = is_settled() ? 1 : 0;
       return;
     }
-    const bool found = best[pixel] != 0;
-    set_entry(field, query.map.point(pixel),
-              found ? key.point(static_cast<int32_t>(index_of(best[pixel]))) : Point{-1, -1});
-    score.at<float>(0, query.map.point(pixel)) =
-        found ? static_cast<float>(value_of(best[pixel]) / similarity_scale() + 0)
-              : not_a_number<float>;
+    const uint64_t own = best[pixel];
+    report(query.map.point(pixel), earlier.count,
+           own != 0 ? key.point(static_cast<int32_t>(index_of(own))) : Point{-1, -1}, own);
+  }
+
+  /// Writes one of a query's places.
+  HOTLOOP_INLINE void report(Point q, int32_t place, Point match, uint64_t winner) const {
+    (&field.at<int32_t>(0, q))[place * earlier.stride] = match.x;
+    (&field.at<int32_t>(1, q))[place * earlier.stride] = match.y;
+    score.at<float>(place, q) = winner != 0
+                                    ? static_cast<float>(value_of(winner) / similarity_scale() + 0)
+                                    : not_a_number<float>;
   }
 };
 

@@ -215,7 +215,7 @@ __device__ void select(const Nearest& job, const Sweep& sweep, int32_t y, int ta
     uint64_t best = 0;
     const auto record = [&](float value, int32_t position, int32_t pixel) {
       if constexpr (Table) {
-        job.score.at<float>(0, {pixel, job.query.map.pixel(q)}) = value;
+        job.cell(q, pixel) = value;
       } else {
         const uint64_t next = Nearest::candidate(value, position);
         if (next > best && !job.is_barred(q, position)) best = next;

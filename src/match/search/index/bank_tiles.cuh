@@ -118,9 +118,9 @@ class BankTiles {
       if (upper(n) >= height) passed |= uint64_t{1} << n;
     }
     const uint32_t place = atomicAdd(&filter.infos[query].listed, __popcll(passed));
-    if (place + __popcll(passed) > filter.list_capacity) {
+    if (place + __popcll(passed) > filter.most_listed) {
       // Exactly one thread takes a list past its end.
-      if (place <= filter.list_capacity)
+      if (place <= filter.most_listed)
         filter.overflowed[atomicAdd(filter.overflow_counts + filter.round, 1)] = query;
       return;
     }

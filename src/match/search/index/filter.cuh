@@ -8,8 +8,11 @@
 //   round     0    1                              2
 //
 //   prefilter   lists the keys that might beat the query's k-th best of the earlier rounds
-//   sweep       lists them again, in float32, for a query with too many near ties to fit its list
+//   sweep       scores all the round's keys in float32, for a query with too many near ties
 //   refine      rescores the most promising first, until none can win, and raises the bar
+//
+// A pair costs the sweep far less than it costs refining, which reads a key for each. So a round
+// that is short beside k is *dense*: all its queries go straight to the sweep.
 //
 // Refining takes a block for each query, so a few queries would leave the GPU idle. For those, all
 // of it first rescores their whole lists, and the first round lists every key with no prefilter.
@@ -27,7 +30,8 @@
 //
 //   index.cu         the copies, and the order of the work
 //   bank_tiles.cuh   the prefilter's tiles, and their test
-//   refine.cu        the sweep and the refining
+//   sweep.cu         the sweep
+//   refine.cu        the refining
 #pragma once
 
 #include "match/search/exact/prefilter.cuh"
@@ -41,7 +45,7 @@ struct alignas(8) Bar {
   float height;
 };
 
-/// A key on a query's list. Rescoring the list replaces these with its similarity and its id.
+/// A key on a query's list. Once rescored or swept, it has its similarity and its id instead.
 struct alignas(8) Listed {
   float upper;  ///< The left side of its test, which is to be compared with a bar's height.
   int32_t slot;
@@ -88,17 +92,38 @@ struct BankFilter {
   int32_t begin = 0;  ///< The round's slots, in whole slot groups.
   int32_t end = 0;
   bool is_spread = false;  ///< The lists are rescored before they are refined.
+  bool is_dense = false;
+  uint32_t most_listed = 0;  ///< A query for which the prefilter lists more is swept.
 
   HOTLOOP_INLINE bool lists_all() const { return is_spread && round == 0; }
 
+  __device__ bool is_swept(const QueryInfo& info) const {
+    return is_dense || info.listed > most_listed;
+  }
+  __device__ int32_t swept_count() const { return is_dense ? count : overflow_counts[round]; }
+  __device__ int32_t swept_query(int32_t i) const { return is_dense ? i : __ldg(overflowed + i); }
+
   /// It is past the capacity only for data that are arranged against the shuffle.
   __device__ uint32_t length_of(const QueryInfo& info) const {
-    return lists_all() ? end : info.listed <= list_capacity ? info.listed : info.swept;
+    return lists_all() ? end : is_swept(info) ? info.swept : info.listed;
   }
 
   __device__ Listed* list_of(int64_t query) const { return lists + query * list_capacity; }
   __device__ const float* query_at(int64_t query) const { return queries + query * job.bank.pitch; }
 };
+
+/// Adds four channels to a pair's similarity. The sweep and the refining both sum each channel
+/// block in turn and then the blocks in turn, so they agree to the bit.
+template <bool Distance>
+__device__ void add_quad(float& sum, float4 query, float4 key) {
+  const auto one = [&](float a, float b) {
+    sum = Distance ? fmaf(b - a, a - b, sum) : fmaf(a, b, sum);
+  };
+  one(query.x, key.x);
+  one(query.y, key.y);
+  one(query.z, key.z);
+  one(query.w, key.w);
+}
 
 void sweep(const Cuda& gpu, const BankFilter& filter);
 void refine(const Cuda& gpu, const BankFilter& filter, int threads);

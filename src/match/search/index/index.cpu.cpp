@@ -10,6 +10,7 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "match/search/exact/products.hpp"
+#include "match/search/one_thread.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -27,12 +28,6 @@ constexpr int tile_keys = tile_vectors * lanes;
 // A larger block of queries reads the bank less often, but must stay in L2.
 constexpr int64_t block_bytes = int64_t{256} * 1024;
 constexpr int64_t least_block = 48, most_block = 192;
-
-struct OneThread {
-  static constexpr int rank() { return 0; }
-  static constexpr int size() { return 1; }
-  static auto reduce(auto value, auto) { return value; }
-};
 
 // The k greatest rankings so far, with the least at the root. It starts as zeros.
 struct Heap {

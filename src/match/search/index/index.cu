@@ -25,6 +25,11 @@ constexpr int64_t few_queries = 256;
 constexpr int64_t spread_queries = 32;
 constexpr int64_t unfiltered_terms = int64_t{1} << 23;
 
+// Refining a pair takes about as long as sweeping this many. But refining so few results in all
+// takes less than one tile of the sweep does.
+constexpr int32_t swept_for_one = 32;
+constexpr int64_t few_results = 24'000;
+
 // From this width up a block prepares each query, since one warp's loop would be too long a wait.
 constexpr int32_t wide = 384;
 
@@ -217,10 +222,10 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
   filter.list_capacity = min_of(longest_list, bank.slots);
   filter.is_spread = job.queries.count <= spread_queries;
+  const bool may_be_dense = job.queries.count * job.k > few_results;
   const int64_t sample = filter.is_spread
                              ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
-                         : few ? 2 * slot_group
-                               : 0;
+                             : max_of(few ? 2 * slot_group : 0, may_be_dense ? 6 * job.k : 0);
   // Working back from the end leaves no short last round.
   int64_t first_end = bank.slots;
   while (first_end > min_of(max_of(2 * sample, slot_group), filter.list_capacity))
@@ -257,9 +262,14 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
       filter.begin = filter.end;
       filter.end = static_cast<int32_t>(
           filter.round == 0 ? first_end : min_of(int64_t{filter.end} * growth, bank.slots));
-      if (!filter.lists_all()) prefilter(gpu, filter);
-      if (filter.end - filter.begin > static_cast<int32_t>(filter.list_capacity))
-        sweep(gpu, filter);
+      const int32_t slots = filter.end - filter.begin;
+      // The prefilter lists about `usual` keys, of which the bar spares all but k from rescoring.
+      const int32_t usual = filter.round == 0 ? slots : ceil_div(slots, filter.begin) * job.k;
+      const int32_t most_listed = filter.is_spread ? slots : 2 * usual + slots / swept_for_one + 32;
+      filter.most_listed = min_of(most_listed, filter.list_capacity);
+      filter.is_dense = may_be_dense && slots < swept_for_one * job.k;
+      if (!filter.lists_all() && !filter.is_dense) prefilter(gpu, filter);
+      if (filter.is_dense || slots > static_cast<int32_t>(filter.most_listed)) sweep(gpu, filter);
       refine(gpu, filter, few ? 4 * gpu::small_block : gpu::small_block);
     }
   }
