@@ -3,9 +3,25 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
-  module.cpp array.cpp call.cpp host_scratch.cpp tensors.cpp rows.cpp rows_layers.cpp rows_tables.cpp loss.cpp head.cpp
-  sparse.cpp lbfgs.cpp fit.cpp match.cpp grid.cpp)
+  module.cpp array.cpp call.cpp host_scratch.cpp program.cpp tensors.cpp rows.cpp rows_layers.cpp
+  rows_tables.cpp loss.cpp head.cpp sparse.cpp lbfgs.cpp fit.cpp match.cpp grid.cpp)
 hotloop_internal(_core)
+
+# Only jaxlib's headers are used, so it is found without being imported.
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+  "import importlib.util as u; print(*u.find_spec('jaxlib').submodule_search_locations)"
+  OUTPUT_VARIABLE jaxlib_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+set(xla_header ${jaxlib_folder}/include/xla/ffi/api/c_api.h)
+if(EXISTS ${xla_header})
+  file(STRINGS ${xla_header} xla_is_recent REGEX "^#define XLA_FFI_API_MINOR ([3-9]|[1-9][0-9])")
+endif()
+if(xla_is_recent)
+  target_sources(_core PRIVATE xla.cpp)
+  target_include_directories(_core SYSTEM PRIVATE ${jaxlib_folder}/include)
+else()
+  message(WARNING "hotloop: jaxlib 0.10 or later was not found, so hotloop.jax will not work")
+  target_sources(_core PRIVATE no_xla.cpp)
+endif()
 
 # Objectives and models are compiled with the solvers' headers at run time. The module carries their
 # text, so that they cannot differ from the ones that it was built with.

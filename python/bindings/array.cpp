@@ -213,9 +213,12 @@ void bind_array(nb::module_& module) {
     return names;
   });
   module.def("allocate", allocate);
-  module.def("copy", [](const Array& from, const Array& to, Call& call) {
-    call.run([&](const Context& context) { copy(from.view, to.view, context.stream); });
+  module.def("placeholder", [](const std::vector<std::int64_t>& extents, std::string_view dtype) {
+    Dims shape;
+    for (const std::int64_t extent : extents) shape.push_back(extent);
+    return Program::placeholder(shape, dtype_named(dtype));
   });
+  module.def("copy", [](const Array& from, const Array& to, Call& call) { call.copy(from, to); });
   module.def("wait_for_default_stream", wait_for_default_stream, nb::call_guard<WithoutGil>());
 }
 

@@ -15,5 +15,9 @@ void bind_lbfgs(nb::module_& module);
 void bind_fit(nb::module_& module);
 void bind_match(nb::module_& module);
 void bind_grid(nb::module_& module);
+void bind_xla(nb::module_& module);
+
+/// Throws, once, for a bad value that a call under XLA met on the CPU and could not raise.
+void throw_deferred_fault();
 
 }  // namespace hotloop::python

@@ -60,6 +60,7 @@ Call::Call(nb::str operation, nb::handle name, nb::handle array, bool written)
   first_ = view(name, array, written, framework_);
   const auto& first = nb::cast<const Array&>(first_);
   warn_if_tracked(name, array, *framework_, first);
+  program_ = Program::of(first);
   gpu_ = first.gpu();
   if (gpu_ < 0) return;
   waits_ = framework_->immutable;
@@ -69,6 +70,18 @@ Call::Call(nb::str operation, nb::handle name, nb::handle array, bool written)
     stream_ = stream_at(
         nb::cast<std::uintptr_t>(invoke(framework_->python.attr("stream"), nb::int_(gpu_))));
   }
+}
+
+void Call::refuse_placeholders() const {
+  refuse(PyExc_TypeError, "{}: an array that is being traced has no values yet; pass a NumPy array",
+         operation_);
+}
+
+void Call::copy(const Array& from, const Array& to) {
+  const auto work = [](const View& source, const MutableView& target, const Context& context) {
+    hotloop::copy(source, target, context.stream);
+  };
+  Program::of(to) != nullptr ? program_->record_unchecked(work, from, to) : perform(work, from, to);
 }
 
 const Framework& Call::framework() const {
@@ -125,7 +138,7 @@ Viewed Call::read_as(nb::handle name, nb::handle array, std::string_view kind) {
   if (dtype == wanted || !can_convert(dtype, wanted) || given.gpu() != gpu_) return found;
   nb::object converted = empty(tuple_of(given.view.shape), name_in_python(wanted))[1];
   const MutableView& target = nb::cast<const Array&>(converted).view;
-  run([&](const Context& context) { convert(given.view, target, context); });
+  submit(convert, given, target);
   return converted;
 }
 

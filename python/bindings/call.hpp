@@ -8,6 +8,7 @@
 
 #include "array.hpp"
 #include "host_scratch.hpp"
+#include "program.hpp"
 
 namespace hotloop::python {
 
@@ -32,6 +33,7 @@ class Call {
   /// Runs `work(context)` without the GIL.
   template <class Work>
   auto run(Work work) {
+    if (program_ != nullptr) refuse_placeholders();
     // A small workspace on the CPU, since asking a framework would take longer than the work.
     std::array<std::byte, 16384> small;
     const Context context{.stream = stream_, .allocate = [this, &small](std::size_t bytes) {
@@ -55,6 +57,16 @@ class Call {
     return run(
         [&](const Context& context) { return std::invoke(operation, arguments..., context); });
   }
+
+  /// `perform`; or if the arrays are placeholders, makes it a step of their program.
+  template <class Operation, class... Arguments>
+  void submit(Operation operation, const Arguments&... arguments) {
+    program_ != nullptr ? program_->record(operation, arguments...)
+                        : perform(operation, arguments...);
+  }
+
+  /// The same for a copy between any two devices.
+  void copy(const Array& from, const Array& to);
 
   /// Calls a method that hotloop._arrays.Call adds.
   template <class... Arguments>
@@ -80,6 +92,7 @@ class Call {
   static void bind(nb::module_& module);
 
  private:
+  [[noreturn]] void refuse_placeholders() const;
   const Framework& framework() const;
   nb::object view(nb::handle name, nb::handle array, bool written, const Framework*& its) const;
   void warn_if_tracked(nb::handle name, nb::handle array, const Framework& its, const Array& view);
@@ -90,6 +103,7 @@ class Call {
   nb::str operation_;
   const Framework* framework_ = nullptr;
   Viewed first_;
+  Program* program_ = nullptr;
   nb::object scratch_;  // Lives as long as the call.
   HostScratch host_scratch_;
   std::vector<nb::object> held_;

@@ -6,6 +6,22 @@
 #include "bindings.hpp"
 
 namespace hotloop::python {
+
+template <>
+struct ArraysIn<fit::Options> {
+  static void of(auto& options, auto visit) {
+    visit(options.sigma, options.lower, options.upper, options.mask);
+  }
+};
+
+template <>
+struct ArraysIn<fit::Result> {
+  static void of(auto& result, auto visit) {
+    visit(result.params, result.errors, result.at_bound, result.covariance, result.cost,
+          result.status, result.iterations);
+  }
+};
+
 namespace {
 
 // A call's arguments, which are checked before any time goes on compiling.
@@ -33,15 +49,20 @@ class Fits {
 
   void run(const std::array<std::uintptr_t, 2>& passes, const nb::bytes& constants,
            Call& call) const {
-    fit::detail::Compiled model{size_of(p0_.dtype), static_cast<int>(p0_.shape.back()),
-                                constants.data()};
+    fit::detail::Compiled model{size_of(p0_.dtype), static_cast<int>(p0_.shape.back()), nullptr};
     for (const int pass : {0, 1}) {
       // NOLINTBEGIN(performance-no-int-to-ptr): ctypes hands out addresses as integers.
       model.cpu[pass] = reinterpret_cast<fit::detail::Compiled::OnCpu>(passes[pass]);
       model.gpu[pass] = reinterpret_cast<const void*>(passes[pass]);
       // NOLINTEND(performance-no-int-to-ptr)
     }
-    call.perform(fit::detail::curve_fit, model, x_, y_, p0_, result_, options_);
+    const auto solve = [model, values = std::string(constants.c_str(), constants.size())](
+                           const auto&... arguments) {
+      fit::detail::Compiled own = model;
+      own.model = values.data();
+      fit::detail::curve_fit(own, arguments...);
+    };
+    call.submit(solve, x_, y_, p0_, result_, options_);
   }
 
  private:

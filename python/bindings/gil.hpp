@@ -77,9 +77,28 @@ class WithGil {
   const bool taken_ = WithoutGil::state != nullptr;
 };
 
+/// Marks a scope in which another library has called ours, so that the lock cannot be had.
+class OutsidePython {
+ public:
+  OutsidePython() { is_outside = true; }
+  ~OutsidePython() { is_outside = false; }
+  OutsidePython(const OutsidePython&) = delete;
+  OutsidePython& operator=(const OutsidePython&) = delete;
+
+  static bool holds() { return is_outside; }
+
+ private:
+  static inline thread_local bool is_outside = false;
+};
+
 /// A reference that the library can hold, and drop during any later call.
 inline gpu::Owner owner_of(nb::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* held) {
+            if (OutsidePython::holds()) {
+              Py_AddPendingCall(
+                  [](void* late) { return Py_DecRef(static_cast<PyObject*>(late)), 0; }, held);
+              return;
+            }
             const WithGil lock;
             or_sleep([&] { Py_DECREF(held); });
           }};

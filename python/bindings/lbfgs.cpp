@@ -7,6 +7,27 @@
 #include "hotloop/lbfgs/shifted.hpp"
 
 namespace hotloop::python {
+
+template <>
+struct ArraysIn<lbfgs::detail::Compiled> {
+  static void of(const auto&, auto) {}
+};
+
+template <>
+struct ArraysIn<lbfgs::Options> {
+  static void of(auto& options, auto visit) {
+    visit(options.lower, options.upper, options.scale, options.sizes);
+  }
+};
+
+template <>
+struct ArraysIn<lbfgs::Result> {
+  static void of(auto& result, auto visit) {
+    visit(result.x, result.fun, result.grad_norm, result.status, result.iterations,
+          result.evaluations);
+  }
+};
+
 namespace {
 
 // These are read once, and serve several bindings.
@@ -113,13 +134,13 @@ void bind_objective(nb::module_& module) {
              });
   module.def("minimize_whole", [](std::uintptr_t entry, const Array& x0, const Maybe& data,
                                   const Arrays& outputs, const SolverOptions& given, Call& call) {
-    const char functor = 0;  // The compiled one has no members.
+    static const char functor = 0;  // The compiled one has no members.
     detail::Compiled compiled{x0.view.dtype, static_cast<int>(x0.view.shape[1]), &functor};
     // NOLINTBEGIN(performance-no-int-to-ptr): ctypes hands out addresses as integers.
     compiled.cpu = reinterpret_cast<detail::Compiled::Cpu>(entry);
     compiled.on_chip = compiled.off_chip = reinterpret_cast<const void*>(entry);
     // NOLINTEND(performance-no-int-to-ptr)
-    call.perform(detail::minimize, compiled, x0, view_of(data), result_of(outputs), given.options);
+    call.submit(detail::minimize, compiled, x0, view_of(data), result_of(outputs), given.options);
   });
 }
 

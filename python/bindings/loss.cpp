@@ -4,6 +4,13 @@
 
 namespace hotloop::python {
 
+template <>
+struct ArraysIn<loss::CrossEntropyOptions> {
+  static void of(auto& options, auto visit) {
+    visit(options.weight, options.token_weight, options.denominator, options.scale);
+  }
+};
+
 loss::CrossEntropyOptions loss_options(Call& call, const Named& given, DType logits) {
   const char* const real = logits == DType::float64 ? "float64" : "float32";
   loss::CrossEntropyOptions options;
@@ -84,16 +91,16 @@ void bind_cross_entropy(nb::module_& module) {
       "cross_entropy",
       [](const Array& logits, nb::handle targets, const Array& value, const Named& given,
          Call& call) {
-        call.perform(loss::cross_entropy, logits, targets_for(call, logits, targets), value,
-                     loss_options(call, given, logits.view.dtype));
+        call.submit(loss::cross_entropy, logits, targets_for(call, logits, targets), value,
+                    loss_options(call, given, logits.view.dtype));
       },
       nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   module.def(
       "cross_entropy_with_grad",
       [](const Array& logits, nb::handle targets, const Array& value, const Array& out,
          const Named& given, const Named& for_gradient, Call& call) {
-        call.perform(loss::cross_entropy_with_grad, logits, targets_for(call, logits, targets),
-                     value, out, gradient_options(call, given, for_gradient, logits));
+        call.submit(loss::cross_entropy_with_grad, logits, targets_for(call, logits, targets),
+                    value, out, gradient_options(call, given, for_gradient, logits));
       },
       nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("mean_divisor", [](const Array& targets, std::int64_t classes, const Array& out,

@@ -6,6 +6,37 @@
 #include "bindings.hpp"
 
 namespace hotloop::python {
+
+template <>
+struct ArraysIn<match::Index> {
+  static void of(const auto&, auto) {}
+};
+
+template <>
+struct ArraysIn<match::RankingOptions> {
+  static void of(const auto&, auto) {}
+};
+
+template <>
+struct ArraysIn<match::SearchOptions> {
+  static void of(auto& options, auto visit) { visit(options.allowed); }
+};
+
+template <>
+struct ArraysIn<match::Comparison> {
+  static void of(auto& options, auto visit) { visit(options.query_mask, options.key_mask); }
+};
+
+template <>
+struct ArraysIn<match::Matches> {
+  static void of(auto& out, auto visit) { visit(out.field, out.score); }
+};
+
+template <>
+struct ArraysIn<match::Neighbours> {
+  static void of(auto& out, auto visit) { visit(out.scores, out.ids); }
+};
+
 namespace {
 
 using Bound = std::variant<double, Array>;
@@ -38,8 +69,8 @@ void bind_searches(nb::module_& module) {
         .read("exclude_radius", options.exclude_radius)
         .read("mutual", options.mutual)
         .finish();
-    call.perform(match::k_nearest, query, key, matches_of(out), options,
-                 comparison_of(call, comparison));
+    call.submit(match::k_nearest, query, key, matches_of(out), options,
+                comparison_of(call, comparison));
   });
   module.def("search_window",
              [](const Array& query, const Array& key, const Array& start, const Arrays& out,
@@ -72,8 +103,8 @@ void bind_index(nb::module_& module) {
               const Named& given, Call& call) {
              match::SearchOptions options;
              Keywords(call, given).read("allowed", options.allowed, "bool").finish();
-             call.perform(&match::Index::search, index, queries,
-                          match::Neighbours{out.at(0), out.at(1)}, options);
+             call.submit(&match::Index::search, index, queries,
+                         match::Neighbours{out.at(0), out.at(1)}, options);
            })
       .def("copy_vectors", [](const match::Index& index, const Array& out, Call& call) {
         call.perform(&match::Index::copy_vectors, index, out);

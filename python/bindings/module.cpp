@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdio>
 #include <exception>
 #include <thread>
 
@@ -37,6 +38,10 @@ int callers_level() {
 }
 
 void warn(const char* message) {
+  if (OutsidePython::holds()) {
+    std::fprintf(stderr, "hotloop: %s\n", message);
+    return;
+  }
   const WithGil lock;
   const int level = callers_level();
   if (or_sleep([&] { return PyErr_WarnEx(PyExc_RuntimeWarning, message, level); }) != 0)
@@ -45,6 +50,7 @@ void warn(const char* message) {
 
 // Runs the handlers of any signals, so that Ctrl-C raises KeyboardInterrupt.
 void check_signals() {
+  if (OutsidePython::holds()) return;
   const WithGil lock;
   if (or_sleep(PyErr_CheckSignals) != 0) throw nb::python_error();
 }
@@ -95,7 +101,11 @@ NB_MODULE(_core, module) {
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(let_daemons_sleep));
 
   module.def("info", describe);
-  module.def("synchronize", hotloop::synchronize, nb::call_guard<WithoutGil>());
+  module.def("synchronize", [] {
+    const WithoutGil unlocked;
+    hotloop::synchronize();
+    throw_deferred_fault();
+  });
   module.def("set_threads", hotloop::set_threads);
   module.def("threads", hotloop::threads);
   module.def("instruction_set", [] { return hotloop::name_of(hotloop::chosen_isa()); });
@@ -127,4 +137,5 @@ NB_MODULE(_core, module) {
   bind_fit(module);
   bind_match(module);
   bind_grid(module);
+  bind_xla(module);
 }

@@ -4,6 +4,17 @@
 #include "rows/bag/backward.hpp"
 
 namespace hotloop::python {
+
+template <>
+struct ArraysIn<rows::GatherOptions> {
+  static void of(const auto&, auto) {}
+};
+
+template <>
+struct ArraysIn<rows::ScatterAddOptions> {
+  static void of(auto& options, auto visit) { visit(options.weights, options.source_ids); }
+};
+
 namespace {
 
 constexpr std::initializer_list<const char*> paths = {"auto", "vector", "bulk"};
@@ -15,7 +26,7 @@ void gather(const Array& table, const Array& ids, const Array& out, const Named&
       .read("padding", options.padding, {"zero", "keep"})
       .read("path", options.path, paths)
       .finish();
-  call.perform(rows::gather, table, ids, out, options);
+  call.submit(rows::gather, table, ids, out, options);
   call.keep_if_pinned(table);
 }
 
@@ -36,7 +47,7 @@ void scatter_add(const Array& table, const Array& ids, const Array& source, cons
       .read("weights", options.weights)
       .read("source_ids", options.source_ids, "index")
       .finish();
-  call.perform(rows::scatter_add, table, ids, source, options);
+  call.submit(rows::scatter_add, table, ids, source, options);
   call.keep_if_pinned(table);
 }
 
@@ -48,13 +59,13 @@ rows::BagOptions bag_options(Call& call, const Named& given) {
 
 void bag(const Array& table, const Array& ids, const Array& offsets, const Array& out,
          const Named& given, Call& call) {
-  call.perform(rows::bag, table, ids, offsets, out, bag_options(call, given));
+  call.submit(rows::bag, table, ids, offsets, out, bag_options(call, given));
   call.keep_if_pinned(table);
 }
 
 void bag_backward(const Array& table, const Array& ids, const Array& offsets, const Array& upstream,
                   const Named& given, Call& call) {
-  call.perform(rows::bag_backward, table, ids, offsets, upstream, bag_options(call, given));
+  call.submit(rows::bag_backward, table, ids, offsets, upstream, bag_options(call, given));
 }
 
 void sparse_gradient(const Arrays& out, std::int64_t table_rows, const Array& ids,

@@ -6,6 +6,11 @@
 
 namespace hotloop::python {
 
+template <>
+struct ArraysIn<rows::BagOptions> {
+  static void of(auto& options, auto visit) { visit(options.weights, options.winners); }
+};
+
 inline Keywords& with_rules(Keywords&& keywords, rows::IdRules& rules) {
   return keywords.read("strict", rules.strict).read("padding_id", rules.padding);
 }

@@ -3,6 +3,12 @@
 #include "rows.hpp"
 
 namespace hotloop::python {
+
+template <>
+struct ArraysIn<rows::TablesOptions> {
+  static void of(auto& options, auto visit) { visit(options.bags); }
+};
+
 namespace {
 
 using List = nb::typed<nb::list, Array>;
@@ -36,8 +42,8 @@ void bag_tables(const List& tables, const Features& features, const Array& ids,
 void weights_gradient(const List& tables, const Features& features, const Array& ids,
                       const Array& offsets, const Array& upstream, const Array& out,
                       const Named& given, Call& call) {
-  call.perform(rows::weights_gradient, views_of<const void>(tables), ids, offsets, upstream, out,
-               lookup_options(call, features, given));
+  call.submit(rows::weights_gradient, views_of<const void>(tables), ids, offsets, upstream, out,
+              lookup_options(call, features, given));
   keep_if_pinned(call, tables);
 }
 

@@ -4,6 +4,24 @@
 #include "sparse/internals.hpp"
 
 namespace hotloop::python {
+
+template <>
+struct ArraysIn<sparse::Plan> {
+  static void of(const auto&, auto) {}
+};
+
+template <>
+struct ArraysIn<sparse::SolveOptions> {
+  static void of(auto& options, auto visit) { visit(options.active); }
+};
+
+template <>
+struct ArraysIn<sparse::Result> {
+  static void of(auto& result, auto visit) {
+    visit(result.x, result.status, result.backward_error);
+  }
+};
+
 namespace {
 
 sparse::Result result_of(const Arrays& out) { return {out.at(0), out.at(1), out.at(2)}; }
@@ -50,23 +68,25 @@ void bind_sparse(nb::module_& module) {
       .def("solve",
            [](const sparse::Plan& plan, const Array& values, const Array& rhs, const Arrays& out,
               const Named& given, Call& call) {
-             call.perform(&sparse::Plan::solve, plan, values, rhs, result_of(out),
-                          solve_options(call, given));
+             call.submit(&sparse::Plan::solve, plan, values, rhs, result_of(out),
+                         solve_options(call, given));
            })
       .def(
           "factors_bytes",
-          [](const sparse::Plan& plan, const Array& values) {
-            return sparse::Internals::factors_bytes(plan, values.view);
+          [](const sparse::Plan& plan, const Array& values, int gpu) {
+            View moved = values;
+            moved.device = device_of(gpu);
+            return sparse::Internals::factors_bytes(plan, moved);
           },
           without_gil)
       .def("factor_into",
            [](const sparse::Plan& plan, const Array& values, const Array& factors, Call& call) {
-             call.perform(sparse::Internals::factor_into, plan, values, factors);
+             call.submit(sparse::Internals::factor_into, plan, values, factors);
            })
       .def("solve_from", [](const sparse::Plan& plan, const Array& values, const Array& factors,
                             const Array& rhs, const Arrays& out, const Named& given, Call& call) {
-        call.perform(sparse::Internals::solve_from, plan, values, factors, rhs, result_of(out),
-                     solve_options(call, given));
+        call.submit(sparse::Internals::solve_from, plan, values, factors, rhs, result_of(out),
+                    solve_options(call, given));
       });
   nb::class_<sparse::Factors>(module, "Factors")
       .def("refactor",

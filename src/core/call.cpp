@@ -6,6 +6,7 @@
 
 #include "core/operand.hpp"
 #include "core/overlap.hpp"
+#include "core/rehearsal.hpp"
 
 namespace hotloop {
 namespace {
@@ -112,8 +113,9 @@ void Call::refuse_capture(Stream stream) const {
 }
 
 void* Call::find_workspace(const Context& context, std::size_t bytes, Buffer& borrowed) const {
-  if (bytes == 0) return nullptr;
   const Workspace& given = context.workspace;
+  if (given.data == &Rehearsed::workspace) throw Rehearsed();
+  if (bytes == 0) return nullptr;
   if (given.data == nullptr) {
     if (context.allocate) {
       void* memory = context.allocate(bytes);

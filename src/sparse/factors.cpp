@@ -17,7 +17,9 @@ Solve kept_job(Solve::Task task, const Uploaded& plan, const View& values, void*
 }
 
 void check_factors(const Argument& factors, std::size_t bytes) {
-  factors.dtype({DType::uint8}).shape({static_cast<int64_t>(bytes)}).dense();
+  factors.dtype({DType::uint8}).rank(1, "[bytes]").dense();
+  if (factors.view.size() < static_cast<int64_t>(bytes))
+    Call(factors.operation).fail("factors must hold ", bytes, " bytes, got ", factors.view.size());
   if (reinterpret_cast<std::uintptr_t>(factors.view.data) % 64 != 0)
     Call(factors.operation).fail("factors must be aligned to 64 bytes, got ", factors.view.data);
 }

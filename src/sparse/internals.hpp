@@ -24,7 +24,7 @@ struct Internals {
                             const Context& context);
 
   /// Factors in an array of the caller's, which autograd can save and free like any other. It is
-  /// uint8 [factors_bytes], aligned to 64 bytes. The solve must be given the same values.
+  /// uint8 [factors_bytes] or longer, aligned to 64 bytes. The solve must be given the same values.
   static std::size_t factors_bytes(const Plan& plan, const View& values);
   static void factor_into(const Plan& plan, const View& values, const MutableView& factors,
                           const Context& context);

@@ -3,6 +3,7 @@
 from hotloop._arrays.call import REALS, Call, Described, Output, real_of, upload
 from hotloop._arrays.device_array import DeviceArray
 from hotloop._arrays.frameworks import NUMPY, Array, Shape
+from hotloop._arrays.placeholder import placeholder
 from hotloop._arrays.recognition import framework_of
 from hotloop._arrays.transfer import is_zero, to_device, to_host
 
@@ -17,6 +18,7 @@ __all__ = [
     "Shape",
     "framework_of",
     "is_zero",
+    "placeholder",
     "real_of",
     "to_device",
     "to_host",

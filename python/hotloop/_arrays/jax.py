@@ -22,7 +22,9 @@ class Jax(Framework):
 
     def read(self, array: Array) -> _core.Array:
         if isinstance(array, self._jax.core.Tracer):
-            raise TypeError("it is being traced; call hotloop outside jit, vmap and grad")
+            raise TypeError(
+                "it is being traced; call hotloop outside jit, vmap and grad, or use hotloop.jax"
+            )
         try:
             on_gpu = array.device.platform == "gpu"
             capsule = array.__dlpack__(stream=_LEGACY_STREAM if on_gpu else None)

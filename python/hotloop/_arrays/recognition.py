@@ -7,8 +7,9 @@ import numpy as np
 from hotloop._arrays.device_array import DeviceArray
 from hotloop._arrays.frameworks import NUMPY, OWN, Array, CuPy, Framework, Torch
 from hotloop._arrays.jax import Jax
+from hotloop._arrays.placeholder import Placeholder, Recorded
 
-_by_type: dict[type, Framework] = {np.ndarray: NUMPY, DeviceArray: OWN}
+_by_type: dict[type, Framework] = {np.ndarray: NUMPY, DeviceArray: OWN, Placeholder: Recorded()}
 
 
 def framework_of(array: Array) -> Framework:

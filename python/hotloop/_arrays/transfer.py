@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from hotloop import _core
 from hotloop._arrays.call import Call
+from hotloop._arrays.device_array import DeviceArray
 from hotloop._arrays.frameworks import NUMPY, OWN, Array, Framework
 
 
@@ -38,6 +39,6 @@ def _copy(operation: str, array: Array, framework: Framework, gpu: int) -> Array
 
 def is_zero(array: Array) -> Array:
     """array == 0, also for a DeviceArray, which has no arithmetic of its own."""
-    if Call("ok", "status", array).framework is OWN:
+    if isinstance(array, DeviceArray):
         return to_device(to_host(array) == 0, array.device)
     return array == 0

@@ -22,6 +22,15 @@ def index_outputs(queries: Described, k: int) -> list[Output]:
     return [(shape, "float32"), (shape, "int64")]
 
 
+def search_in(
+    bank: _core.Index, queries: Array, k: int, allowed: Array | None
+) -> tuple[Array, Array]:
+    call = Call("match.Index.search", "queries", queries)
+    (scores, ids), views = call.outputs(index_outputs(call.first, checked_k(call, k)))
+    bank.search(call.first, views, {"allowed": allowed}, call)
+    return scores, ids
+
+
 class Index:
     """A bank of vectors [M, C], prepared once for exact searches on the device that they are on.
 
@@ -63,10 +72,7 @@ class Index:
         boolean [M], says which vectors may be returned. A score that is not finite never wins.
         Places that are left over get the id -1, and the worst score: inf for `l2`, or else -inf.
         """
-        call = Call("match.Index.search", "queries", queries)
-        (scores, ids), views = call.outputs(index_outputs(call.first, checked_k(call, k)))
-        self._index.search(call.first, views, {"allowed": allowed}, call)
-        return scores, ids
+        return search_in(self._index, queries, k, allowed)
 
     def to(self, device: str) -> "Index":
         """The same index on "cpu", "cuda" or "cuda:N"."""

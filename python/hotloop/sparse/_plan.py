@@ -19,6 +19,12 @@ Triangle: TypeAlias = Literal["lower", "upper"] | None
 
 _PICKLE_FORMAT = 1
 
+# Factors are kept for a backward pass if they took this many multiply-adds an entry. With fewer,
+# making them again is as quick as storing them and reading them back.
+_LEAST_INTENSITY = 2
+# A batch whose factors pass this takes turns in a workspace of that size instead.
+_MOST_KEPT_BYTES = 4 << 30
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -55,6 +61,15 @@ def core_plan(given: Given, once_on: int | None = None) -> _core.Plan:
     }
     indptr, indices = NUMPY.read(given["indptr"]), NUMPY.read(given["indices"])
     return _core.analyze(indptr, indices, NUMPY.read(given["values"]), options, call)
+
+
+def kept_bytes(plan: _core.Plan, values: _core.Array, gpu: int) -> int:
+    """The size on a device of the factors of such values, or 0 if they are not worth keeping."""
+    stats = Stats(*plan.stats(-1))
+    if stats.operations < _LEAST_INTENSITY * stats.fill:
+        return 0
+    size = plan.factors_bytes(values, gpu)
+    return 0 if size > _MOST_KEPT_BYTES and values.shape[0] > 1 else size
 
 
 class Plan:

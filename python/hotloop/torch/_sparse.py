@@ -14,17 +14,12 @@ import torch
 
 from hotloop._arrays import Call
 from hotloop.sparse import Plan, SolveOptions
+from hotloop.sparse._plan import kept_bytes
 from hotloop.sparse._results import run_solve, solve_outputs
 from hotloop.torch._common import Maybe, refuse_tangents, require_tensors
 from hotloop.torch._operator import Gradient, define, is_plain_call
 
 _positions: weakref.WeakKeyDictionary[Plan, dict[Any, torch.Tensor]] = weakref.WeakKeyDictionary()
-
-# Factors are kept for the backward pass if they took this many multiply-adds an entry. With fewer,
-# making them again is as quick as storing them and reading them back.
-_LEAST_INTENSITY = 2
-# A batch whose factors pass this takes turns in a workspace of that size instead.
-_MOST_KEPT_BYTES = 4 << 30
 
 
 def sparse_solve(
@@ -49,10 +44,7 @@ def sparse_solve(
 def _kept_factors(plan: Plan, values: torch.Tensor) -> Maybe:
     """Their layout depends on the machine, so a compiled or exported program never holds any."""
     call = Call("torch.sparse_solve", "values", values.detach())
-    if plan.stats.operations < _LEAST_INTENSITY * plan.stats.fill:
-        return None
-    size = plan._plan.factors_bytes(call.first)
-    if size > _MOST_KEPT_BYTES and len(values) > 1:
+    if not (size := kept_bytes(plan._plan, call.first, call.gpu)):
         return None
     factors, view = call.empty((size,), "uint8")
     plan._plan.factor_into(call.first, view, call)

@@ -45,7 +45,9 @@ def test_each_place_is_the_best_that_is_left(
 )
 def test_many_places_start_with_the_few_that_searches_give(call, random, queries, keys, scale):
     """The tables of the first two take several windows, down and across."""
-    query, key = (scale * random.normal(size=(2, 1, *each)).astype("f4") for each in (queries, keys))
+    query, key = (
+        scale * random.normal(size=(2, 1, *each)).astype("f4") for each in (queries, keys)
+    )
     few, many = (call(match.nearest, query, key, k=k, metric="dot") for k in (2, 6))
     assert_array_equal(many[0][:, :2], few[0])
     assert_allclose(many[1][:, :2], few[1], rtol=1e-5)

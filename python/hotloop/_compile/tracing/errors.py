@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-_LIBRARIES = ("hotloop._compile", "numpy", "scipy", "torch", "jax", "cupy")
+_LIBRARIES = ("hotloop._compile", "hotloop.jax", "numpy", "scipy", "torch", "jax", "cupy")
 _REMEDIES = {
     "scipy.stats.": "scipy.stats cannot be compiled; write the formula, with scipy.special",
     ".poly1d.": "np.poly1d cannot be compiled; write np.polyval(coefficients, x)",

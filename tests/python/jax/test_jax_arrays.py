@@ -1,3 +1,5 @@
+"""JAX's arrays in the plain calls."""
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -6,15 +8,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hotloop import lbfgs, loss, match, rows, sparse, to_host
-
-
-@pytest.fixture
-def put(device):
-    try:
-        there = jax.devices(device)[0]
-    except RuntimeError:
-        pytest.skip("this JAX has no GPU support")
-    return lambda values, dtype=None: jax.device_put(np.asarray(values, dtype), there)
 
 
 @pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16, "i1", bool])
