@@ -5,11 +5,37 @@ import re
 import sys
 from pathlib import Path
 
-from bench import calls, fit, grid, head, lbfgs, loss, match, row_jobs, rows, sparse, sparse_jobs
+from bench import (
+    calls,
+    fit,
+    grid,
+    head,
+    jax_forms,
+    lbfgs,
+    loss,
+    match,
+    row_jobs,
+    rows,
+    sparse,
+    sparse_jobs,
+)
 from bench.harness import Bench, Case, Timings
 from bench.report import Report, duration
 
-_FAMILIES = (rows, row_jobs, loss, head, sparse, sparse_jobs, grid, lbfgs, fit, match, calls)
+_FAMILIES = (
+    rows,
+    row_jobs,
+    loss,
+    head,
+    sparse,
+    sparse_jobs,
+    grid,
+    lbfgs,
+    fit,
+    match,
+    calls,
+    jax_forms,
+)
 
 
 def cases(bench: Bench, only: str) -> list[Case]:

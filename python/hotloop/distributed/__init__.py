@@ -8,13 +8,13 @@ with nothing of its own to give. A bad argument on one rank raises on all of the
 from hotloop.distributed._balance import load_balance_loss
 from hotloop.distributed._batches import curve_fit, minimize, solve
 from hotloop.distributed._contingencies import contingencies
-from hotloop.distributed._cross_entropy import cross_entropy
 from hotloop.distributed._embedding import ShardedEmbedding
 from hotloop.distributed._embedding_tables import ShardedEmbeddingTables
 from hotloop.distributed._index import ShardedIndex
-from hotloop.distributed._linear_loss import linear_cross_entropy
-from hotloop.distributed._ranks import my_part
 from hotloop.distributed._table import ShardedTable
+from hotloop.torch._sharded.cross_entropy import cross_entropy
+from hotloop.torch._sharded.linear_loss import linear_cross_entropy
+from hotloop.torch._sharded.ranks import my_part
 
 __all__ = [
     "ShardedEmbedding",

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from hotloop import loss
 from hotloop._arrays import Call
-from hotloop.distributed._ranks import Group, Ranks
 from hotloop.loss._balance import Convention
 from hotloop.torch._common import (
     Maybe,
@@ -19,6 +18,7 @@ from hotloop.torch._common import (
     with_contiguous_rows,
 )
 from hotloop.torch._router import balance_gradient_operator
+from hotloop.torch._sharded.ranks import Group, Ranks
 
 
 @eager

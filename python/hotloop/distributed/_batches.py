@@ -10,8 +10,8 @@ import torch
 from hotloop import fit, lbfgs, sparse
 from hotloop._arrays import Array
 from hotloop._runtime import synchronize
-from hotloop.distributed._ranks import Group, Ranks, as_tensor
 from hotloop.torch._common import refuse_tangents
+from hotloop.torch._sharded.ranks import Group, Ranks, as_tensor
 
 _Result = TypeVar("_Result", sparse.Result, lbfgs.Result, fit.Result)
 

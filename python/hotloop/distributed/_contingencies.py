@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from hotloop import grid
-from hotloop.distributed._ranks import Group, Ranks
 from hotloop.grid._case import Source
 from hotloop.grid._scenarios import Outages
 from hotloop.grid._study import Rating, paired
+from hotloop.torch._sharded.ranks import Group, Ranks
 
 
 def contingencies(

@@ -8,10 +8,10 @@ from torch import Tensor
 from hotloop import rows
 from hotloop._arrays import Call
 from hotloop.distributed._checkpoint import ShardedModule
-from hotloop.distributed._ranks import Group, Ranks, my_part, tensor_on
 from hotloop.distributed._table import Layout, Traffic, describe
 from hotloop.torch._common import eager, refuse_tangents, with_contiguous_rows
 from hotloop.torch._lookup import Table
+from hotloop.torch._sharded.ranks import Group, Ranks, my_part, tensor_on
 
 _NAME = "distributed.ShardedEmbedding"
 

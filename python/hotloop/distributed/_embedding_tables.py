@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from hotloop._arrays import Call
-from hotloop.distributed._ranks import Group, Ranks, tensor_on
 from hotloop.torch._common import Maybe, eager, require_tensors
+from hotloop.torch._sharded.ranks import Group, Ranks, tensor_on
 from hotloop.torch._tables.module import EmbeddingTables, checked_shapes
 
 

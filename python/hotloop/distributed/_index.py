@@ -6,8 +6,8 @@ from torch import Tensor
 
 from hotloop import match
 from hotloop._arrays import Array, Call
-from hotloop.distributed._ranks import Group, Ranks, as_tensor
 from hotloop.match._index import Metric
+from hotloop.torch._sharded.ranks import Group, Ranks, as_tensor
 
 
 class ShardedIndex:

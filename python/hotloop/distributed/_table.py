@@ -14,8 +14,8 @@ from torch import Tensor
 from hotloop import rows
 from hotloop._arrays import Call
 from hotloop._runtime import synchronize
-from hotloop.distributed._ranks import Group, Meeting, Ranks
 from hotloop.torch._common import eager, refuse_tangents, require_tensors, with_contiguous_rows
+from hotloop.torch._sharded.ranks import Group, Meeting, Ranks
 
 # How many tables each group has made, which names the next one alike on all its ranks.
 _tables_made: Counter[str] = Counter()

@@ -11,6 +11,7 @@ import torch
 if torch.__version__ < "2.4.0a0":
     raise ImportError(f"hotloop needs PyTorch 2.4 or later, but found {torch.__version__}")
 
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 Maybe: TypeAlias = torch.Tensor | None
@@ -26,6 +27,11 @@ def eager(function: _Function) -> _Function:
         return (hidden if "torch._dynamo" in sys.modules else function)(*arguments, **options)
 
     return cast(_Function, call)
+
+
+def is_transformed() -> bool:
+    """Whether this call is under `torch.func.grad`, `vmap` or the like."""
+    return bool(_are_functorch_transforms_active())
 
 
 def require_tensors(operation: str, **arguments: object) -> None:

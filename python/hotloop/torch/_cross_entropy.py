@@ -5,7 +5,7 @@ it only if the device finds that it was something else. Where that guess is poor
 would copy the buffer, the forward pass only reads and the backward pass does the rest.
 """
 
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -16,12 +16,14 @@ from hotloop._arrays import Described, Output
 from hotloop.loss._cross_entropy import loss_output, with_grad
 from hotloop.torch._common import (
     Maybe,
+    is_transformed,
     real_of,
     refuse_tangents,
     require_tensors,
     with_contiguous_rows,
 )
 from hotloop.torch._loss_options import (
+    DEFAULTS,
     SCHEMA,
     as_operands,
     as_options,
@@ -30,6 +32,7 @@ from hotloop.torch._loss_options import (
     refuse_gradients,
 )
 from hotloop.torch._operator import Gradient, define
+from hotloop.torch._transforms import Batch
 
 _OPERATION = "torch.cross_entropy"
 
@@ -47,7 +50,11 @@ def cross_entropy(
     require_tensors(_OPERATION, logits=logits, targets=targets)
     refuse_tangents(_OPERATION, logits, targets)
     plan = "late"
-    if not is_compiling() and logits.requires_grad and torch.is_grad_enabled():
+    if (
+        not (is_compiling() or is_transformed())
+        and logits.requires_grad
+        and torch.is_grad_enabled()
+    ):
         if overwrite:
             plan = "overwrite" if can_overwrite(logits) else "late"
         # float16 comes with a loss scaler, so its upstream gradient is seldom 1.
@@ -130,7 +137,8 @@ def _backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
             return None, for_targets
     # The buffer is handed on, so a second pass through a retained graph makes its own.
     plan, ctx.plan = ctx.plan, "late"
-    if plan == "late" or torch.is_grad_enabled() or is_compiling() or type(upstream) is not Tensor:
+    has_memory = type(upstream) is Tensor and not upstream.is_meta
+    if plan == "late" or torch.is_grad_enabled() or is_compiling() or not has_memory:
         return _gradient_operator(logits, targets, scale, *options.values()), for_targets
     out = early.data if plan == "early" else logits.detach()  # This leaves `early` unpackable.
     factor = 1.0 if scale is None else scale
@@ -138,14 +146,52 @@ def _backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
     return both[1], for_targets
 
 
+def _by_token(batch: Batch, scale: Maybe) -> tuple[Any, ...]:
+    """The options of one call with no reduction, whose token weights do each item's own."""
+    options = DEFAULTS | as_options(*batch.arguments[3:])
+    logits, targets, weights, divisors = map(batch.full, (0, 1, 4, 5))
+    tokens, real = logits.shape[:-1], real_of(logits.dtype)
+    factors = logits.new_ones(batch.size, dtype=real) * (1 if scale is None else scale)
+    if options["reduction"] == "mean":
+        if divisors is None:
+            counts = logits.new_ones(tokens, dtype=torch.float64)
+            if not targets.is_floating_point():
+                if (by_class := cast(Maybe, options["weight"])) is not None:
+                    counts = by_class[targets.long().clamp(0, len(by_class) - 1)].double()
+                counts = counts.masked_fill(targets.long() == options["ignore_index"], 0)
+            divisors = counts.reshape(batch.size, tokens[1:].numel()).sum(1)
+        divisors = divisors.reshape(batch.size)
+        factors = torch.where(divisors == 0, 0, factors / divisors).to(real)
+    factors = factors.view(-1, *[1] * (len(tokens) - 1)).expand(tokens)
+    changed = {"token_weight": factors if weights is None else factors * weights.view_as(factors)}
+    return tuple((options | changed | {"denominator": None, "reduction": "none"}).values())
+
+
+def _many_losses(batch: Batch) -> Any:
+    if batch.maps(3) or batch.arguments[2] != "late":  # The class weights, or the plan.
+        return batch.in_turn()
+    losses, nothing = batch.function(batch.full(0), batch.full(1), "late", *_by_token(batch, None))
+    if as_options(*batch.arguments[3:]).get("reduction") != "none":
+        losses = losses.reshape(batch.size, losses.shape[1:].numel()).sum(1)
+    return losses, nothing.expand(batch.size, 0)
+
+
+def _many_gradients(batch: Batch) -> Any:
+    if batch.maps(3):
+        return batch.in_turn()
+    return batch.function(batch.full(0), batch.full(1), None, *_by_token(batch, batch.full(2)))
+
+
 _operator = define(
     f"cross_entropy(Tensor logits, Tensor targets, str plan, {SCHEMA}) -> (Tensor, Tensor)",
     _forward,
     _outputs,
     Gradient(_save, _backward),
+    vectorised=_many_losses,
 )
 _gradient_operator = define(
     f"cross_entropy_gradient(Tensor logits, Tensor targets, Tensor? scale, {SCHEMA}) -> Tensor",
     _gradient,
     lambda logits, *_: (logits.shape, logits.dtype),
+    vectorised=_many_gradients,
 )

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from hotloop.torch._common import Maybe, refuse_tangents, require_tensors
 from hotloop.torch._lookup import bag_operator, gather_operator
+from hotloop.torch._sharded import lookup
+from hotloop.torch._sharded.mesh import is_spread
 
 
 def embedding(
@@ -20,6 +22,12 @@ def embedding(
 ) -> Tensor:
     """`weight[input]`, with gradients that repeat bit for bit."""
     padding = _check("torch.Embedding", input, weight, padding_idx)
+    if is_spread(weight) or is_spread(input):
+        if max_norm is not None or scale_grad_by_freq or sparse:
+            raise NotImplementedError(
+                "torch.Embedding: DTensors take no max_norm, scale_grad_by_freq or sparse"
+            )
+        return lookup.embedding(input, weight, padding)
     if max_norm is not None or scale_grad_by_freq:
         weight = _adjusted(input, weight, max_norm, norm_type, scale_grad_by_freq, sparse)
     return _run(sparse, gather_operator, weight, input, True, padding, sparse)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,16 @@ from hotloop._arrays import Call
 from hotloop._compile.tracing import Node, ancestors, gradient
 from hotloop.fit._curve_fit import solve
 from hotloop.fit._model import Model, are_several
-from hotloop.torch._common import eager, refuse_higher_derivatives, refuse_tangents, require_tensors
+from hotloop.fit._result import result_outputs
+from hotloop.torch._common import (
+    eager,
+    is_transformed,
+    refuse_higher_derivatives,
+    refuse_tangents,
+    require_tensors,
+)
+from hotloop.torch._operator import empty
+from hotloop.torch._transforms import beneath_transforms, fields_of
 
 _OPERATION = "torch.curve_fit"
 # The points that the backward pass takes at a time. More take fewer launches, and more memory.
@@ -59,6 +69,16 @@ def curve_fit(
     require_tensors(_OPERATION, y=y)
     sigma, predictors = options.get("sigma"), list(x) if are_several(x) else [x]
     refuse_tangents(_OPERATION, y, sigma, p0, *predictors)
+    if y.is_meta:
+        return _on_meta(y, p0)
+    if is_transformed():
+        found = beneath_transforms(
+            _OPERATION,
+            lambda y, x, p0, options: fields_of(curve_fit(model, x, y, p0, **options)),
+            (y, x, p0, options),
+            broadcasts=not isinstance(options.get("fixed"), Tensor),
+        )
+        return fit.Result(*found)
     with torch.no_grad():
         result, traced = solve(Call(_OPERATION, "y", y), model, x, p0, options)
     if not torch.is_grad_enabled():
@@ -85,6 +105,14 @@ def curve_fit(
     )
     params, cost = _Implicit.apply(result, traced, options, *tensors)
     return dataclasses.replace(result, params=params, cost=cost)
+
+
+def _on_meta(y: Tensor, p0: Any) -> fit.Result:
+    dtype = "float32" if str(getattr(p0, "dtype", "")).endswith("float32") else "float64"
+    outputs = result_outputs(y.shape[:-1], (np.shape(p0) or (1,))[-1], dtype)
+    result = fit.Result(*empty(lambda _: outputs, y))
+    link = y.sum().to(result.cost.dtype)
+    return dataclasses.replace(result, params=result.params + link, cost=result.cost + link)
 
 
 class _Implicit(torch.autograd.Function):  # type: ignore[misc]

@@ -10,7 +10,15 @@ from torch import Tensor
 from hotloop import _core, lbfgs
 from hotloop._arrays import Call
 from hotloop._arrays.bounds import read_bounds
-from hotloop.torch._common import refuse_higher_derivatives, refuse_tangents, require_tensors
+from hotloop.lbfgs._result import result_outputs
+from hotloop.torch._common import (
+    is_transformed,
+    refuse_higher_derivatives,
+    refuse_tangents,
+    require_tensors,
+)
+from hotloop.torch._operator import empty
+from hotloop.torch._transforms import beneath_transforms, fields_of
 
 _OPERATION = "torch.minimize"
 # Up to here the Hessian is formed, a row for each backward pass, and solved whatever its condition.
@@ -36,6 +44,18 @@ def minimize(
     if not isinstance(args, tuple | list):
         raise TypeError(f"{_OPERATION}: args must be a tuple, got {type(args).__name__}")
     refuse_tangents(_OPERATION, x0, *args)
+    if x0.is_meta:
+        result = lbfgs.Result(*empty(lambda start: result_outputs(start.shape, start.dtype), x0))
+        link = sum(each.sum().to(x0.dtype) for each in args if isinstance(each, Tensor))
+        return dataclasses.replace(result, x=result.x + link, fun=result.fun + link)
+    if is_transformed():
+        found = beneath_transforms(
+            _OPERATION,
+            lambda x0, args, options: fields_of(minimize(fun, x0, args, **options)),
+            (x0.detach(), args, options),
+            broadcasts=False,
+        )
+        return lbfgs.Result(*found)
     tracked = [isinstance(each, Tensor) and each.requires_grad for each in args]
     constants = [each.detach() if yes else each for each, yes in zip(args, tracked, strict=True)]
 

@@ -14,6 +14,7 @@ from hotloop._arrays import Call, Described, Output
 from hotloop.rows._table import bag_output, gather_output
 from hotloop.torch._common import Maybe, with_contiguous_rows
 from hotloop.torch._operator import Gradient, define
+from hotloop.torch._transforms import Batch
 
 
 def _gather(table: Tensor, ids: Tensor, strict: bool, padding: int, sparse: bool) -> Tensor:
@@ -197,11 +198,28 @@ def _bag_backward(ctx: Any, upstream: Tensor, _: Maybe) -> tuple[Maybe, ...]:
     return for_table, None, None, for_weights
 
 
+def _many_gathers(batch: Batch) -> Any:
+    return batch.in_turn() if batch.maps(0) else batch.function(*batch.arguments)
+
+
+def _many_sums(batch: Batch) -> Any:
+    """Each item's ids are moved to its own rows of one long table."""
+    _, _, _, source_ids, rows, padding, dtype, *bags = batch.arguments
+    if source_ids is not None or (bags and bags[0] is not None):
+        return batch.in_turn()
+    source, ids, weights = batch.full(0), batch.full(1).long(), batch.full(2)
+    starts = torch.arange(batch.size, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * rows
+    moved = torch.where((ids >= 0) & (ids < rows) & (ids != padding), ids + starts, -1)
+    sums = batch.function(source, moved, weights, None, batch.size * rows, -1, dtype)
+    return sums.unflatten(0, (batch.size, rows))
+
+
 gather_operator = define(
     "embedding(Tensor table, Tensor ids, bool strict, SymInt padding, bool sparse) -> Tensor",
     _gather,
     lambda table, ids, *_: gather_output(table, ids),
     Gradient(_save_gather, _gather_backward),
+    vectorised=_many_gathers,
 )
 bag_operator = define(
     "embedding_bag(Tensor table, Tensor ids, Tensor offsets, Tensor? weights, str mode, "
@@ -216,6 +234,7 @@ _sums_operator = define(
     "bool starts=False) -> Tensor",
     _sums,
     lambda source, *rest: ((rest[3], source.shape[-1]), rest[5]),
+    vectorised=_many_sums,
 )
 _sparse_operator = define(
     "embedding_sparse_gradient(Tensor source, Tensor ids, Tensor? weights, SymInt rows, "

@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _dispatch_isTensorSubclassLike, _is_tracing
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.autograd import Info, make_autograd_impl
+from torch._library.utils import fill_defaults
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from hotloop._arrays import Output, Shape
 from hotloop.torch._common import Maybe, eager, refuse_tangents
+from hotloop.torch._transforms import Batch
 
 _library = torch.library.Library("hotloop", "FRAGMENT")
 _PLAIN = Tensor, torch.nn.Parameter
@@ -38,11 +41,14 @@ def define(
     run: Callable[..., Any],
     outputs: Callable[..., Output | list[Output]],
     gradient: Gradient | None = None,
+    *,
+    vectorised: Callable[[Batch], Any] = Batch.in_turn,
 ) -> Callable[..., Any]:
     """Registers hotloop::`schema`, and returns the function to call it by, with no keywords.
 
     `outputs` takes the arguments of `run`, with each tensor described, and each dtype named, as in
-    a plain call. The outputs are dense, and on the device of the first argument.
+    a plain call. The outputs are dense, and on the device of the first argument. `vectorised` gives
+    them under `vmap`, each with the mapped axis first.
 
     Exported programs and the compiler's cache on disk outlive a release. So a schema may only gain
     arguments, at its end and with defaults.
@@ -51,11 +57,14 @@ def define(
     operator = getattr(torch.ops.hotloop, name).default
     save, backward = _completed(gradient) if gradient else (None, None)
     differentiate = make_autograd_impl(operator, Info(backward, save))
+    on_one_level = _level_recorder(name, operator, save, backward)
 
     def with_autograd(keys: Any, *arguments: Any) -> Any:
         # PyTorch's kernel drops tangents, which gives a derivative of 0. Only a check here covers
         # exported programs, backward passes, and each level of nested transforms.
         refuse_tangents(f"hotloop::{name}", *arguments)
+        if _are_functorch_transforms_active():
+            return on_one_level(keys, *arguments)
         return differentiate(keys, *arguments)
 
     def fake(*arguments: Any) -> Any:
@@ -64,6 +73,12 @@ def define(
     _library.impl(name, eager(run), "CompositeExplicitAutograd")
     _library.impl(name, with_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=_library)
+    if hasattr(torch.library, "register_vmap"):  # Before PyTorch 2.5, its own loop serves.
+
+        def mapped(info: Any, axes: Any, *arguments: Any) -> Any:
+            return Batch.of(operator, info.batch_size, arguments, axes).answer(vectorised)
+
+        torch.library.register_vmap(operator, mapped, lib=_library)
     record = _recorder(name, run, gradient.save, backward) if gradient else operator
 
     def call(*arguments: Any) -> Any:
@@ -146,6 +161,49 @@ def _completed(gradient: Gradient) -> Gradient:
         return found + (None,) * (len(ctx.needs_input_grad) - len(found))
 
     return Gradient(save, backward)
+
+
+def _level_recorder(name: str, operator: Any, save: Any, backward: Any) -> Any:
+    """The operator's autograd kernel under `torch.func`, which PyTorch's own refuses to be.
+
+    Like a built-in kernel, it records a node for the innermost transform, and hands the call on to
+    those around it.
+    """
+
+    def forward(*given: Any) -> Any:
+        *arguments, keys = given
+        # A Function's forward turns both modes off, but an outer transform needs them.
+        with (
+            torch.enable_grad(),
+            forward_ad._set_fwd_grad_enabled(True),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    def setup_context(ctx: Any, given: tuple[Any, ...], output: Any) -> None:
+        if save is not None:
+            save(ctx, fill_defaults(operator._schema, given[:-1], {})[0], output)
+
+    def with_keys(ctx: Any, *upstream: Maybe) -> tuple[Maybe, ...]:
+        if backward is None:
+            raise NotImplementedError(f"hotloop::{name}: second derivatives are not supported")
+        return tuple(backward(ctx, *upstream))
+
+    methods = {"forward": forward, "setup_context": setup_context, "backward": with_keys}
+    function: Any = type(
+        f"hotloop_{name}",
+        (torch.autograd.function._SingleLevelFunction,),
+        {key: staticmethod(method) for key, method in methods.items()},
+    )
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            with enable_single_level_autograd_function():
+                return function.apply(*arguments, keys)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return kernel
 
 
 def _recorder(name: str, run: Callable[..., Any], save: Any, backward: Any) -> Any:

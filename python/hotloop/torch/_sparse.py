@@ -18,6 +18,7 @@ from hotloop.sparse._plan import kept_bytes
 from hotloop.sparse._results import run_solve, solve_outputs
 from hotloop.torch._common import Maybe, refuse_tangents, require_tensors
 from hotloop.torch._operator import Gradient, define, is_plain_call
+from hotloop.torch._transforms import Batch
 
 _positions: weakref.WeakKeyDictionary[Plan, dict[Any, torch.Tensor]] = weakref.WeakKeyDictionary()
 
@@ -122,15 +123,34 @@ def _backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ..
     return for_values, w.sum_to_size(ctx.rhs_shape)
 
 
+def _many_solves(batch: Batch) -> Any:
+    """The items' systems are one batch. A matrix that all of them share is factored once."""
+    values, rhs = batch.full(0), batch.full(1)
+    if values.dim() != 3 or rhs.dim() < 3:
+        return batch.in_turn()
+    both = torch.broadcast_shapes(values.shape[:2], rhs.shape[:2])
+    is_shared = not batch.maps(0) and values.shape[1] == 1
+    values = batch.arguments[0] if is_shared else values.expand(*both, -1).flatten(0, 1)
+    rhs = rhs.expand(both + rhs.shape[2:]).flatten(0, 1)
+    return batch.function(values, rhs, *batch.arguments[2:5]).unflatten(0, both)
+
+
+def _many_positions(batch: Batch) -> Any:
+    values, number = batch.arguments
+    return batch.function(values.flatten(0, 1), number).expand(batch.size, -1, -1)
+
+
 _operator = define(
     "sparse_solve(Tensor values, Tensor rhs, int plan, bool adjoint, bool recover,"
     " Tensor? factors=None) -> Tensor",
     _solve,
     lambda values, rhs, *_: solve_outputs(values.shape[:1], rhs)[0],
     Gradient(_save, _backward),
+    vectorised=_many_solves,
 )
 _positions_operator = define(
     "sparse_positions(Tensor values, int plan) -> Tensor",
     _entry_positions,
     lambda values, _: ((2, values.shape[1]), "int64"),
+    vectorised=_many_positions,
 )

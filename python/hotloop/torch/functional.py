@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
-from hotloop.torch import _cross_entropy, _head
+from hotloop.torch import _losses
 from hotloop.torch._common import Maybe, require_tensors
 from hotloop.torch._embedding import embedding, embedding_bag
 
@@ -39,7 +39,7 @@ def cross_entropy(
     options = _options(reduction, ignore_index, label_smoothing)
     if weight is not None:
         options["weight"] = weight
-    return _like(input, _cross_entropy.cross_entropy(input, target, **options), target)
+    return _like(input, _losses.cross_entropy(input, target, **options), target)
 
 
 def linear_cross_entropy(
@@ -81,7 +81,7 @@ def linear_cross_entropy(
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = torch.nn.functional.linear(input, linear_weight.flatten(0, -2), bias)
         return cross_entropy(logits.unflatten(-1, classes), target, weight, **shared)
-    value = _head.linear_cross_entropy(
+    value = _losses.linear_cross_entropy(
         input, linear_weight, target, linear_bias, class_weight=weight, **shared
     )
     return _like(input, value, target)

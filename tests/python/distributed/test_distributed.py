@@ -89,7 +89,7 @@ def meeting_places(torch, monkeypatch):
 
     The meta device stands for a GPU other than the current one.
     """
-    from hotloop.distributed._ranks import Ranks
+    from hotloop.torch._sharded.ranks import Ranks
 
     places = []
 

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from hotloop._arrays import Described, Output
-from hotloop.torch._common import Maybe, refuse_higher_derivatives
+from hotloop._arrays import Described, Output, Shape
+from hotloop.torch._common import Maybe, is_transformed, refuse_higher_derivatives, refuse_tangents
 from hotloop.torch._head import whole
 from hotloop.torch._head.engine import ALL, Engine, Layer, Objective
 from hotloop.torch._head.plan import Plan, Sweep, Wanted, plan
@@ -206,8 +207,8 @@ def run_with_weight_last(make: Make, layer: Layer, budget: int, *arguments: Any)
 def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
     """Registers two operators for a class of objective, and returns a function for its results.
 
-    The class has the `SCHEMA` of its own arguments, the slice of those that are `CONSTANTS`, and
-    the `outputs` of its results and its sums.
+    The class has the `SCHEMA` of its own arguments, the slice of those that are `CONSTANTS`, its
+    number of `LAYERS`, and the `outputs` of its results and its sums.
     """
 
     def forward(
@@ -244,11 +245,14 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
         pairs = zip(inputs[4], ctx.needs_input_grad[:3], strict=True)
         ctx.is_early = any(inputs[4]) and all(made or not needed for made, needed in pairs)
         ctx.mark_non_differentiable(*output[2:])
+        # torch.func asks for a graph of every backward pass. The second operator refuses it later.
+        ctx.may_record = is_transformed() and not ctx.is_early
         _save(ctx, () if ctx.is_early else inputs, *(output[4:] if ctx.is_early else output[3:4]))
 
     def formula(ctx: Any, for_loss: Maybe, for_entropy: Maybe, *_: Maybe) -> tuple[Maybe, ...]:
         refuse_gradients(f"hotloop::{name}", ctx.needs_input_grad[5:][kind.CONSTANTS])
-        refuse_higher_derivatives(f"hotloop::{name}", for_loss, for_entropy)
+        refuse = refuse_tangents if ctx.may_record else refuse_higher_derivatives
+        refuse(f"hotloop::{name}", for_loss, for_entropy)
         wanted = [bool(each) for each in ctx.needs_input_grad[:3]]
         inputs, kept = _saved(ctx)
         if ctx.is_early:
@@ -271,6 +275,19 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
         _gradient_outputs,
     )
 
+    # The products of the plain layers that this stands for. Logits that are made again are left out.
+    def flops(hidden: Shape, weight: Shape, _: Any, __: int, wanted: list[bool]) -> int:
+        return 2 * hidden[0] * weight[0] * weight[1] * sum(wanted[:2])
+
+    def forward_flops(*given: Any, **_: Any) -> int:
+        layers = [given[:2], given[5:7]][: kind.LAYERS]
+        return flops(*given[:5]) + sum(flops(*each, None, 0, [True]) for each in layers)
+
+    register_flop_formula(getattr(torch.ops.hotloop, name))(forward_flops)
+    register_flop_formula(getattr(torch.ops.hotloop, f"{name}_gradient"))(
+        lambda *given, **_: flops(*given[:5])
+    )
+
     def call(layer: Layer, budget: int, is_reduced: bool, *own: Any) -> tuple[Tensor, ...]:
         if is_eager(*layer, *own):
             objective = kind(layer, *own)
@@ -279,7 +296,7 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
                 tensors = (each for each in own if isinstance(each, Tensor))
                 return tuple(whole.any_objective(objective, *layer, *tensors))
             return run_eagerly(kind, layer, budget, *own)[:3]
-        is_early = is_reduced and layer.hidden.dtype != torch.float16
+        is_early = is_reduced and layer.hidden.dtype != torch.float16 and not is_transformed()
         return tuple(
             operator(*layer, budget, [is_early and each for each in _foreseen(layer)], *own)[:3]
         )

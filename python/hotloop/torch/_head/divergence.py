@@ -27,6 +27,7 @@ class Divergence(Objective):
         "Tensor teacher_hidden, Tensor teacher_weight, Tensor? teacher_bias, Tensor? mask, "
         "Tensor? denominator, bool wide, "
     ) + ", ".join(f"{kind} {name}" for name, kind in _OPTIONS.items())
+    LAYERS = 2
     CONSTANTS = slice(2, 5)
 
     operation = "torch.linear_divergence"

@@ -24,6 +24,7 @@ class Targets(Objective):
     SCHEMA = f"Tensor targets, bool wide, bool stats, bool entropy, {SCHEMA}".replace(
         "? weight", "? class_weight"
     )
+    LAYERS = 1
     CONSTANTS = slice(4, 7)
     """The arguments that must not need a gradient."""
 

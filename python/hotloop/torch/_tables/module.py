@@ -24,6 +24,7 @@ from hotloop.rows._many_tables import (
 from hotloop.torch._common import (
     Maybe,
     eager,
+    is_transformed,
     real_of,
     require_tensors,
 )
@@ -183,6 +184,11 @@ class EmbeddingTables(SavedModule):
 
     def _look_up(self, features: list[int], ids: Tensor, offsets: Tensor, weights: Maybe) -> Tensor:
         require_tensors(self._operation, ids=ids, offsets=offsets)
+        if is_transformed():
+            raise NotImplementedError(
+                f"{self._operation}: its backward pass changes the tables, which torch.func does "
+                "not allow; use EmbeddingBag"
+            )
         if weights is not None:
             require_tensors(self._operation, weights=weights)
             weights = weights if weights.is_floating_point() else weights.float()

@@ -42,9 +42,11 @@ class Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     ) -> Tensor:
         ctx.module, ctx.features = module, features
         ctx.save_for_backward(ids, offsets, weights)
-        call, tables, listed, bounds = _begin(module, ids, offsets)
         samples = max(offsets.numel() - 1, 0) // len(features)
         shape = samples, sum(module.shapes[each][1] for each in features)
+        if ids.is_meta:
+            return ids.new_empty(shape, dtype=module.output_dtype or module.weights[0].dtype)
+        call, tables, listed, bounds = _begin(module, ids, offsets)
         out, view = call.empty(shape, call.dtype(module.output_dtype or tables[0].dtype))
         options = {"mode": module.mode, "weights": call.read_optional("weights", weights)}
         _core.bag_tables(tables, features, listed, bounds, view, options, call)
@@ -54,6 +56,8 @@ class Step(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
         module, (ids, offsets, weights) = ctx.module, ctx.saved_tensors
         refuse_higher_derivatives(module._operation, upstream)
+        if ids.is_meta:
+            return None, None if weights is None else torch.empty_like(weights), *[None] * 4
         call, tables, listed, bounds = _begin(module, ids, offsets)
         if (upstream.dtype == torch.float64) != (tables[0].dtype == "float64"):
             upstream = upstream.to(real_of(module.weights[0].dtype))

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from hotloop import loss
-from hotloop.distributed._ranks import Group, Ranks
 from hotloop.loss._shards import gradient_of_shard, summary_output
 from hotloop.torch._common import (
     Maybe,
@@ -18,6 +17,7 @@ from hotloop.torch._common import (
 )
 from hotloop.torch._cross_entropy import can_overwrite
 from hotloop.torch._loss_options import as_operands, as_options, fold
+from hotloop.torch._sharded.ranks import Group, Ranks
 
 
 @eager
