@@ -1,11 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(hotloop VERSION 0.1.0 LANGUAGES CXX)
+project(hotloop VERSION 0.2.0 LANGUAGES CXX)
 
 set(HOTLOOP_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for when nvcc works")
 set(HOTLOOP_CUDA_TARGETS "80;90" CACHE STRING "GPUs that get machine code; the rest compile PTX")
 option(HOTLOOP_NATIVE "Build the CPU kernels only for the widest instruction set of this machine" OFF)
 option(HOTLOOP_TESTS "Build the C++ tests" OFF)
 option(HOTLOOP_PYTHON "Build the Python module" OFF)
+option(HOTLOOP_WHEEL "Build the Python module for other machines; see tools/build_wheel.sh" OFF)
 option(HOTLOOP_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -4,6 +4,8 @@
 # make test-oldest-torch  the PyTorch tests on the oldest release that is supported
 # make sanitize    the C++ tests under AddressSanitizer and UBSan
 # make lint        clang-format, clang-tidy, ruff, mypy and import-linter
+# make wheel       a wheel for any recent GPU, in dist/; needs micromamba
+# make docs        the manual as a site, in build/site
 # make bench       the benchmark; ARGS go to `python -m bench`
 # make chart       draws the benchmark's JSON; ARGS go to `python -m bench.chart`
 #
@@ -24,7 +26,7 @@ OLDEST_TESTS := not (real_weights or test_gloo[2] or test_gloo[4] \
 	or transformers or distilgpt2 or fine_tune or distillation_step or grpo_step or head.md \
 	or mixture_of or opinfo or hugging_face or killed_rank or copies_equal_numpys or manuals_program)
 
-.PHONY: run test test-torch test-oldest-torch sanitize lint bench chart clean
+.PHONY: run test test-torch test-oldest-torch sanitize lint wheel docs bench chart clean
 .DELETE_ON_ERROR:
 
 # The kernels take longer to compile than all the rest, so they are left out if no GPU can run them.
@@ -69,6 +71,14 @@ sanitize: build/venv/has-test
 	ASAN_OPTIONS=allocator_may_return_null=1 build/sanitize/tests/cpp/hotloop_tests \
 		--gtest_filter='-*/cuda' --gtest_brief=1
 
+wheel:
+	tools/build_wheel.sh
+
+# The reference is taken from the installed package, its PyTorch and JAX forms included.
+docs: build/dev/installed build/venv/has-torch build/venv/has-docs
+	$(DEV)/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees . build/site
+	cp build/site/README.html build/site/index.html
+
 bench: build/dev/installed build/venv/has-torch
 	$(DEV)/python -m bench $(ARGS)
 
@@ -93,7 +103,7 @@ build/dev/installed: $(SOURCES) $(CPP_TESTS) build/venv/has-test
 		-C cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@touch $@
 
-build/venv/has-test build/venv/has-lint build/venv/has-chart: build/venv/has-%: pyproject.toml | build/venv/bin/pip
+build/venv/has-test build/venv/has-lint build/venv/has-chart build/venv/has-docs: build/venv/has-%: pyproject.toml | build/venv/bin/pip
 	$(DEV)/pip install --quiet --group $*
 	@touch $@
 

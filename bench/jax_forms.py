@@ -51,7 +51,7 @@ class Contest:
 
     def run(self, ours: Work, theirs: Callable[[], Any], **others: Work) -> Timings:
         for got, wanted in zip(*map(self.jax.tree.leaves, (ours(), theirs())), strict=True):
-            got, wanted = torch.from_dlpack(self.jax.block_until_ready(got)), wanted.detach()
+            got, wanted = torch.from_dlpack(got.copy().block_until_ready()), wanted.detach()
             require(torch.allclose(got.to(wanted.dtype), wanted, 1e-6, 1e-9), "PyTorch's results")
 
         def in_a_row(work: Work) -> float:

@@ -1,7 +1,7 @@
 # Finds Eigen, METIS, OpenMP and CUDA. Only Eigen is required; going without the others is announced.
 
 if(HOTLOOP_PYTHON)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 endif()
 
 # pip supplies Eigen and METIS as cmeel-eigen and cmeel-metis, which unpack into a prefix of their own.
@@ -42,6 +42,11 @@ function(hotloop_try_cuda why)
   if(NOT CMAKE_CUDA_COMPILER)
     unset(CMAKE_CUDA_COMPILER CACHE) # Look again next time.
     set(${why} "no working nvcc was found" PARENT_SCOPE)
+    return()
+  endif()
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
+  if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12.8)
+    set(${why} "${CMAKE_CUDA_COMPILER} is of CUDA ${CMAKE_MATCH_1}, and 12.8 or later is needed" PARENT_SCOPE)
     return()
   endif()
   set(trial ${PROJECT_BINARY_DIR}/trial.cu)

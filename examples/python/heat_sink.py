@@ -1,6 +1,6 @@
 """Designs a heat sink in JAX, by differentiating through batched sparse solves.
 
-A plate is heated all over, and cooled at a short stretch of one edge. A share of it may be made of a
+A plate is heated all over, and cooled at a short stretch of one edge. Part of it may be made of a
 good conductor, and the question is where. `vmap` designs for three budgets at once, so each step of
 the search is one batch of solves and one of their adjoints, and `scan` runs the whole search.
 

@@ -1,6 +1,6 @@
 """Trains a small next-word model in JAX, with the whole step under one `jit`.
 
-Each context is a bag of the last few words. `bag` pools their embeddings, `cross_entropy` scores the
+A context is a bag of the last few words. `bag` pools their embeddings, `cross_entropy` scores the
 prediction, and optax takes the gradients of both.
 
     pip install 'hotloop[jax]' optax

@@ -2,7 +2,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+if(HOTLOOP_WHEEL)
+  set(abi STABLE_ABI)
+endif()
+nanobind_add_module(_core ${abi} NB_SUPPRESS_WARNINGS NOMINSIZE
   module.cpp array.cpp call.cpp host_scratch.cpp program.cpp tensors.cpp rows.cpp rows_layers.cpp
   rows_tables.cpp loss.cpp head.cpp sparse.cpp lbfgs.cpp fit.cpp match.cpp grid.cpp)
 hotloop_internal(_core)
@@ -56,6 +59,13 @@ if(metis_folder MATCHES "/cmeel.prefix/lib$")
     INSTALL_RPATH $ORIGIN/../cmeel.prefix/lib ${Python_SITELIB}/cmeel.prefix/lib)
 else()
   set_property(TARGET _core PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
+if(HOTLOOP_WHEEL)
+  # auditwheel would rename OpenMP's library. Under its own name, a process loads only one copy, and
+  # so hotloop and PyTorch share their threads.
+  file(REAL_PATH ${OpenMP_gomp_LIBRARY} gomp)
+  install(FILES ${gomp} RENAME libgomp.so.1 DESTINATION hotloop COMPONENT python EXCLUDE_FROM_ALL)
+  set_property(TARGET _core APPEND PROPERTY INSTALL_RPATH $ORIGIN)
 endif()
 install(TARGETS _core LIBRARY DESTINATION hotloop COMPONENT python EXCLUDE_FROM_ALL)
 

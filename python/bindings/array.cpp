@@ -180,7 +180,7 @@ Shape tuple_of(const Dims& dims) {
   auto result = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
   if (!result.is_valid()) throw nb::python_error();
   for (int axis = 0; axis < dims.size(); ++axis)
-    PyTuple_SET_ITEM(result.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+    PyTuple_SetItem(result.ptr(), axis, nb::int_(dims[axis]).release().ptr());
   return result;
 }
 

@@ -61,12 +61,7 @@ void check_signals() {
 void let_daemons_sleep() {
   static const std::thread::id exiting = std::this_thread::get_id();
   static const std::terminate_handler usual = std::set_terminate([] {
-#if PY_VERSION_HEX >= 0x030D0000
-    const bool finalizing = Py_IsFinalizing() != 0;
-#else
-    const bool finalizing = _Py_IsFinalizing() != 0;
-#endif
-    if (finalizing && std::this_thread::get_id() != exiting) sleep_for_ever();
+    if (Py_IsInitialized() == 0 && std::this_thread::get_id() != exiting) sleep_for_ever();
     usual();
   });
 }

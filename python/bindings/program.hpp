@@ -103,8 +103,7 @@ class Program {
 
   void replay(const Run& run) const;
 
-  /// For after a replay on the CPU has failed. It fills the results with NaN, or for integers -1,
-  /// except for those that are operands too.
+  /// For after a replay on the CPU has failed. It fills the results with NaN, or for integers -1.
   void spoil(const Run& run) const;
 
  private:

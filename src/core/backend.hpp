@@ -16,15 +16,15 @@ struct Cpu {
   int threads;
 };
 
-/// The device is current while a back end runs.
+/// The device is current while a back end runs. HOTLOOP_GPU_PATH can lower its limits.
 struct Cuda {
   int device;
   Stream stream;
   int multiprocessors;
   std::size_t shared_bytes;  ///< The most that one block can ask for.
-  bool hopper;  ///< Whether to use the kernels for compute capability 9.0. HOTLOOP_GPU_PATH can say
-                ///< no.
-  int batch = 1;  ///< Each grid is repeated this many times, along y. See batch.hpp.
+  bool hopper;               ///< Whether to use the kernels for compute capability 9.0.
+  int resident_threads;      ///< The most that one multiprocessor holds.
+  int batch = 1;             ///< Each grid is repeated this many times, along y. See batch.hpp.
 };
 
 /// The widest instruction set that was built and that this processor has, unless HOTLOOP_ISA names

@@ -60,4 +60,14 @@ HOTLOOP_INLINE T rounded_to(double value) {
   }
 }
 
+/// The nearest value of a floating type above (+1) or below (-1) a finite one.
+template <class T>
+HOTLOOP_INLINE T next_to(T value, int direction) {
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t,
+                                  std::conditional_t<sizeof(T) == 4, uint32_t, std::uint16_t>>;
+  constexpr Bits sign = Bits{1} << (8 * sizeof(T) - 1);
+  const Bits bits = widen(value) != 0 ? bits_as<Bits>(value) : direction < 0 ? sign : Bits{0};
+  return bits_as<T>(static_cast<Bits>(bits < sign ? bits + direction : bits - direction));
+}
+
 }  // namespace hotloop::match

@@ -173,11 +173,13 @@ void with_floats(const A& a, const B& b, int64_t dim, Body body) {
   body(Floats<float, 1>{});
 }
 
-/// The same, but with a spread word where a warp of single elements would not cover a row.
+/// The same, but with a spread word for unaligned rows that fill over half of a warp's.
 template <class A, class B, class Body>
 void with_any_floats(const A& a, const B& b, int64_t dim, Body body) {
+  constexpr int most_unspread_bytes = 8 * gpu::warp_size;
   with_floats(a, b, dim, [&]<class Real, int Width>(Floats<Real, Width> packed) {
-    if (Width > 1 || dim <= gpu::warp_size || a.bytes != sizeof(Real) || b.bytes != sizeof(Real))
+    if (Width > 1 || dim * sizeof(Real) <= most_unspread_bytes || a.bytes != sizeof(Real) ||
+        b.bytes != sizeof(Real))
       return body(packed);
     body(Floats<Real, 16 / sizeof(Real), true>{});
   });

@@ -55,6 +55,8 @@ add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*.*/cuda)
 add_test(NAME gpu_portable
   COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda:Nearest.*/cuda:Scatter.*/cuda)
 set_tests_properties(gpu_portable PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=portable)
+add_test(NAME gpu_small COMMAND hotloop_tests --gtest_filter=*.*/cuda)
+set_tests_properties(gpu_small PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=small)
 
 if(HOTLOOP_CUDA_VERSION)
   add_executable(hotloop_several_gpus_test core/several_gpus_test.cpp)

@@ -10,6 +10,7 @@ import tomllib
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hotloop
@@ -42,6 +43,26 @@ def test_the_samples_print_what_they_say(program, capsys):
     promised = re.findall(r"^print\(.*\)  # (.*)$", program, re.MULTILINE)
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.torch
+def test_each_job_in_the_readme_runs():
+    import jax
+    import torch
+
+    for name in ("hotloop.jax", "hotloop.torch"):
+        importlib.import_module(name)
+    pair, times = torch.arange(2), np.linspace(0.01, 0.16, 16)
+    given = {"hotloop": hotloop, "jax": jax, "logits": np.eye(2), "labels": np.arange(2)}
+    given |= {"hidden": torch.eye(2, requires_grad=True), "weight": torch.eye(2), "targets": pair}
+    given |= {"ids": pair, "offsets": torch.arange(3), "vectors": np.eye(20), "queries": np.eye(20)}
+    given |= {"features": torch.eye(2), "receivers": pair, "senders": pair, "nodes": 2}
+    given |= {"indptr": [0, 1], "indices": [0], "values": np.ones((2, 1)), "rhs": np.ones((2, 1))}
+    given |= {"decay": lambda t, a, tau: a * np.exp(-t / tau), "times": times, "scan": 1 / times}
+    jobs = re.findall(r"(?m)^\| \[.* \| `([^`]*)` \|$", (ROOT / "README.md").read_text())
+    results = [eval(job, given) for job in jobs]
+    assert len(results) == 8
+    assert given["hidden"].grad.any()
 
 
 @pytest.mark.torch

@@ -1,4 +1,4 @@
-"""Arrays with no memory, on which a call is recorded for later (see python/bindings/program.hpp)."""
+"""Arrays with no memory, on which a call is recorded (see python/bindings/program.hpp)."""
 
 from dataclasses import dataclass
 

@@ -14,7 +14,10 @@ _STANDARD_HEADERS = dict.fromkeys(("cmath", "math.h", "algorithm", "cstdint"), "
 
 
 class Nvrtc:
-    """Makes machine code for one compute capability, which needs neither a GPU nor a driver."""
+    """Makes machine code for one compute capability, which needs neither a GPU nor a driver.
+
+    For a GPU that it does not know, it makes PTX for an earlier one, which the driver finishes.
+    """
 
     def __init__(self, capability: int) -> None:
         with starting, _naming_the_toolkit():
@@ -26,10 +29,14 @@ class Nvrtc:
             except DynamicLibNotFoundError as error:
                 raise CompileError(
                     "a GPU needs NVRTC, which was not found; set CUDA_HOME to a CUDA toolkit, or "
-                    "run: pip install nvidia-cuda-nvrtc"
+                    "install hotloop[cuda12] or hotloop[cuda13], whichever the driver supports"
                 ) from error
+        (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+        nearest = max(each for each in known if each <= capability)
+        self._makes_ptx = nearest != capability
+        target = f"compute_{nearest}" if self._makes_ptx else f"sm_{capability}"
         self._options = ["--std=c++20", "--device-as-default-execution-space"]
-        self._options += [f"--gpu-architecture=sm_{capability}", "--diag-error=940"]  # No return.
+        self._options += [f"--gpu-architecture={target}", "--diag-error=940"]  # No return.
         self.identity = [f"NVRTC {self.major}.{minor}", *self._options]
 
     def compile(self, program: Program) -> bytes:
@@ -53,6 +60,8 @@ class Nvrtc:
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
                 raise refusal(program, log.rstrip(b"\0").decode(errors="replace"))
+            if self._makes_ptx:
+                return bytes(fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
             return bytes(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
         finally:
             nvrtc.nvrtcDestroyProgram(handle)

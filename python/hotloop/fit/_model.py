@@ -9,6 +9,7 @@ import numpy as np
 
 from hotloop import _core
 from hotloop._arrays import Array, Call, to_host
+from hotloop._arrays.placeholder import Placeholder
 from hotloop._compile import CompileError, Program, TraceError, entry_point, tracing
 
 # A kernel's arguments hold the constants.
@@ -131,6 +132,9 @@ def trace(call: Call, function: Callable[..., Any], x: Array, n: int, dtype: str
         shapes = [call.read("x", each).shape for each in predictors]
         is_shared = all(math.prod(shape) <= _MOST_PREDICTORS * points for shape in shapes)
         if not (error.about_points and is_shared):
+            raise
+        if any(isinstance(each, Placeholder) for each in predictors):
+            error.add_note("If that depends on x alone, pass x as a NumPy array.")
             raise
         try:
             return attempt(concrete)

@@ -1,4 +1,4 @@
-"""The forms for JAX, which work under `jit`, `vmap`, `scan` and `shard_map`, and some under `grad`."""
+"""The forms for JAX, which work under `jit`, `vmap` and `shard_map`, and some under `grad`."""
 
 from hotloop.jax._loss import cross_entropy
 from hotloop.jax._match import nearest, search

@@ -1,4 +1,4 @@
-"""Lets a model or an objective be written with `jax.numpy`, which does not take the tracer's symbols.
+"""Lets a model or an objective use `jax.numpy`, which does not take the tracer's symbols.
 
 JAX traces such a function first, and its jaxpr is then evaluated on the symbols. Every value here
 is a NumPy array: of objects if it depends on a symbol, and otherwise of numbers.
@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Literal
 from numpy.typing import NDArray
 
 from hotloop._compile.tracing.errors import refusal
-from hotloop._compile.tracing.symbols import Symbol, objects, wrapped
+from hotloop._compile.tracing.symbols import ACROSS_POINTS, Column, Symbol, objects, wrapped
 
 # The tracer's names for JAX's primitives, where they differ.
 _NAMES = {
@@ -36,6 +36,7 @@ _REDUCTIONS = {
     **{"reduce_sum": "add", "reduce_prod": "multiply"},
     **{"reduce_max": "maximum", "reduce_min": "minimum"},
 }
+_RUNNING = {"cumsum": "add", "cumprod": "multiply"}
 # Those that only move elements, with how many of their first operands are moved, or None for all.
 _MOVES = {
     **dict.fromkeys(
@@ -44,6 +45,7 @@ _MOVES = {
     **dict.fromkeys(("slice", "dynamic_slice", "gather", "split", "unstack"), 1),
     **{"concatenate": None, "stack": None, "pad": None, "dynamic_update_slice": 2},
 }
+(_POINTS,) = jax.export.symbolic_shape("points")
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_jaxpr"}
 
 
@@ -57,17 +59,46 @@ def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
                 frame.f_globals.get("__name__", "").startswith("jax.") for frame, _ in frames
             ):
                 raise
-        values = [_as_value(leaf) for leaf in jax.tree.leaves(arguments)]
+        leaves = jax.tree.leaves(arguments)
+        has_points = any(isinstance(leaf, Column) for leaf in leaves)
+        values = [
+            objects([leaf]) if isinstance(leaf, Column) else _as_value(leaf) for leaf in leaves
+        ]
         with jax.enable_x64(True):
-            shapes = jax.tree.map(lambda leaf: np.zeros(_as_value(leaf).shape), arguments)
-            closed = jax.make_jaxpr(function)(*shapes)
+            if has_points:
+                _require_pointwise(_traced(function, arguments, _POINTS).jaxpr)
+            closed = _traced(function, arguments, 1)
             with jax.ensure_compile_time_eval():
                 results = _evaluate(closed, values)
         if len(results) != 1:
             raise refusal(f"It must return one value, but gave {len(results)}")
-        return wrapped(results[0])
+        return wrapped(results[0][0] if has_points and results[0].shape == (1,) else results[0])
 
     return on_symbols
+
+
+def _traced(function: Callable[..., Any], arguments: Any, points: Any) -> Any:
+    def described(leaf: Any) -> jax.ShapeDtypeStruct:
+        shape = (points,) if isinstance(leaf, Column) else _as_value(leaf).shape
+        return jax.ShapeDtypeStruct(shape, np.float64)
+
+    return jax.make_jaxpr(function)(*jax.tree.map(described, arguments))
+
+
+def _require_pointwise(jaxpr: Any) -> None:
+    """A model is compiled for one point, so nothing in it may mix the points or count them."""
+
+    def open_sizes(atom: Any) -> list[Any]:
+        return [size for size in atom.aval.shape if jax.export.is_symbolic_dim(size)]
+
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in _CALLS:
+            _require_pointwise(equation.params[_CALLS[name]].jaxpr)
+        elif name == "dim_as_value" or any(map(open_sizes, equation.invars + equation.outvars)):
+            keeps_points = all(open_sizes(atom) == [_POINTS] for atom in equation.outvars)
+            if not keeps_points or name in (*_RUNNING, "rev", "iota", "gather", "pad"):
+                raise refusal(ACROSS_POINTS, about_points=True)
 
 
 def _as_value(value: Any) -> NDArray[Any]:
@@ -108,12 +139,22 @@ def _apply(equation: JaxprEqn, operands: list[NDArray[Any]]) -> list[Any]:
         for axis in sorted(options["axes"], reverse=True):
             first = _as_value(_ufunc(_REDUCTIONS[name], 2).reduce(first, axis))
         return [first]
+    if name in _RUNNING and not options["reverse"]:
+        return [_ufunc(_RUNNING[name], 2).accumulate(first, options["axis"])]
+    if name == "stop_gradient":  # A solver needs the function's true gradient.
+        return [first]
+    if name == "round" and options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        return [_ufunc("rint", 1)(first)]
+    if name == "round":
+        return [_ufunc("sign", 1)(first) * _ufunc("floor", 1)(abs(first) + 0.5)]
     if name == "dot_general" and not options["dimension_numbers"][1][0]:
         return [np.tensordot(first, operands[1], options["dimension_numbers"][0])]
     if name == "convert_element_type" and jax.numpy.issubdtype(options["new_dtype"], np.floating):
         return [first]
     if name == "convert_element_type" and options["new_dtype"] == np.bool_:
         return [_ufunc("not_equal", 2)(first, 0)]
+    if name == "convert_element_type" and equation.invars[0].aval.dtype == np.bool_:  # type: ignore[attr-defined]
+        return [_ufunc("where", 3)(first, 1.0, 0.0)]
     if name == "select_n" and len(operands) == 3:
         return [_ufunc("where", 3)(*(operands[i] for i in (0, 2, 1)))]
     if name == "rsqrt":

@@ -59,15 +59,39 @@ class _Static:
         return type(value), value if isinstance(value, Hashable) else id(value)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+def _whole(array: jax.Array) -> jax.Array:
+    """XLA cannot split a custom call. Over a mesh's explicit axes, the types must say so."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+
+
+def _split_like(result: jax.Array, mapped: jax.Array) -> jax.Array:
+    sharding = jax.typeof(mapped).sharding
+    if not any(sharding.spec[:1]):
+        return result
+    return jax.sharding.reshard(result, sharding.update(spec=jax.P(sharding.spec[0])))
+
+
 def _hotloop(function: Callable[..., Any], static: _Static, arrays: Arguments) -> Any:
-    return function(**varying_alike(arrays), **static.arguments)
+    return function(**varying_alike(jax.tree.map(_whole, arrays)), **static.arguments)
+
+
+_remembered = jax.jit(_hotloop, static_argnums=(0, 1))
 
 
 def staged(function: Callable[..., _Result], arguments: Arguments) -> _Result:
-    """`function(**arguments)` under `jit`, so that a repeated call is not traced again."""
+    """`function(**arguments)` under `jit`, so that a repeated call is not traced again.
+
+    A call that has a Python function always is, since what that closes over may have changed.
+    """
     arrays, static = _split(arguments)
-    result: _Result = _hotloop(function, _Static(static), arrays)
+    result: _Result
+    if any(callable(each) and not isinstance(each, type) for each in static.values()):
+        result = jax.jit(functools.partial(_hotloop, function, _Static(static)))(arrays)
+    else:
+        result = _remembered(function, _Static(static), arrays)
     return result
 
 
@@ -102,7 +126,8 @@ class Operation:
         def _(size: int, axes: list[Arguments], arrays: Arguments) -> tuple[Any, Any]:
             mapped = frozenset(name for name, has_axis in axes[0].items() if has_axis)
             again = functools.partial(self, _gpu=_gpu)
-            results = list(self.vectorised(Batch(again, size, mapped, {**arrays, **static})))
+            batch = Batch(again, size, mapped, {**jax.tree.map(_whole, arrays), **static})
+            results = [_split_like(each, arrays[min(mapped)]) for each in self.vectorised(batch)]
             return results, [True] * len(results)
 
         def refuse(*_: Any) -> NoReturn:

@@ -1,6 +1,6 @@
 """Row lookups and sums, with their gradients.
 
-Under `vmap`, tables that differ are stacked into one, and each item's ids are moved to its own rows.
+Under `vmap`, tables that differ are stacked, and each item's ids are moved to its own rows.
 """
 
 import functools

@@ -77,6 +77,8 @@ def _flattened(call: Call, given: Arguments) -> Arguments:
     def taken(name: str, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.ndim <= 1:
             return value.copy() if name[0] == "x" else value.tolist() or value.copy()
+        if name == "fixed" and isinstance(value, Array) and not isinstance(value, jax.core.Tracer):
+            return value.tolist()
         holds_arrays = isinstance(value, np.ndarray) or any(
             isinstance(leaf, Array) for leaf in jax.tree.leaves(value)
         )

@@ -5,6 +5,7 @@ reverse mode. Inside this file, values are [B or 1, nnz] and right-hand sides [B
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +80,7 @@ class _Pattern:
         return product(values, rows, columns) + product(mirrored * (rows != columns), columns, rows)
 
     def factors_for(self, values: Array) -> Array | None:
-        """Their size depends on the platform, which is not known yet, so there is room for either."""
+        """Their size depends on the platform, which is not known yet, so they suit either."""
         like = NUMPY.read(np.broadcast_to(np.zeros((), values.dtype), values.shape))
         size = max(kept_bytes(self.plan, like, gpu) for gpu in {-1, first_gpu()})
         return _factoring(plan=self.plan, values=values, size=size)[0] if size else None
@@ -149,7 +150,20 @@ def _checked(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _solve(pattern: _Pattern, values: Array, rhs: Array, factors: Array | None) -> Array:
-    return _checked(pattern, values, rhs, factors, False)
+    # As a linear solve, it can be transposed, as JAX's iterative solvers do with their operator.
+    def solve(transpose: bool, _: Any, b: Array) -> Array:
+        return _checked(pattern, values, b, factors, transpose)
+
+    rhs = jnp.broadcast_to(rhs, np.broadcast_shapes((len(values), 1, 1), rhs.shape))
+    return _linear_solve(pattern, values, rhs, solve)
+
+
+def _linear_solve(
+    pattern: _Pattern, values: Array, rhs: Array, solve: Callable[[bool, Any, Array], Array]
+) -> Array:
+    solvers = functools.partial(solve, False), functools.partial(solve, True)
+    x: Array = jax.lax.custom_linear_solve(functools.partial(pattern.times, values), rhs, *solvers)
+    return x
 
 
 def _tangent(pattern: _Pattern, primals: Any, tangents: Any) -> tuple[Array, Array]:
@@ -169,10 +183,7 @@ def _tangent(pattern: _Pattern, primals: Any, tangents: Any) -> tuple[Array, Arr
         change += d_rhs
     if not isinstance(d_values, SymbolicZero):
         change -= pattern.times(d_values, jnp.where(failed, 1, x))
-    solvers = functools.partial(solve, False), functools.partial(solve, True)
-    return x, jax.lax.custom_linear_solve(
-        functools.partial(pattern.times, values), change, *solvers
-    )
+    return x, _linear_solve(pattern, values, change, solve)
 
 
 _solve.defjvp(_tangent, symbolic_zeros=True)

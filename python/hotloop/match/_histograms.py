@@ -47,7 +47,9 @@ def _with_one_channel(counts: _core.Array) -> _core.Array:
 def _first_map(call: Call, channel_axis: int | None) -> _core.Array:
     shape = call.first.shape
     seems_last = len(shape) > 2 and shape[-1] in (3, 4) and shape[-3] > 4
-    if channel_axis is None and seems_last and call.first.dtype in ("uint8", "uint16"):
+    # A deep layer's features may be 3 or 4 wide, but they are then not much taller.
+    seems_picture = seems_last and (call.first.dtype in ("uint8", "uint16") or shape[-2] > 16)
+    if channel_axis is None and seems_picture:
         warnings.warn(
             f"{call.operation}: shape {list(shape)} is taken for {shape[-3]} channels; pass "
             "channel_axis=-1 for a colour picture, or channel_axis=-3 if that is meant",

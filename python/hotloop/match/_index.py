@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from hotloop import _core
 from hotloop._arrays import Array, Call, Described, Output, to_device, to_host
+from hotloop.match._shapes import mask_of
 
 Metric: TypeAlias = Literal["l2", "dot", "cosine"]
 
@@ -26,6 +27,9 @@ def search_in(
     bank: _core.Index, queries: Array, k: int, allowed: Array | None
 ) -> tuple[Array, Array]:
     call = Call("match.Index.search", "queries", queries)
+    # Other masks may be integers, but here those are far more likely to be ids.
+    if (mask := mask_of(call, "allowed", allowed)[0]) and mask.dtype != "bool":
+        raise TypeError(f"{call.operation}: allowed must be bool [M], got {mask.dtype}")
     (scores, ids), views = call.outputs(index_outputs(call.first, checked_k(call, k)))
     bank.search(call.first, views, {"allowed": allowed}, call)
     return scores, ids

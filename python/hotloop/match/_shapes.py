@@ -16,6 +16,6 @@ def mask_of(call: Call, name: str, mask: Array | None) -> tuple[Described | None
     """A mask, as `batch_of` takes it."""
     if mask is None:
         return None, 2
-    return Call(call.operation, name, mask).first if isinstance(mask, list | tuple) else call.read(
-        name, mask
-    ), 2
+    if isinstance(mask, list | tuple):
+        return Call(call.operation, name, mask).first, 2
+    return call.read(name, mask), 2

@@ -70,7 +70,7 @@ def curve_fit(
     sigma, predictors = options.get("sigma"), list(x) if are_several(x) else [x]
     refuse_tangents(_OPERATION, y, sigma, p0, *predictors)
     if y.is_meta:
-        return _on_meta(y, p0)
+        return _on_meta(y, p0, sigma, *predictors)
     if is_transformed():
         found = beneath_transforms(
             _OPERATION,
@@ -107,11 +107,11 @@ def curve_fit(
     return dataclasses.replace(result, params=params, cost=cost)
 
 
-def _on_meta(y: Tensor, p0: Any) -> fit.Result:
+def _on_meta(y: Tensor, p0: Any, *others: Any) -> fit.Result:
     dtype = "float32" if str(getattr(p0, "dtype", "")).endswith("float32") else "float64"
     outputs = result_outputs(y.shape[:-1], (np.shape(p0) or (1,))[-1], dtype)
     result = fit.Result(*empty(lambda _: outputs, y))
-    link = y.sum().to(result.cost.dtype)
+    link = sum(each.sum().to(result.cost) for each in (y, *others) if isinstance(each, Tensor))
     return dataclasses.replace(result, params=result.params + link, cost=result.cost + link)
 
 

@@ -130,7 +130,7 @@ def _of_divergence(function: Callable[..., Tensor], mesh: Mesh, given: dict[str,
 
 
 def _of_router(function: Callable[..., Any], mesh: Mesh, given: dict[str, Any]) -> Any:
-    """The balance is not a sum over tokens, but its inputs are small, so every rank takes them all."""
+    """The balance is not a sum over tokens, but its inputs are small, so each rank takes all."""
     found = function(**{name: mesh.local(each, {}) for name, each in given.items()})
     if isinstance(found, Tensor):
         return mesh.spread(found, {})

@@ -132,7 +132,7 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 
 
 class _Backward(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
-    """Takes `count` leaves and then the upstream gradients, and gives those of the wanted leaves."""
+    """Takes `count` leaves and the upstream gradients, and gives those of the wanted leaves."""
 
     @staticmethod
     def forward(job: _Job, wanted: frozenset[int], count: int, *given: Any) -> tuple[Tensor, ...]:

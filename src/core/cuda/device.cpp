@@ -1,11 +1,14 @@
 // Finding GPUs, and making one current.
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <string_view>
 
+#include "core/config.hpp"
+#include "core/cuda/compatibility.hpp"
 #include "core/cuda/runtime.hpp"
 #include "core/text.hpp"
 #include "hotloop/core/error.hpp"
@@ -13,11 +16,10 @@
 namespace hotloop::gpu {
 namespace {
 
-constexpr int oldest_capability = 80;
-
 struct Limits {
   int multiprocessors;
   int shared_bytes;
+  int resident_threads;
   bool hopper;
 };
 
@@ -25,8 +27,6 @@ Limits limits[most_devices];
 std::atomic<CUcontext> primary_contexts[most_devices];
 std::once_flag asked[most_devices];
 std::atomic<bool> used[most_devices];
-
-std::string version_text(int version) { return text(version / 1000, ".", version % 1000 / 10); }
 
 // The number of devices; if that is 0, `why` says why.
 int count_devices(std::string& why) {
@@ -54,24 +54,34 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-std::string why_too_old(int device) {
-  const int found = capability(device);
-  if (found >= oldest_capability) return {};
-  return text("its compute capability is ", found / 10, ".", found % 10, ", and 8.0 is needed");
+std::string why_unusable(int device) {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "asking about the driver");
+  return why_cannot_run(capability(device), config::cuda_targets, driver, CUDART_VERSION);
 }
 
-bool wants_portable_path() {
+Limits limits_of(int device) {
   const char* const setting = std::getenv("HOTLOOP_GPU_PATH");
   const std::string_view path = setting != nullptr ? setting : "";
-  if (!path.empty() && path != "portable")
-    throw ValueError(text("HOTLOOP_GPU_PATH must be 'portable' or empty, got '", path, "'"));
-  return !path.empty();
+  if (!path.empty() && path != "portable" && path != "small") {
+    throw ValueError(
+        text("HOTLOOP_GPU_PATH must be 'portable', 'small' or empty, got '", path, "'"));
+  }
+  Limits found{attribute(cudaDevAttrMultiProcessorCount, device),
+               attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+               attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device),
+               path.empty() && capability(device) == 90};
+  if (path == "small") {  // As for compute capabilities 8.6, 8.9 and 12.0.
+    found.shared_bytes = std::min(found.shared_bytes, 99 * 1024);
+    found.resident_threads = std::min(found.resident_threads, 1536);
+  }
+  return found;
 }
 
 void require_usable(int device) {
   std::string why;
   if (const int count = count_devices(why); count > 0) {
-    why = device >= 0 && device < count ? why_too_old(device)
+    why = device >= 0 && device < count ? why_unusable(device)
                                         : text("the last GPU is ", Device::cuda(count - 1));
   }
   if (!why.empty()) throw DeviceError(text("cannot use ", Device::cuda(device), ": ", why));
@@ -155,7 +165,7 @@ void describe_gpus(Info& info) {
   for (int device = 0; device < count; ++device) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, device), "asking about a device");
-    if (const std::string why = why_too_old(device); why.empty()) {
+    if (const std::string why = why_unusable(device); why.empty()) {
       info.gpus.push_back({device, properties.name, capability(device), properties.totalGlobalMem});
     } else {
       info.why_no_gpu = text(properties.name, " cannot be used: ", why);
@@ -175,9 +185,7 @@ std::vector<int> used_devices() {
 Scope::Scope(int device) : device_(device) {
   if (device < 0 || device >= most_devices || !used[device]) {
     require_usable(device);
-    const Limits found{attribute(cudaDevAttrMultiProcessorCount, device),
-                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                       !wants_portable_path() && capability(device) == 90};
+    const Limits found = limits_of(device);
     std::call_once(asked[device], [&] {
       limits[device] = found;
       used[device] = true;
@@ -194,8 +202,12 @@ Scope::~Scope() {
 
 Cuda Scope::backend(Stream stream) const {
   const Limits& limit = limits[device_];
-  return {device_, stream, limit.multiprocessors, static_cast<std::size_t>(limit.shared_bytes),
-          limit.hopper};
+  return {device_,
+          stream,
+          limit.multiprocessors,
+          static_cast<std::size_t>(limit.shared_bytes),
+          limit.hopper,
+          limit.resident_threads};
 }
 
 const void* load_kernel(const void* image, const char* name) {

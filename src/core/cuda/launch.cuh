@@ -61,6 +61,10 @@ int resident_blocks(const Cuda& gpu, Kernel* kernel, int threads, std::size_t sh
   int each = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
         "asking about a kernel");
+  // These two matter only where a smaller GPU is imitated.
+  constexpr std::size_t reserved = 1024;
+  each = min_of<int>(each, (gpu.shared_bytes + reserved) / (shared_bytes + reserved));
+  each = min_of(each, gpu.resident_threads / threads);
   return max_of(each, 1) * gpu.multiprocessors;
 }
 

@@ -121,13 +121,14 @@ struct alignas(16) Binning<float> {
     if (lo == hi) return bins / 2;  // Beyond 2^24, moving them out by 1 leaves them equal.
     const double place = (double{value} - lo) / (double{hi} - lo) * bins;
     const int bin = min_of(static_cast<int>(place), bins - 1);
-    // The products are exact, so it does not matter whether a device fuses them with the sum.
-    const auto edge = [&](int k) {
-      return static_cast<float>((double{lo} * (bins - k) + double{hi} * k) / bins);
-    };
-    const float start = edge(bin);
+    const float start = edge(bin, bins);
     if (value <= start) return value < start ? bin - 1 : bin;
-    return bin + 1 < bins && value >= edge(bin + 1) ? bin + 1 : bin;
+    return bin + 1 < bins && value >= edge(bin + 1, bins) ? bin + 1 : bin;
+  }
+
+  /// The products are exact, so it does not matter whether a device fuses them with the sum.
+  HOTLOOP_INLINE float edge(int bin, int bins) const {
+    return static_cast<float>((double{lo} * (bins - bin) + double{hi} * bin) / bins);
   }
 };
 
@@ -161,6 +162,7 @@ struct Binning<double> {
   }
 
   HOTLOOP_INLINE int settle(double value, int) const { return estimate(value); }
+  HOTLOOP_INLINE double edge(int bin, int) const { return edge(bin) / shrink; }
 };
 
 struct Histogram {

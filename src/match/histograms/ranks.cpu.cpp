@@ -223,7 +223,7 @@ void run(Cpu<simd::isa> cpu, const Remap& job, Arena& arena) {
       bins[bin] = job.bin(channel, bin, before, total, ranked.count);
     parallel_for(cpu.threads, ranked.count, grain, [&](Piece piece) {
       for (int64_t rank = piece.begin; rank < piece.end; ++rank)
-        assign(job.out, channel, ranked.words[rank], job.value(channel, bins, rank));
+        assign(job.out, channel, ranked.words[rank], job.value(bins, rank));
     });
   }
 }

@@ -309,7 +309,7 @@ __global__ void assign_bins(const __grid_constant__ Remap job,
   Ranked ranked = source.ranked(channel);
   if (!changed[channel]) ranked.count = 0;
   assign_ranks(source.out, ranked, parts,
-               [&](int64_t rank) { return job.value(channel, bins + channel * job.bins, rank); });
+               [&](int64_t rank) { return job.value(bins + channel * job.bins, rank); });
 }
 
 __global__ void assign_quantiles(const __grid_constant__ Listing source,

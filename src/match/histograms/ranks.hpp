@@ -115,6 +115,27 @@ struct Bin {
   int64_t first_rank;
   double first_value;
   double slope;
+  /// Values of the output's type. One that rounded past them would be counted in another bin.
+  double least = -infinity<double>;
+  double most = infinity<double>;
+
+  template <class T>
+  HOTLOOP_INLINE void bound(double lo, double hi, int number, int bins) {
+    using Real = NumberOf<T>;
+    const auto edges = Binning<Real>::between(static_cast<Real>(lo), static_cast<Real>(hi), bins);
+    const bool is_last = number == bins - 1;
+    const double start = edges.edge(number, bins);
+    const double end = is_last ? hi : edges.edge(number + 1, bins);
+    if constexpr (std::is_integral_v<T>) {
+      least = ceil(start);
+      most = is_last ? floor(end) : ceil(end) - 1;
+    } else {
+      T first = rounded_to<T>(start), last = rounded_to<T>(end);
+      if (widen(first) < start) first = next_to(first, 1);
+      if (is_last ? widen(last) > end : widen(last) >= end) last = next_to(last, -1);
+      if (widen(first) <= widen(last)) least = widen(first), most = widen(last);
+    }
+  }
 };
 
 struct Remap {
@@ -145,24 +166,25 @@ struct Remap {
         width /
         max_of(static_cast<double>(count(channel, number)) * static_cast<double>(values), 1.0);
     const auto past = static_cast<uint64_t>(first_rank * total - start);
-    return {static_cast<int64_t>(first_rank),
+    Bin bin{static_cast<int64_t>(first_rank),
             lo + number * width + static_cast<double>(past) * unit,
             static_cast<double>(total) * unit};
+    visit_real(out.dtype,
+               [&](auto type) { bin.bound<decltype(type)>(lo, ends.hi[channel], number, bins); });
+    return bin;
   }
 
   /// The new value of a rank. `all` are the channel's bins.
-  HOTLOOP_INLINE double value(int64_t channel, const Bin* all, int64_t rank) const {
+  HOTLOOP_INLINE double value(const Bin* all, int64_t rank) const {
     // Bisects for the last bin that starts at or before `rank`, which passes over empty ones.
-    int bin = 0;
+    int found = 0;
     for (int left = bins; left > 1; left -= left / 2)
-      bin += all[bin + left / 2].first_rank <= rank ? left / 2 : 0;
-    const double value =
-        all[bin].first_value + static_cast<double>(rank - all[bin].first_rank) * all[bin].slope;
-    if (out.dtype > DType::uint64) return value;
-    // An integer must stay inside its bin, if that has any, or the counts would not be met.
-    const auto edges = Binning<double>::between(ends.lo[channel], ends.hi[channel], bins);
-    const double most = bin == edges.last ? floor(edges.hi) : ceil(edges.edge(bin + 1)) - 1;
-    return min_of(max_of(floor(value), ceil(edges.edge(bin))), most);
+      found += all[found + left / 2].first_rank <= rank ? left / 2 : 0;
+    const Bin& bin = all[found];
+    const double exact = bin.first_value + static_cast<double>(rank - bin.first_rank) * bin.slope;
+    const double value = out.dtype > DType::uint64 ? exact : floor(exact);
+    const double raised = value < bin.least ? bin.least : value;  // NaN stays.
+    return raised > bin.most ? bin.most : raised;
   }
 };
 
@@ -198,7 +220,8 @@ struct MatchHistograms {
     const double below = theirs.value(first - 1);
     const double fraction =
         static_cast<double>(place - first * count) / static_cast<double>((end - first) * count);
-    return is_finite(below) ? below + fraction * (above - below) : below;
+    if (is_finite(above - below)) return below + fraction * (above - below);
+    return is_finite(below) ? (1 - fraction) * below + fraction * above : below;
   }
 };
 

@@ -136,8 +136,9 @@ __device__ void move_words(const Tiles& tiles, const TileRoutes& routes) {
   });
 }
 
+// The limit is on registers, and not on blocks, since some GPUs hold only 1,536 threads.
 template <class Carrier>
-__global__ void __launch_bounds__(block_threads, Carrier::resident_blocks)
+__global__ void __maxnreg__(65536 / (block_threads * Carrier::resident_blocks) / 8 * 8)
     move_tiles(const __grid_constant__ Tiles tiles) {
   __shared__ TileRoutes routes;
   const Tile tile(tiles);

@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 
+#include "core/cuda/compatibility.hpp"
 #include "core/interrupt.hpp"
 #include "core/overlap.hpp"
 #include "core/parallel.hpp"
@@ -239,6 +240,18 @@ TEST_P(Faults, TheFirstIsReportedOnceAndLaterCallsOnlyWarn) {
   EXPECT_NO_THROW(synchronize());
   EXPECT_THAT(warnings, testing::IsEmpty());
   set_warning_handler(nullptr);
+}
+
+TEST(Compatibility, AnOlderDriverServesOnlyGpusThatHaveMachineCode) {
+  const auto why = [](int capability, int driver) {
+    return gpu::why_cannot_run(capability, {80, 90, 103}, driver, 12'090);
+  };
+  for (const int capability : {80, 89, 90, 103}) EXPECT_EQ(why(capability, 12'040), "");
+  for (const int capability : {100, 120}) {
+    EXPECT_THAT(why(capability, 12'080), testing::HasSubstr("CUDA 12.8 but must support 12.9"));
+    EXPECT_EQ(why(capability, 12'090), "");
+  }
+  EXPECT_THAT(why(75, 13'000), testing::HasSubstr("is 7.5, and 8.0 is needed"));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ import pytest
 from cuda import pathfinder
 from cuda.bindings import driver, nvrtc
 
+import hotloop
 from hotloop._compile import CompileError, Program
 from hotloop._compile.cache import cached
 from hotloop._compile.nvrtc import Nvrtc, check_driver
@@ -66,7 +67,7 @@ def test_a_missing_nvrtc_is_named_with_its_remedy(monkeypatch):
         raise pathfinder.DynamicLibNotFoundError
 
     monkeypatch.setattr(nvrtc, "nvrtcVersion", search)
-    with pytest.raises(CompileError, match="pip install nvidia-cuda-nvrtc"):
+    with pytest.raises(CompileError, match=r"install hotloop\[cuda12\]"):
         Nvrtc(80)
 
 
@@ -82,8 +83,22 @@ def test_the_toolkit_of_the_nvcc_on_the_path_is_searched(monkeypatch, tmp_path):
         return 0, 13, 0
 
     monkeypatch.setattr(nvrtc, "nvrtcVersion", search)
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [80]))
     assert Nvrtc(80).major == 13
     assert "CUDA_HOME" not in os.environ
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(device, monkeypatch):
+    program = Program("__global__ void f() {}", {}, "f", "f")
+    try:
+        assert Nvrtc(80).compile(program).startswith(b"\x7fELF")
+    except CompileError as error:
+        pytest.skip(str(error))
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [75, 900]))
+    assert b".target sm_75" in Nvrtc(89).compile(program)
+    y = hotloop.to_device([0.0, 2, 16], device)
+    found = hotloop.fit.curve_fit(lambda x, a: x * x * x * a, [0, 1, 2], y, [1])
+    assert hotloop.to_host(found.params) == pytest.approx([2])
 
 
 def test_nvrtc_may_be_older_than_the_driver_but_not_newer(monkeypatch):

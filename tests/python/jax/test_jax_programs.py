@@ -118,6 +118,33 @@ def test_gradients_pass_through_shard_map_and_sharded_arguments(random):
     assert_alike(jax.jit(jax.grad(loss))(table, jax.device_put(ids, sharding)), wanted)
 
 
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_gradients_pass_through_explicitly_sharded_arguments(random, is_mapped):
+    plan = sparse.analyze(indptr=[0, 2, 3], indices=[0, 1, 1], values=[1.0, 1.0, 1.0])
+
+    def loss(table, ids):
+        pooled = hot.bag(hot.scatter_add(table, ids, hot.gather(table, ids)), ids, jnp.arange(5))
+        solved = hot.sparse_solve(plan, 2 + table**2, table[:, :2])
+        return hot.cross_entropy(table, ids % 3) + (pooled**2).sum() + solved.sum()
+
+    shape, function = (4,) * (1 + is_mapped), jax.vmap(loss) if is_mapped else loss
+    given = random.normal(size=(*shape, 3)).astype("f4"), random.integers(0, 4, shape)
+    gradient = jax.grad(lambda *given: function(*given).sum())
+    wanted = gradient(*given)
+    with jax.set_mesh(jax.make_mesh((4,), ("items",), devices=jax.devices("cpu"))):
+        got = gradient(*jax.device_put(given, P("items")))
+    assert jax.typeof(got).sharding.spec[0] == "items"
+    assert_alike(got, wanted)
+
+
+def test_a_bad_id_inside_shard_map_spoils_the_gradient():
+    gather = over_mesh(hot.gather, (P(), P("items")), P("items"))
+    ids = np.array([99, 1, 2, 2, 3, 3, 4, 4])
+    assert np.isnan(jax.grad(lambda table: gather(table, ids).sum())(np.ones((6, 4), "f4"))).all()
+    with pytest.raises(IndexError, match="is 99"):
+        hotloop.synchronize()
+
+
 @pytest.mark.parametrize("axes", [None, (None, 0), (0, 0)])
 def test_a_bad_id_is_reported(put, device, axes):
     table, ids = put(np.ones((3, 2)), "f4"), put([[0], [3], [1]], "i4")

@@ -19,7 +19,7 @@ def two_decays(t, a, b):
 
 
 def in_jax(t, *amplitudes):
-    return jnp.array(amplitudes) @ jnp.exp(-t / jnp.array([1.0, 5.0]))
+    return jnp.exp(-t[:, None] / jnp.array([1.0, 5.0])) @ jnp.array(amplitudes)
 
 
 def our_fit(model, t, y, sigma, mask):
@@ -139,10 +139,10 @@ def test_a_formula_in_jax_numpy_has_jaxs_value_and_gradient(wide, random, formul
         (
             lambda y: hot.curve_fit(lambda t, a: a * t / t.sum(), y, y, [1]),
             TypeError,
-            "has no values yet",
+            "must treat each point alone",
         ),
         (
-            lambda y: hot.curve_fit(two_decays, y, y, [1, 1], fixed=y[:2] > 0),
+            jax.jit(lambda y: hot.curve_fit(two_decays, y, y, [1, 1], fixed=y[:2] > 0)),
             TypeError,
             "fixed must be 2",
         ),
@@ -152,9 +152,9 @@ def test_a_formula_in_jax_numpy_has_jaxs_value_and_gradient(wide, random, formul
             "sort cannot be compiled",
         ),
         (
-            lambda y: hot.minimize(lambda x, _: jnp.cumsum(x)[1], y),
+            lambda y: hot.minimize(lambda x, _: jax.lax.cummax(x)[1], y),
             TypeError,
-            "cumsum cannot be compiled",
+            "cummax cannot be compiled",
         ),
         (lambda y: hot.minimize(bowl, y, data=y, gtol=-1), ValueError, "gtol"),
     ],
@@ -162,3 +162,50 @@ def test_a_formula_in_jax_numpy_has_jaxs_value_and_gradient(wide, random, formul
 def test_what_is_not_offered_raises(put, call, kind, words):
     with pytest.raises(kind, match=words):
         call(put(TIMES, "f4"))
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [jnp.mean, jnp.max, jnp.cumsum, jnp.flip, jnp.size, len, lambda t: t[0], lambda t: t @ t],
+)
+def test_a_model_may_mix_its_points_only_if_they_are_known(mixed, wide):
+    def model(t, a):
+        return a * jnp.exp(mixed(jnp.sin(t)) / 20 - t)
+
+    assert_allclose(hot.curve_fit(model, TIMES, model(TIMES, 3), [1]).params, [3])
+    with pytest.raises(fit.TraceError, match="cannot trace the function"):
+        hot.curve_fit(model, jnp.array(TIMES), TIMES, [1])
+
+
+def test_a_model_may_never_sum_its_own_values():
+    def share(t, rate):
+        return jnp.exp(-rate * t) / jnp.sum(jnp.exp(-rate * t))
+
+    with pytest.raises(fit.TraceError, match="must treat each point alone"):
+        hot.curve_fit(share, TIMES, TIMES, [1])
+
+
+def test_a_function_sees_what_it_closes_over_now(there):
+    def objective(x, _):
+        return jnp.sum((x - centre) ** 2)
+
+    for centre in (1.25, 2.5):
+        assert_allclose(hot.minimize(objective, jnp.zeros(1)).x, centre, rtol=1e-5)
+
+
+def test_an_objective_may_round_count_and_accumulate(there, wide):
+    def objective(x, data):
+        steps = jnp.round(data) + data // 0.7 + (data > 0).sum()
+        return jax.nn.logsumexp(data) + jnp.sum((jnp.cumsum(x) - steps) ** 2)
+
+    data = jnp.array([2.5, -1.5, 0.8])
+    found = hot.minimize(objective, jnp.zeros(3), data=data)
+    assert_allclose(np.cumsum(found.x), [7, -3, 4], atol=1e-5)
+    assert_allclose(jax.jit(objective)(found.x, data), jax.nn.logsumexp(data))
+
+
+def test_fixed_may_be_an_array_of_jaxs(there):
+    found = hot.curve_fit(
+        two_decays, TIMES, two_decays(TIMES, 2, 3), [2, 1], fixed=jnp.arange(2) < 1
+    )
+    assert_allclose(found.params, [2, 3], rtol=1e-5)

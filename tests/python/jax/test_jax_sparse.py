@@ -116,3 +116,11 @@ def test_bad_arguments_are_named(there, random):
         ours(values, rhs.astype("f4"))
     with pytest.raises(TypeError, match=r"plan must be a sparse\.Plan"):
         hot.sparse_solve(None, values, rhs)
+
+
+def test_a_solve_can_be_transposed(agree):
+    plan = sparse.analyze(indptr=[0, 2, 3], indices=[0, 1, 1], values=[1.0, 1.0, 1.0])
+    ours = partial(hot.sparse_solve, plan, jnp.array([2.0, 1, 4]))
+    dense = partial(jnp.linalg.solve, jnp.array([[2.0, 1], [0, 4]]))
+    rhs = jnp.array([1.0, 3])
+    agree(jax.linear_transpose(ours, rhs), jax.linear_transpose(dense, rhs), rhs)

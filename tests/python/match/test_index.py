@@ -274,3 +274,9 @@ def test_the_embeddings_of_distilgpt2(search, distilgpt2, metric):
     vectors = model.get_input_embeddings().weight.detach().numpy().copy()
     queries = vectors[np.r_[:50_257:5000, 188:194]]  # The last are near copies, never trained.
     assert_exact(search(vectors, queries, 30, metric), vectors, queries, metric)
+
+
+@pytest.mark.parametrize("ids", [np.arange(4), [3, 2, 1, 0]])
+def test_a_list_of_ids_is_not_taken_for_a_mask(ids):
+    with pytest.raises(TypeError, match="allowed must be bool"):
+        match.Index(np.eye(4)).search(np.ones(4), allowed=ids)

@@ -168,3 +168,23 @@ def test_bad_ends_and_counts_are_errors(call):
         attempt(match.remap, x, counts, 0, 1)
     with pytest.raises(ValueError, match="bins must be from 1"):
         attempt(match.histogram, x, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
+@pytest.mark.parametrize(
+    ("lo", "hi", "bins"), [(-1, 1, 10), (-3, 3, 1000), (0, 1, 10), (0.1, 1.1, 77)]
+)
+def test_remap_meets_its_counts_at_the_bins_edges(device, dtype, lo, hi, bins):
+    x = hotloop.to_device(np.arange(2 * bins, dtype=dtype)[None], device)
+    moved = match.remap(x, hotloop.to_device(np.full(bins, 2), device), lo, hi)
+    assert hotloop.to_host(match.histogram(moved, bins, lo=lo, hi=hi)).tolist() == [2] * bins
+
+
+def test_match_histograms_spans_the_whole_range_of_doubles():
+    found = match.match_histograms(np.array([[0.0, 1, 2, 3]]), np.array([[-1e308, 1e308]]))
+    assert found.tolist() == [[-1e308, -1e308, 0, 1e308]]
+
+
+def test_a_colour_picture_of_floats_gets_the_warning_too():
+    with pytest.warns(UserWarning, match="pass channel_axis=-1"):
+        match.histogram(np.zeros((32, 32, 3)), 4)

@@ -275,7 +275,7 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
         _gradient_outputs,
     )
 
-    # The products of the plain layers that this stands for. Logits that are made again are left out.
+    # The products of the plain layers that this stands for, without logits that are made again.
     def flops(hidden: Shape, weight: Shape, _: Any, __: int, wanted: list[bool]) -> int:
         return 2 * hidden[0] * weight[0] * weight[1] * sum(wanted[:2])
 

@@ -139,7 +139,7 @@ def test_every_rank_reports_a_bad_id_or_target(torch, ht, spread, bad):
         lambda: ht.cross_entropy(spread.tokens(torch.ones(2, 2, 9), classes=2), spread.tokens(ids)),
     ):
         with pytest.raises(IndexError, match="out of range"):
-            call(), hotloop.synchronize()  # noqa: B018
+            call(), hotloop.synchronize()
 
 
 def test_a_model_that_pytorch_has_parallelised(torch, ht, spread):

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Usage: build_wheel.sh
+# Builds into dist/ one manylinux wheel for Python 3.12 and later, and for every recent GPU. It needs
+# micromamba, and fetches all its other tools into build/wheel.
+#
+# CUDA 12.9's static runtime works with the drivers of both CUDA 12 and CUDA 13. The compiler's old
+# sysroot keeps the wheel from needing this machine's glibc.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools=$PWD/build/wheel/tools
+
+if [ ! -x "$tools/bin/nvcc" ]; then
+  micromamba create --quiet --yes --prefix "$tools" --channel conda-forge python=3.12 pip patchelf \
+    cuda-version=12.9 cuda-nvcc cuda-cudart-static gxx_linux-64=13 sysroot_linux-64=2.28
+fi
+export PATH=$tools/bin:$PATH CXX=$tools/bin/x86_64-conda-linux-gnu-g++ CUDACXX=$tools/bin/nvcc
+export CUDAHOSTCXX=$CXX NVCC_CCBIN=$CXX
+unset PYTHONPATH CUDA_HOME CUDA_PATH
+
+# The build is not isolated, since auditwheel must afterwards find the METIS that was linked.
+python -m pip install --quiet --upgrade pip
+python -m pip install --quiet --group wheel
+rm -rf build/wheel/raw
+python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel/raw . \
+  -C build-dir=build/wheel/cmake -C wheel.py-api=cp312 -C cmake.define.HOTLOOP_WHEEL=ON \
+  -C cmake.define.HOTLOOP_CUDA=ON -C 'cmake.define.HOTLOOP_CUDA_TARGETS=80;86;89;90;100;120'
+auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
