@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 # What `Timings.peers` holds besides other ways to do the job: floors, and hotloop's own forms.
-_NOT_A_PEER = re.compile(r"copy|three products|\w+ path|PyTorch form")
+_NOT_A_PEER = re.compile(r"copy|three products|\w+ path|PyTorch form|hotloop.*")
 # The README's cases, and what it calls them.
 _JOBS = {
     "rows.recommender step, batch 16384": "A recommender's training step, 26 tables",

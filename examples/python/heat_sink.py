@@ -41,7 +41,8 @@ def matrix_values(conductivity: jax.Array) -> jax.Array:
 
 def material(design: jax.Array, budget: jax.Array) -> jax.Array:
     """Each cell's share of conductor. Blurring keeps the branches wider than a cell."""
-    kernel = jnp.outer(*[jnp.array([0.25, 0.5, 0.25])] * 2)
+    taps = jnp.array([0.25, 0.5, 0.25])
+    kernel = jnp.outer(taps, taps)
     blurred = jax.scipy.signal.convolve2d(jnp.pad(design, 1, "edge"), kernel, "valid")
     for _ in range(6):  # Newton's method shifts the design until it meets the budget.
         shares = jax.nn.sigmoid(blurred)

@@ -82,7 +82,8 @@ def _traced(function: Callable[..., Any], arguments: Any, points: Any) -> Any:
         shape = (points,) if isinstance(leaf, Column) else _as_value(leaf).shape
         return jax.ShapeDtypeStruct(shape, np.float64)
 
-    return jax.make_jaxpr(function)(*jax.tree.map(described, arguments))
+    # JAX would remember the trace of the function itself, with what it closed over then.
+    return jax.make_jaxpr(functools.partial(function))(*jax.tree.map(described, arguments))
 
 
 def _require_pointwise(jaxpr: Any) -> None:
@@ -132,6 +133,8 @@ def _apply(equation: JaxprEqn, operands: list[NDArray[Any]]) -> list[Any]:
     if all(each.dtype != object for each in operands):
         types = [atom.aval.dtype for atom in equation.invars]  # type: ignore[attr-defined]
         return _bind(equation, [each.astype(to) for each, to in zip(operands, types, strict=True)])
+    if name in ("div", "rem") and np.issubdtype(equation.outvars[0].aval.dtype, np.integer):  # type: ignore[attr-defined]
+        raise refusal("A division of integers cannot be compiled")
     if name in _MOVES:
         return _move(equation, operands, _MOVES[name] or len(operands))
     first = operands[0]
@@ -149,12 +152,8 @@ def _apply(equation: JaxprEqn, operands: list[NDArray[Any]]) -> list[Any]:
         return [_ufunc("sign", 1)(first) * _ufunc("floor", 1)(abs(first) + 0.5)]
     if name == "dot_general" and not options["dimension_numbers"][1][0]:
         return [np.tensordot(first, operands[1], options["dimension_numbers"][0])]
-    if name == "convert_element_type" and jax.numpy.issubdtype(options["new_dtype"], np.floating):
-        return [first]
-    if name == "convert_element_type" and options["new_dtype"] == np.bool_:
-        return [_ufunc("not_equal", 2)(first, 0)]
-    if name == "convert_element_type" and equation.invars[0].aval.dtype == np.bool_:  # type: ignore[attr-defined]
-        return [_ufunc("where", 3)(first, 1.0, 0.0)]
+    if name == "convert_element_type":
+        return [_converted(first, equation.invars[0].aval.dtype, options["new_dtype"])]  # type: ignore[attr-defined]
     if name == "select_n" and len(operands) == 3:
         return [_ufunc("where", 3)(*(operands[i] for i in (0, 2, 1)))]
     if name == "rsqrt":
@@ -166,7 +165,19 @@ def _apply(equation: JaxprEqn, operands: list[NDArray[Any]]) -> list[Any]:
     return [_ufunc(_NAMES.get(name, name), len(operands))(*operands)]
 
 
-def _ufunc(name: str, arity: int) -> np.ufunc:
+def _converted(values: NDArray[Any], old: np.dtype[Any], new: np.dtype[Any]) -> Any:
+    if new == np.bool_:
+        return _ufunc("not_equal", 2)(values, 0)
+    if old == np.bool_:
+        return _ufunc("where", 3)(values, 1.0, 0.0)
+    if jax.numpy.issubdtype(new, np.floating):
+        return values
+    if jax.numpy.issubdtype(new, np.integer) and jax.numpy.issubdtype(old, np.integer):
+        return values
+    raise refusal(f"A conversion from {old} to {new} cannot be compiled")
+
+
+def _ufunc(name: str, arity: int) -> Any:
     return np.frompyfunc(functools.partial(_on_scalars, name), arity, 1)
 
 

@@ -51,7 +51,7 @@ class _Static:
         return isinstance(other, _Static) and self._key == other._key
 
     @classmethod
-    def _frozen(cls, value: Any) -> Hashable:
+    def _frozen(cls, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return type(value), *map(cls._frozen, value)
         if isinstance(value, np.ndarray):
@@ -64,14 +64,19 @@ def _whole(array: jax.Array) -> jax.Array:
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    return _resharded(array, sharding)
 
 
 def _split_like(result: jax.Array, mapped: jax.Array) -> jax.Array:
     sharding = jax.typeof(mapped).sharding
     if not any(sharding.spec[:1]):
         return result
-    return jax.sharding.reshard(result, sharding.update(spec=jax.P(sharding.spec[0])))
+    return _resharded(result, sharding, sharding.spec[0])
+
+
+def _resharded(array: jax.Array, like: jax.NamedSharding, *axes: Any) -> jax.Array:
+    moved: jax.Array = jax.sharding.reshard(array, like.update(spec=jax.P(*axes)))
+    return moved
 
 
 def _hotloop(function: Callable[..., Any], static: _Static, arrays: Arguments) -> Any:
@@ -113,7 +118,7 @@ class Operation:
     updates: str | None = None
     """The argument that `run` writes, and returns as the first output."""
 
-    def __call__(self, *, _gpu: int = -1, **arguments: Any) -> list[jax.Array]:
+    def __call__(self, *, _gpu: Any = -1, **arguments: Any) -> list[jax.Array]:
         arrays, static = _split(arguments)
 
         @jax.custom_batching.custom_vmap
@@ -138,7 +143,8 @@ class Operation:
 
         guarded = jax.custom_jvp(lambda arrays: call(arrays))
         guarded.defjvp(refuse)
-        return guarded(arrays)
+        outputs: list[jax.Array] = guarded(arrays)
+        return outputs
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ def sparse_solve(plan: Plan, values: Array, rhs: Array) -> Array:
             f"{_OPERATION}: values and rhs must be [B, {nnz}] and [B, {n}] or [B, k, {n}], or the "
             f"same with no B, got {list(values.shape)} and {list(rhs.shape)}"
         )
+    if rhs.dtype != values.dtype:
+        raise TypeError(f"{_OPERATION}: rhs must be {values.dtype}, got {rhs.dtype}")
     pattern = _Pattern(plan._plan, plan._given)
     return staged(_in_any_shape, {"pattern": pattern, "values": values, "rhs": rhs})
 

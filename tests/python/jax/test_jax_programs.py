@@ -234,18 +234,18 @@ def run_python(program):
     return done.stdout.split()
 
 
-def test_the_cache_on_disk_serves_another_process_with_its_own_plan(tmp_path, device):
+def test_the_cache_on_disk_serves_another_process_with_its_own_index(tmp_path, device):
     program = f"""
 import jax, numpy as np, hotloop.jax
 jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.monitoring.register_event_listener(lambda name, **_: "cache_hits" in name and print("hit"))
-plan = hotloop.sparse.analyze(np.arange(3), np.array(COLUMNS), np.ones(2))
-given = jax.device_put(list(np.float32([[1, 2], [3, 8]])), jax.devices({device!r})[0])
-print(*np.asarray(hotloop.jax.sparse_solve(plan, *given)))
+index = hotloop.match.Index(hotloop.to_device(np.float32(BANK), {device!r}))
+query = jax.device_put(np.float32([1]), jax.devices({device!r})[0])
+print(*np.asarray(hotloop.jax.search(index, query, 2)[1]))
 """
-    assert run_python(program.replace("COLUMNS", "[0, 1]")) == ["3.0", "4.0"]
-    assert run_python(program.replace("COLUMNS", "[1, 0]")) == ["hit", "4.0", "3.0"]
+    assert run_python(program.replace("BANK", "[[1], [5]]")) == ["0", "1"]
+    assert run_python(program.replace("BANK", "[[5], [1]]")) == ["hit", "1", "0"]
 
 
 def test_hotloop_imports_with_no_jax():

@@ -94,9 +94,17 @@ def test_remap(call, case, random, bins, most):
         values[counted] = lo[channel] + (b + share) * (4 - lo[channel].item()) / bins
     got = call(match.remap, x, counts, lo, 4.0, mask=mask)
     assert got.dtype == x.dtype
-    np.testing.assert_allclose(
-        got.astype("f8"), expected, float(ml_dtypes.finfo(x.dtype).eps) / 2, 1e-7
+    # Each is rounded to nearest, unless that could take it out of its bin.
+    ulp, width = (
+        float(ml_dtypes.finfo(x.dtype).eps) * np.abs(expected),
+        (4.0 - lo.astype("f8")) / bins,
     )
+    place = (expected - lo[:, None, None]) / width[:, None, None]
+    is_at_edge = np.abs(place - place.round()) * width[:, None, None] <= ulp
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(expected))
+    assert not (
+        np.abs(got.astype("f8") - expected) > np.where(is_at_edge, ulp, ulp / 2) + 1e-7
+    ).any()
 
 
 def test_nothing_changes_under_an_empty_mask(call, random):

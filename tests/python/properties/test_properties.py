@@ -30,7 +30,7 @@ def test_bags_and_scatters_are_sums(device, data, length, width, count):
     table, ids = data.draw(floats((length, width))), data.draw(integers(count, -1, length - 1))
     offsets = np.sort(data.draw(integers(st.integers(1, 20), 0, count)))
     terms = np.where(ids[:, None] < 0, 0, table[ids].astype(float))
-    close = {"rtol": 0, "atol": 1e-6 * np.abs(terms).sum(0).max() + 1e-30}
+    close = {"rtol": 0, "atol": count * 2.0**-24 * np.abs(terms).sum(0).max() + 1e-30}
     running = np.vstack([np.zeros(width), terms.cumsum(0)])
     pooled = rows.bag(*on(device, table, ids, offsets))
     assert_allclose(hotloop.to_host(pooled), np.diff(running[offsets], axis=0), **close)

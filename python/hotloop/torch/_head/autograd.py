@@ -276,17 +276,19 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
     )
 
     # The products of the plain layers that this stands for, without logits that are made again.
-    def flops(hidden: Shape, weight: Shape, _: Any, __: int, wanted: list[bool]) -> int:
-        return 2 * hidden[0] * weight[0] * weight[1] * sum(wanted[:2])
+    def product(hidden: Shape, weight: Shape) -> int:
+        return 2 * hidden[0] * weight[0] * weight[1]
+
+    def flops(*given: Any, **_: Any) -> int:
+        wanted: list[bool] = given[4]
+        return product(*given[:2]) * sum(wanted[:2])
 
     def forward_flops(*given: Any, **_: Any) -> int:
         layers = [given[:2], given[5:7]][: kind.LAYERS]
-        return flops(*given[:5]) + sum(flops(*each, None, 0, [True]) for each in layers)
+        return flops(*given) + sum(product(*each) for each in layers)
 
     register_flop_formula(getattr(torch.ops.hotloop, name))(forward_flops)
-    register_flop_formula(getattr(torch.ops.hotloop, f"{name}_gradient"))(
-        lambda *given, **_: flops(*given[:5])
-    )
+    register_flop_formula(getattr(torch.ops.hotloop, f"{name}_gradient"))(flops)
 
     def call(layer: Layer, budget: int, is_reduced: bool, *own: Any) -> tuple[Tensor, ...]:
         if is_eager(*layer, *own):
