@@ -336,7 +336,10 @@ def remap(_: SweepBench, source: Map, bins: int) -> Contest:
 
     def check(got: torch.Tensor) -> None:
         expected = plain()
-        require_close(got, expected, rounding(expected, source.dtype) + 5e-7, "values")
+        # A value is not rounded to nearest where that would take it out of its bin.
+        half = rounding(expected, source.dtype) + 5e-7
+        is_at_edge = (expected * bins - (expected * bins).round()).abs() <= half * bins
+        require_close(got, expected, half * (1 + is_at_edge), "values")
 
     return Contest(lambda: match.remap(x, counts, 0, 1), check, {"PyTorch": plain})
 

@@ -153,3 +153,20 @@ def test_dual_numbers_have_the_newer_functions(minimize):
         }""")
     result = minimize(objective, np.array([2, 2.9, 4.6, 2.95, 1.9]), np.zeros(1), scale=0.1)
     assert_allclose(result.x, [1.4616321449683623, 3, 4.5, 3, 2], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("n", "floor", "size"), [(559, 0, 1), (2028, 0, 1), (559, 1e-3, 1e-10)])
+def test_verifying_does_not_spoil_many_well_scaled_variables(device, random, dtype, n, floor, size):
+    stiffness = random.uniform(1, 30, n).astype(dtype)
+
+    def bowl(x):
+        x = to_host(x)
+        values = (x * x * (stiffness / 2 + x * x / 4)).sum(-1) + floor, x * (stiffness + x * x)
+        return tuple(to_device(size * each, device) for each in values)
+
+    start = to_device(random.uniform(1, 3, (8, n)).astype(dtype), device)
+    result = lbfgs.minimize(bowl, start, history=6, gtol=1e-3, ftol=0)
+    assert to_host(result.ok).all()
+    assert to_host(result.evaluations).max() < 300
+    assert np.abs(to_host(result.x)).max() < 2e-3

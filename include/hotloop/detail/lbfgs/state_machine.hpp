@@ -518,6 +518,7 @@ class StateMachine {
       if (!gave_up && !is_spent && verification.goes_on(fall, p_.iterations)) return;
       if (verification.upholds(p_.best_f, f, distance_from_best(), static_cast<T>(settings_.ftol)))
         return finish(verification.claim);
+      if (!verification.keeps_units(p_.best_f, f)) restore_units();
       verification.fail(p_.iterations);
       p_.flat_searches = 0;
       p_.check = 0;
@@ -534,11 +535,29 @@ class StateMachine {
   HOTLOOP_INLINE void choose_units() {
     const T depth = magnitude(p_.best_f) + epsilon<T> * magnitude(p_.verification.first_f);
     const T over_depth = compiled::reciprocal(depth > 0 ? 2 * depth : 1);
-    team_.each([&](auto at) {
+    const auto guess = [&](auto at) {
       const Pack g = at.load(v_.g);
-      const Pack curvature = max_of(at.load(v_.curvature), g * over_depth * g);
+      return max_of(at.load(v_.curvature), g * over_depth * g);
+    };
+    Maximum<Team> most;
+    Sum<Team> variables;
+    team_.each([&](auto at) {
+      most.add(guess(at));
+      variables.add(guess(at) > 0 ? Pack{} + 1 : Pack{});
+    });
+    team_.reduce(most, variables);
+    p_.verification.rough = variables.total > Verification<T>::few_variables;
+    const T slack = p_.verification.rough ? variables.total : 1;
+    team_.each([&](auto at) {
+      const Pack curvature = min_of(slack * guess(at), Pack{} + most.total);
       at.store(v_.unit, curvature > 0 ? compiled::inverse_sqrt(curvature) : Pack{});
     });
+    history_.clear();
+  }
+
+  HOTLOOP_INLINE void restore_units() {
+    p_.verification.rescaled = false;
+    team_.each([&](auto at) { at.store(v_.unit, Pack{} + 1); });
     history_.clear();
   }
 

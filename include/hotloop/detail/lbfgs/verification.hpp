@@ -14,6 +14,11 @@
 // diagonal entry, and over a set of conjugate steps those terms add up to it. For an f that is
 // never negative, g_i^2 / 2f is another lower bound. Too low a guess only makes a variable move
 // more, which is the safe side.
+//
+// With more variables than there have been steps, the guesses are *rough*: they show which
+// variables happened to move. Taken as they are, they would make a well-scaled problem a badly
+// scaled one. So differences of up to a factor of n are ignored, and a search that gained little in
+// the new units takes turns with the caller's.
 #pragma once
 
 #include "hotloop/detail/core/arithmetic.hpp"
@@ -27,12 +32,15 @@ struct Verification {
   /// The steps of a probation. More find the floor of a narrower valley, and float64 can have far
   /// narrower ones.
   static constexpr int most_steps = single ? 5 : 14;
+  /// The most variables whose curvatures are not rough.
+  static constexpr int few_variables = 10;
 
   Status claim = Status::running;  ///< Anything else means that a probation is under way.
   /// The iteration at which that ends. After a failed one, gtol and xtol are ignored until then.
   int until = 0;
   short failures = 0;
   bool rescaled = false;  ///< The search is in the verification's units.
+  bool rough = false;
   T first_f = 0;
   T promised = 0;  ///< The falls in f that the slopes of this probation's steps foretold.
   T converged_f = zero_if_finite(positive_infinity());  ///< At the first claim of convergence.
@@ -57,6 +65,11 @@ struct Verification {
     return gathers_pace || iterations < until;
   }
 
+  /// Whether to go on in the new units, after a probation that took f from `claimed` to `f` failed.
+  HOTLOOP_INLINE bool keeps_units(T claimed, T f) const {
+    return !rough || failures % 2 == 1 || claimed - f > T(1e-7) * (first_f - f);
+  }
+
   /// A probation forgets the pairs, so they come ever more rarely.
   HOTLOOP_INLINE void fail(int iterations) {
     claim = Status::running;
@@ -78,7 +91,8 @@ struct Verification {
     if (moved <= T(single ? 1e-2 : 1e-6) || moved * max_of(magnitude(f), fall) <= T(1e-3) * fall)
       return true;
     // If that minimum is at x = 0 too, only the start gives a scale.
-    return fall >= magnitude(f) && fall <= T(single ? 1e-7 : 1e-12) * (first_f - f);
+    const bool nears_zero = fall >= magnitude(f) || (rough && failures > 0);
+    return nears_zero && max_of(fall, magnitude(f)) <= T(single ? 1e-7 : 1e-12) * (first_f - f);
   }
 };
 
