@@ -55,7 +55,7 @@ def draw(ratios: dict[str, float], title: str) -> Figure:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.use_sticky_edges = False
-    axes.margins(x=0.12, y=0.02)  # Room for the labels.
+    axes.margins(x=0.18, y=0.02)  # Room for the labels.
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("The fastest peer's time over hotloop's")
     axes.invert_yaxis()
