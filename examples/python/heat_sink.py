@@ -51,8 +51,8 @@ def material(design: jax.Array, budget: jax.Array) -> jax.Array:
 
 
 def main(device: str = "cpu") -> None:
-    jax.config.update("jax_default_device", jax.devices(device)[0])  # type: ignore[no-untyped-call]
-    jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
+    jax.config.update("jax_default_device", jax.devices(device)[0])
+    jax.config.update("jax_enable_x64", True)
     typical = matrix_values(jnp.ones(SIDE**2))
     plan = hotloop.sparse.analyze(
         _PATTERN.indptr, _PATTERN.indices, typical, kind="definite", triangle="lower"

@@ -37,7 +37,7 @@ def step(weights: Any, state: Any, *batch: jax.Array) -> tuple[Any, Any, jax.Arr
 
 
 def main(device: str = "cpu") -> None:
-    jax.config.update("jax_default_device", jax.devices(device)[0])  # type: ignore[no-untyped-call]
+    jax.config.update("jax_default_device", jax.devices(device)[0])
     random = np.random.default_rng(0)
     follower = random.permutation(WORDS)  # The rule to learn, from the context's first word.
     shapes = {"table": (CONTEXT * WORDS, WIDTH), "head": (WIDTH, WORDS)}

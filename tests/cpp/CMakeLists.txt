@@ -76,7 +76,7 @@ if(HOTLOOP_CUDA_VERSION)
   target_link_libraries(hotloop_c_test PRIVATE CUDA::cudart_static)
 endif()
 add_test(NAME c_entry_points COMMAND hotloop_c_test)
-set_tests_properties(gpu gpu_portable c_entry_points PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(gpu gpu_portable gpu_small c_entry_points PROPERTIES SKIP_RETURN_CODE 77)
 
 add_test(NAME installed_package
   COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples/cpp

@@ -554,3 +554,14 @@ def test_a_program_exported_by_the_first_release_runs(torch, ht):
         [h, w],
         wanted=(0, 1),
     )
+
+
+def test_a_very_long_sum_is_rounded_once(torch, ht, device):
+    if device == "cpu":
+        pytest.skip("only cuBLAS splits a sum")
+    hidden, weight, _ = layer(torch, device, "bfloat16", 928, 622, 254_532)
+    targets = some_ignored(torch, device, 928, len(weight))
+    exact = hidden.double().requires_grad_()
+    torch.nn.functional.cross_entropy(exact @ weight.double().T / 2, targets).backward()
+    ht.linear_cross_entropy(hidden.requires_grad_(), weight / 2, targets).backward()
+    assert (hidden.grad - exact.grad).norm() < 2**-8 * exact.grad.norm()

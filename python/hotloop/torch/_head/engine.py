@@ -272,6 +272,10 @@ class Engine:
     def _hidden_total(self, rows: slice, factors: Maybe) -> Tensor:
         """Where these tokens' gradient is summed: in its own place, unless that would round it."""
         hidden = self.layer.hidden[rows]
-        if hidden.element_size() >= 4 or (len(self.sweep.tiles) == 1 and factors is None):
+        # cuBLAS splits a very long sum, and PyTorch lets it add the parts in the output's type. The
+        # accumulator is then small enough for the budget to let it off.
+        is_long = hidden.is_cuda and len(self.layer.weight) >= 64 * hidden.shape[1]
+        is_one_sum = len(self.sweep.tiles) == 1 and not (is_long and _HAS_MIXED_PRODUCT)
+        if hidden.element_size() >= 4 or (is_one_sum and factors is None):
             return self._hidden_gradient(rows)
         return hidden.new_empty(hidden.shape, dtype=torch.float32)
