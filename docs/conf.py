@@ -13,12 +13,13 @@ html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
 default_role = "code"  # Docstrings mark code as Markdown does.
+autodoc_inherit_docstrings = False
 autodoc_default_options = {"members": True, "undoc-members": True}
 
 
 def _add_contents(_: Any, name: str, source: list[str]) -> None:
     if name == root_doc:
-        pages = re.findall(r"(?m)^\| \[[^]]*\]\(([\w/-]+)\.(?:md|rst)\) \|", source[0])
+        pages = re.findall(r"(?m)^\| \[([\w/-]+)\.(?:md|rst)\]", source[0])
         source[0] += "\n```{toctree}\n:hidden:\n" + "\n".join(pages) + "\n```\n"
 
 

@@ -13,6 +13,8 @@ from hotloop.lbfgs._result import Result, empty_result
 class Solver:
     """A solve whose evaluations the caller makes. Each problem has its own line search and status.
 
+    The loop is::
+
         while not solver.done:
             solver.tell(*objective(solver.ask()))
 
