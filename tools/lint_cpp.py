@@ -34,6 +34,7 @@ def cuda_flags(build: Path) -> list[str]:
     toolkit = (build / "cuda_toolkit.txt").read_text().strip()
     return [
         *("-x", "cuda", "--cuda-host-only", "-nocudalib", "-Wno-unknown-cuda-version"),
+        "-Wno-unknown-attributes",  # clang lacks __maxnreg__.
         f"--cuda-path={toolkit}",
         f"-isystem{toolkit}/include/cccl",
     ]
@@ -60,9 +61,10 @@ def main() -> int:
         return 1
 
     # Headers are checked through the files that include them. Files that this build left out get
-    # the core's flags, unless they need a CUDA that is not there.
+    # the flags of the core and the bindings, unless they need a CUDA that is not there.
     flags = read_flags(arguments.build)
     fallback = [*flags[ROOT / "src/core/call.cpp"], f"-I{ROOT}/tests/cpp"]
+    fallback += flags.get(ROOT / "python/bindings/module.cpp", [])
     units = [f for f in files if f.suffix in (".c", ".cpp", ".cu") and FROZEN not in f.parents]
     if ROOT / "src/core/no_gpu.cpp" in flags:
         needing = [f for f in units if f.suffix == ".cu" or '"core/cuda/' in f.read_text()]

@@ -60,7 +60,7 @@ class Call {
 
   /// `perform`; or if the arrays are placeholders, makes it a step of their program.
   template <class Operation, class... Arguments>
-  void submit(Operation operation, const Arguments&... arguments) {
+  void submit(const Operation& operation, const Arguments&... arguments) {
     program_ != nullptr ? program_->record(operation, arguments...)
                         : perform(operation, arguments...);
   }

@@ -34,7 +34,12 @@ struct Registry {
   std::mutex mutex;
   std::map<std::pair<std::string, bool>, std::weak_ptr<const Published>> programs;
   std::exception_ptr fault;
-}& registry = *new Registry;
+};
+
+Registry& registry() {
+  static auto* const only = new Registry;
+  return *only;
+}
 
 XLA_FFI_TypeId state_type = {};
 XLA_FFI_TypeInfo state_info{XLA_FFI_TypeInfo_STRUCT_SIZE, nullptr,
@@ -70,9 +75,9 @@ void instantiate(const XLA_FFI_CallFrame& frame, bool on_gpu) {
   const std::string name(attribute.ptr, attribute.len);
   auto state = std::make_unique<Reference>();
   {
-    const std::scoped_lock lock(registry.mutex);
-    const auto found = registry.programs.find({name, on_gpu});
-    if (found != registry.programs.end()) *state = found->second.lock();
+    const std::scoped_lock lock(registry().mutex);
+    const auto found = registry().programs.find({name, on_gpu});
+    if (found != registry().programs.end()) *state = found->second.lock();
   }
   if (*state == nullptr)
     throw ValueError(text(name, " was traced by another process, and cannot run in this one"));
@@ -171,8 +176,8 @@ void execute(const XLA_FFI_CallFrame& frame, bool on_gpu) {
   } catch (const Error&) {
     if (on_gpu || !published.defers_faults) throw;
     published.program.spoil(run);
-    const std::scoped_lock lock(registry.mutex);
-    if (!registry.fault) registry.fault = std::current_exception();
+    const std::scoped_lock lock(registry().mutex);
+    if (!registry().fault) registry().fault = std::current_exception();
   }
 }
 
@@ -198,19 +203,21 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) noexcept {
   }
 }
 
+nb::capsule capsule_of(XLA_FFI_Handler* handler) { return {reinterpret_cast<void*>(handler)}; }
+
 template <bool OnGpu>
 nb::dict handlers() {
   nb::dict stages;
-  stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(handle<instantiate, OnGpu>));
-  stages["execute"] = nb::capsule(reinterpret_cast<void*>(handle<execute, OnGpu>));
+  stages["instantiate"] = capsule_of(handle<instantiate, OnGpu>);
+  stages["execute"] = capsule_of(handle<execute, OnGpu>);
   return stages;
 }
 
 }  // namespace
 
 void throw_deferred_fault() {
-  const std::scoped_lock lock(registry.mutex);
-  if (const std::exception_ptr fault = std::exchange(registry.fault, nullptr))
+  const std::scoped_lock lock(registry().mutex);
+  if (const std::exception_ptr fault = std::exchange(registry().fault, nullptr))
     std::rethrow_exception(fault);
 }
 
@@ -223,9 +230,9 @@ void bind_xla(nb::module_& module) {
                                bool defers_faults) {
     auto published = std::make_unique<Reference>(
         std::make_shared<const Published>(Published{Program(gpu, function), defers_faults}));
-    const std::scoped_lock lock(registry.mutex);
-    std::erase_if(registry.programs, [](const auto& entry) { return entry.second.expired(); });
-    registry.programs[{name, gpu >= 0}] = *published;
+    const std::scoped_lock lock(registry().mutex);
+    std::erase_if(registry().programs, [](const auto& entry) { return entry.second.expired(); });
+    registry().programs[{name, gpu >= 0}] = *published;
     return nb::capsule(published.release(), [](void* own) noexcept { state_info.deleter(own); });
   });
 }
