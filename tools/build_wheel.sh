@@ -15,7 +15,9 @@ if [ ! -x "$tools/bin/nvcc" ]; then
 fi
 export PATH=$tools/bin:$PATH CXX=$tools/bin/x86_64-conda-linux-gnu-g++ CUDACXX=$tools/bin/nvcc
 export CUDAHOSTCXX=$CXX NVCC_CCBIN=$CXX
-unset PYTHONPATH CUDA_HOME CUDA_PATH
+# CMake would otherwise take the runtime of any other toolkit on the machine.
+export CMAKE_LIBRARY_PATH=$tools/targets/x86_64-linux/lib
+unset PYTHONPATH CUDA_HOME CUDA_PATH LIBRARY_PATH
 
 # The build is not isolated, since auditwheel must afterwards find the METIS that was linked.
 python -m pip install --quiet --upgrade pip

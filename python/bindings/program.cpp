@@ -82,7 +82,7 @@ void Program::replay(const Run& run) const {
 void Program::spoil(const Run& run) const {
   for (std::size_t i = 0; i < results_.size(); ++i) {
     const Slot& slot = slots_[results_[i]];
-    if (slot.bytes > 0)
+    if (results_[i] >= run.operands.size() && slot.bytes > 0)
       std::memset(run.results[i], slot.dtype == DType::boolean ? 0 : 0xFF, slot.bytes);
   }
 }

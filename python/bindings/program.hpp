@@ -103,7 +103,8 @@ class Program {
 
   void replay(const Run& run) const;
 
-  /// For after a replay on the CPU has failed. It fills the results with NaN, or for integers -1.
+  /// For after a replay on the CPU has failed. It fills the results with NaN, or for integers -1,
+  /// except for those that are operands too.
   void spoil(const Run& run) const;
 
  private:

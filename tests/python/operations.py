@@ -258,7 +258,10 @@ CAPTURABLE = {
         shifted.push_rho, a.normal(300), a.normal(3, 300), *points(a, 2)
     ),
     "match.Index.search": lambda a: partial(
-        match.Index(a.normal(3000, 20)).search, a.by_columns(90, 20), 30, allowed=a.below(2, 3000)
+        match.Index(a.normal(3000, 20)).search,
+        a.by_columns(90, 20),
+        30,
+        allowed=a.below(2, 3000, dtype="?"),
     ),
     "match.nearest": on_maps(match.nearest),
     "match.search_window": on_maps(match.search_window, some_field, radius=1),

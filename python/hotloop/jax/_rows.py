@@ -199,17 +199,33 @@ _spreading = Operation("jax.bag", _spread, _like_table, _spread_many, updates="t
 _weighing = Operation("jax.bag", _weigh, lambda ids, dtype, **_: [(ids.shape, dtype)], _weigh_many)
 
 
+def _blank(table: Array, first: Array) -> Array:
+    """What the table's gradient is added to. `first` is the first number of the forward pass.
+
+    Inside `shard_map`, a CPU's call that meets a bad id gives NaN and adds nothing. Zeros would
+    then pass for a gradient.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return jnp.zeros_like(table)
+    return jnp.where(jnp.isnan(first).any(), jnp.nan, jnp.zeros_like(table))
+
+
 @jax.custom_vjp
 def _gather(table: Array, ids: Array) -> Array:
     return _gathering(table=table, ids=ids)[0]
 
 
-def _gather_backward(saved: tuple[Array, Array], upstream: Array) -> tuple[Array, None]:
-    table, ids = saved
-    return _scatter_add(jnp.zeros_like(table), ids, upstream, 1.0, True), None
+def _gather_forward(table: Array, ids: Array) -> tuple[Array, Any]:
+    found = _gather(table, ids)
+    return found, (table, ids, found.ravel()[:1])
 
 
-_gather.defvjp(lambda table, ids: (_gather(table, ids), (table, ids)), _gather_backward)
+def _gather_backward(saved: Any, upstream: Array) -> tuple[Array, None]:
+    table, ids, first = saved
+    return _scatter_add(_blank(table, first), ids, upstream, 1.0, True), None
+
+
+_gather.defvjp(_gather_forward, _gather_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -240,12 +256,12 @@ def _bag_forward(
     pooled, *winners = _pooling(
         table=table, **bags, weights=weights, mode=mode, wants_winners=mode == "max"
     )
-    return pooled, (table, bags, weights, winners)
+    return pooled, (table, bags, weights, winners, pooled.ravel()[:1])
 
 
 def _bag_backward(mode: str, saved: Any, upstream: Array) -> tuple[Array, None, None, Array | None]:
-    table, bags, weights, winners = saved
-    zeros = jnp.zeros_like(table)
+    table, bags, weights, winners, first = saved
+    zeros = _blank(table, first)
     if mode == "max":
         return _to_winners(zeros, winners[0], upstream), None, None, None
     (for_table,) = _spreading(table=zeros, **bags, upstream=upstream, weights=weights, mode=mode)
