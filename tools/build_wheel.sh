@@ -3,8 +3,8 @@
 # Builds into dist/ one manylinux wheel for Python 3.12 and later, and for every recent GPU. It needs
 # micromamba, and fetches all its other tools into build/wheel.
 #
-# CUDA 12.9's static runtime works with the drivers of both CUDA 12 and CUDA 13. The compiler's old
-# sysroot keeps the wheel from needing this machine's glibc.
+# CUDA 12.9's static runtime works with the drivers of both CUDA 12 and CUDA 13. The wheel's tag
+# follows from the compiler's libstdc++, and not from this machine's libraries.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=$PWD/build/wheel/tools

@@ -17,6 +17,7 @@ from torch._library.utils import fill_defaults
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
+from torch.utils._pytree import tree_leaves
 
 from hotloop._arrays import Output, Shape
 from hotloop.torch._common import Maybe, eager, refuse_tangents
@@ -197,7 +198,8 @@ def _level_recorder(name: str, operator: Any, save: Any, backward: Any) -> Any:
     )
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        is_tracked = any(getattr(each, "requires_grad", False) for each in tree_leaves(arguments))
+        if torch.is_grad_enabled() and is_tracked:
             with enable_single_level_autograd_function():
                 return function.apply(*arguments, keys)
         with torch._C._AutoDispatchBelowAutograd():
