@@ -21,9 +21,10 @@ DEV := $(CURDIR)/build/venv/bin
 OLDEST_TORCH := 2.4.0
 OLDEST := build/torch-$(OLDEST_TORCH)
 # Left out there are slow tests that would show nothing more, and those which themselves need a later
-# release: for transformers, a group's timeout, float8 through DLPack, and a Gloo that can end at once.
+# release: for transformers, torch.func, a group's timeout, float8 through DLPack, and a Gloo that can
+# end at once.
 OLDEST_TESTS := not (real_weights or test_gloo[2] or test_gloo[4] \
-	or transformers or distilgpt2 or fine_tune or distillation_step or grpo_step or head.md \
+	or transformers or distilgpt2 or fine_tune or distillation_step or grpo_step or head.md or transforms.md \
 	or mixture_of or opinfo or hugging_face or killed_rank or copies_equal_numpys or manuals_program)
 
 .PHONY: run test test-torch test-oldest-torch sanitize lint wheel docs bench chart clean

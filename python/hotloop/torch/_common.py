@@ -17,6 +17,10 @@ from torch.autograd import forward_ad
 Maybe: TypeAlias = torch.Tensor | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Before 2.5, custom operators take neither torch.func nor DTensors, and the compiler cannot follow
+# the tests for them.
+LACKS_TRANSFORMS = torch.__version__ < "2.5"
+
 
 def eager(function: _Function) -> _Function:
     """Keeps a function out of compiled graphs, without the seconds of importing the compiler."""
@@ -31,6 +35,8 @@ def eager(function: _Function) -> _Function:
 
 def is_transformed() -> bool:
     """Whether this call is under `torch.func.grad`, `vmap` or the like."""
+    if LACKS_TRANSFORMS and torch.compiler.is_compiling():
+        return False
     return bool(_are_functorch_transforms_active())
 
 

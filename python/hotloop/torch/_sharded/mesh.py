@@ -11,9 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hotloop.torch._common import LACKS_TRANSFORMS
+
 
 def is_spread(value: object) -> bool:
     """Whether it is a DTensor. Importing that class takes a second."""
+    if LACKS_TRANSFORMS and torch.compiler.is_compiling():
+        return False
     return type(value).__name__ == "DTensor"
 
 
@@ -21,7 +25,7 @@ class Mesh:
     """A plain tensor counts as one that every rank has whole."""
 
     def __init__(self, operation: str, *arguments: object) -> None:
-        if torch.__version__ < "2.5":
+        if LACKS_TRANSFORMS:
             raise NotImplementedError(f"{operation}: DTensors need PyTorch 2.5 or later")
         from torch.distributed import tensor
 
