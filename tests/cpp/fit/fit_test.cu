@@ -72,8 +72,9 @@ struct Series {
         ASSERT_NEAR(out[params][i] / p, 1, tolerance) << i;
         ASSERT_NEAR(out[errors][i] / error, 1, 4 * tolerance) << i;
         ASSERT_EQ(out[at_bound].as<std::uint8_t>()[i], upper && p == (*upper)[0]) << i;
-        if (unit == 1)
+        if (unit == 1) {
           ASSERT_NEAR(out[covariance][i * N + i % N] / (error * error), 1, 8 * tolerance);
+        }
       }
     });
   }
