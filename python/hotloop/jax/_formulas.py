@@ -45,6 +45,8 @@ _MOVES = {
     **dict.fromkeys(("slice", "dynamic_slice", "gather", "split", "unstack"), 1),
     **{"concatenate": None, "stack": None, "pad": None, "dynamic_update_slice": 2},
 }
+# Those whose results depend on where a point is in its axis, though they may keep that axis.
+_BY_POSITION = (*_RUNNING, "rev", "iota", "gather", "pad", "dynamic_update_slice")
 (_POINTS,) = jax.export.symbolic_shape("points")
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_jaxpr"}
 
@@ -98,7 +100,7 @@ def _require_pointwise(jaxpr: Any) -> None:
             _require_pointwise(equation.params[_CALLS[name]].jaxpr)
         elif name == "dim_as_value" or any(map(open_sizes, equation.invars + equation.outvars)):
             keeps_points = all(open_sizes(atom) == [_POINTS] for atom in equation.outvars)
-            if not keeps_points or name in (*_RUNNING, "rev", "iota", "gather", "pad"):
+            if not keeps_points or name in _BY_POSITION:
                 raise refusal(ACROSS_POINTS, about_points=True)
 
 

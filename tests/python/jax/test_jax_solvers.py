@@ -166,7 +166,10 @@ def test_what_is_not_offered_raises(put, call, kind, words):
 
 @pytest.mark.parametrize(
     "mixed",
-    [jnp.mean, jnp.max, jnp.cumsum, jnp.flip, jnp.size, len, lambda t: t[0], lambda t: t @ t],
+    [
+        *(jnp.mean, jnp.max, jnp.cumsum, jnp.flip, jnp.size, len, lambda t: t[0], lambda t: t @ t),
+        lambda t: jax.lax.dynamic_update_slice(t, jnp.ones(1), [0]),
+    ],
 )
 def test_a_model_may_mix_its_points_only_if_they_are_known(mixed, wide):
     def model(t, a):

@@ -40,7 +40,7 @@ struct Verification {
   int until = 0;
   short failures = 0;
   bool rescaled = false;  ///< The search is in the verification's units.
-  bool rough = false;
+  bool rough = false;     ///< The latest units came from more than few_variables guesses.
   T first_f = 0;
   T promised = 0;  ///< The falls in f that the slopes of this probation's steps foretold.
   T converged_f = zero_if_finite(positive_infinity());  ///< At the first claim of convergence.
@@ -67,7 +67,8 @@ struct Verification {
 
   /// Whether to go on in the new units, after a probation that took f from `claimed` to `f` failed.
   HOTLOOP_INLINE bool keeps_units(T claimed, T f) const {
-    return !rough || failures % 2 == 1 || claimed - f > T(1e-7) * (first_f - f);
+    constexpr T little = T(1e-7);  // A share of all that f has fallen since the start.
+    return !rough || failures % 2 == 1 || claimed - f > little * (first_f - f);
   }
 
   /// A probation forgets the pairs, so they come ever more rarely.
