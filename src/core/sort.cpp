@@ -10,6 +10,7 @@
 #include "core/sort.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/parallel.hpp"
@@ -17,19 +18,24 @@
 namespace hotloop {
 namespace {
 
-// Wider digits mean fewer passes, but more cache lines being written at once.
-constexpr int most_digit_bits = 8;
-constexpr int64_t most_digits = 1 << most_digit_bits;
-
 int64_t slice_length(int threads, int64_t count) {
   return max_of(ceil_div(count, threads), grain_for(sizeof(uint64_t)));
+}
+
+// Wider digits mean fewer passes, but more counts to add up and more cache lines being written at
+// once. So a slice should have a line of words for each digit, and those lines should fit in L2.
+int most_digit_bits(int threads, int64_t count) {
+  constexpr int least = 8, most = 13;
+  const auto lines = static_cast<uint64_t>(min_of(slice_length(threads, count), count) / 8);
+  return std::clamp(static_cast<int>(std::bit_width(lines)) - 1, least, most);
 }
 
 }  // namespace
 
 SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count) {
   SortBuffers buffers(arena, count);
-  const int64_t bytes = ceil_div(count, slice_length(threads, count)) * most_digits * 8;
+  const int64_t bytes = ceil_div(count, slice_length(threads, count)) * 8
+                        << most_digit_bits(threads, count);
   buffers.scratch = arena.take<char>(bytes);
   buffers.scratch_bytes = bytes;
   return buffers;
@@ -38,7 +44,8 @@ SortBuffers take_sort_buffers(int threads, Arena& arena, int64_t count) {
 void sort(int threads, SortBuffers& buffers, int key_bits) {
   const int64_t length = slice_length(threads, buffers.count);
   const int64_t slices = ceil_div(buffers.count, length);
-  const int digit_bits = ceil_div(key_bits, ceil_div(key_bits, most_digit_bits));
+  const int digit_bits =
+      ceil_div(key_bits, ceil_div(key_bits, most_digit_bits(threads, buffers.count)));
   const int64_t digits = int64_t{1} << digit_bits;
   auto* const cursors = reinterpret_cast<int64_t*>(buffers.scratch);
 

@@ -36,16 +36,9 @@ void run(const Backend& backend, const BagBackward& job, Arena& arena) {
 
 template <class Backend, class Lookups>
 void run(const Backend& backend, const SparseGradient<Lookups>& job, Arena& arena) {
-  const Reduction& result = job.lookups.result;
-  const int64_t count = result.list.runs.count;
-  const int64_t bytes = result.dim * result.table.bytes;
-  // Unaligned rows are cleared sooner all together, although some are then written twice.
-  const bool clears_all = !result.table.splits_into(result.dim, 16 / result.table.bytes);
-  if (clears_all && !arena.sizing()) clear_rows(backend, result.table.spaced(), count, bytes);
   const std::optional<SortedTerms> list = scatter_and_reduce(backend, job.lookups, arena);
   if (!list || arena.sizing()) return;
-  if (!clears_all) clear_rows(backend, result.table.spaced(), count, bytes, *list);
-  each(backend, count, ListKeys{*list, max_of<int64_t>(job.padding, 0), job.keys});
+  each(backend, list->runs.count, ListKeys{*list, max_of<int64_t>(job.padding, 0), job.keys});
 }
 
 BagBackward check(Call& call, const TypedSink& to, int64_t rows, int64_t dim, const View& ids,

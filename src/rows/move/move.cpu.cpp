@@ -10,8 +10,10 @@
 namespace hotloop::rows {
 namespace {
 
-// Rows shorter than this are copied in a loop that does nothing else.
+// Rows shorter than this are copied with no loop.
 constexpr int most_short_bytes = 128;
+// Up to here, a call of memcpy and a choice of route for each row cost a good part of its copy.
+constexpr int64_t most_inline_bytes = 2048;
 
 void find_repeats(int threads, const Lookup& lookup, const Repeats& repeats) {
   constexpr int64_t ahead = 16;
@@ -53,18 +55,25 @@ void move_rows(const Move& job, const bool* overwritten, ConvertRow convert, Pie
   if (streaming) simd::finish_streaming();
 }
 
-// A row of `Half` to twice as many bytes is copied as two halves, which may overlap.
-template <int Half>
-void move_short_rows(const Move& job, int64_t begin, int64_t end) {
-  const int64_t second = job.dim * job.to.bytes - Half;
-  if constexpr (Half > 1) {
-    if (second < 0) return move_short_rows<Half / 2>(job, begin, end);
+// Copies evenly spaced rows in a loop that does nothing else. A row goes as words of `Bytes`, of
+// which the last may overlap the one before. Unless it `IsLong`, there are two.
+template <int Bytes = simd::cache_line, bool IsLong = true>
+void copy_inline(const Move& job, int64_t begin, int64_t end) {
+  const int64_t last = job.dim * job.to.bytes - Bytes;
+  if constexpr (IsLong) {
+    if (last <= Bytes) return copy_inline<Bytes, false>(job, begin, end);
+  } else if constexpr (Bytes > 1) {
+    if (last < 0) return copy_inline<Bytes / 2, false>(job, begin, end);
   }
   const SpacedSource from = job.from.spaced();
   const SpacedSink to = job.to.spaced();
   const auto copy = [=](int64_t to_row, int64_t from_row) {
-    __builtin_memcpy(to.at<char>(to_row), from.at<char>(from_row), Half);
-    __builtin_memcpy(to.at<char>(to_row) + second, from.at<char>(from_row) + second, Half);
+    const auto word = [=](int64_t at) {
+      __builtin_memcpy(to.at<char>(to_row) + at, from.at<char>(from_row) + at, Bytes);
+    };
+    word(0);
+    for (int64_t at = Bytes; IsLong && at < last; at += Bytes) word(at);
+    word(last);
   };
   const Lookup lookup = job.lookup;
   lookup.ids.with_reader([=, &job](auto id_at) {
@@ -77,13 +86,13 @@ void move_short_rows(const Move& job, int64_t begin, int64_t end) {
       return;
     }
     for (int64_t i = begin; i < end; ++i) {
-      if (Half >= 16)
+      if (Bytes >= 16)
         simd::prefetch(
             simd::unchecked_row(from.data, id_at(min_of(i + ahead, end - 1)), from.stride));
       if (const int64_t id = id_at(i); lookup.names_row(id)) [[likely]] {
         copy(i, id);
       } else if (job.kind == Move::Kind::gather) {
-        __builtin_memset(to.at<char>(i), 0, second + Half);
+        __builtin_memset(to.at<char>(i), 0, last + Bytes);
       }
     }
   });
@@ -98,7 +107,7 @@ void convert_short_rows(const Move& job, ConvertRow convert, Piece piece) {
     const int64_t count = min_of(piece.end - first, batch);
     plain.lookup.ids.source.data = job.lookup.ids.source.at<char>(first);
     plain.to = TypedSink(MutableView(gathered, job.from.dtype, {count, job.dim}, {job.dim, 1}));
-    move_short_rows<most_short_bytes / 2>(plain, 0, count);
+    copy_inline(plain, 0, count);
     convert(job.to.even_row(first), gathered, count * job.dim);
   }
 }
@@ -109,18 +118,20 @@ template <>
 void run(Cpu<simd::isa> cpu, const Move& job, Arena& arena) {
   const int64_t count = job.lookup.count();
   const int64_t row_bytes = job.dim * job.to.bytes;
-  const bool is_short = row_bytes < most_short_bytes && !job.converts() &&
-                        job.from.layout.is_even() && job.to.layout.is_even();
   // One thread writes short rows in order sooner than a few could find the repeats.
   const bool may_repeat = job.kind == Move::Kind::scatter;
-  const Repeats repeats(arena, may_repeat && !is_short ? count : 0);
+  const bool is_short =
+      row_bytes < most_short_bytes || (row_bytes <= most_inline_bytes && !may_repeat &&
+                                       !simd::is_worth_streaming(count, row_bytes));
+  const bool is_inline =
+      is_short && !job.converts() && job.from.layout.is_even() && job.to.layout.is_even();
+  const Repeats repeats(arena, may_repeat && !is_inline ? count : 0);
   if (arena.sizing()) return;
   job.lookup.check(cpu.threads, job.site(), 0, count);
   if (job.dim == 0) return;
-  if (is_short) {
-    return parallel_by_shares(
-        cpu.threads, count, may_repeat ? count + 1 : grain_for(row_bytes),
-        [&](Piece piece) { move_short_rows<most_short_bytes / 2>(job, piece.begin, piece.end); });
+  if (is_inline) {
+    return parallel_by_shares(cpu.threads, count, may_repeat ? count + 1 : grain_for(row_bytes),
+                              [&](Piece piece) { copy_inline(job, piece.begin, piece.end); });
   }
   if (repeats.slot_count > 0) find_repeats(cpu.threads, job.lookup, repeats);
   const ConvertRow convert = converter(cpu, job.to.dtype, job.from.dtype);

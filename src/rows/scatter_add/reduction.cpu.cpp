@@ -41,6 +41,7 @@ class Worker {
   }
 
   void pool(const Cut& cut, int64_t end, Pool<Real>& pool) {
+    if (job_.ending == Ending::list) clear_others(cut, end);
     if (cut.segment == job_.list.skipped) return;
     const Terms<Real> terms = planned(plan_, job_.list, cut.position, end);
     if (!adds_) return pool_row_by_row(terms, cut, end, pool);
@@ -74,6 +75,15 @@ class Worker {
  private:
   char* target(const Cut& cut) const {
     return job_.table.even_row(job_.ending == Ending::list ? cut.begin : cut.segment);
+  }
+
+  void clear_others(const Cut& cut, int64_t end) const {
+    const bool has_result = !cut.is_inside() && cut.segment != job_.list.skipped;
+    const SpacedSink rows = job_.table.spaced();
+    const int64_t first = cut.position + (has_result ? 1 : 0), bytes = job_.dim * job_.table.bytes;
+    const int64_t together = rows.stride == bytes ? end - first : 1;
+    for (int64_t row = first; row < end; row += together)
+      __builtin_memset(rows.at<char>(row), 0, together * bytes);
   }
 
   // A few columns go one by one, since a masked load must wait for the stores that made them.

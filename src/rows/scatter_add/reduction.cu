@@ -1,6 +1,8 @@
 // Reduction on a GPU, as operations of sums/pooling.cuh. Each term is read once, and each row of
 // the table that has any is written once.
 #include "rows/scatter_add/reduction.hpp"
+
+#include "rows/scatter_add/clear.hpp"
 #include "rows/sums/runs.cuh"
 
 namespace hotloop::rows {
@@ -165,10 +167,44 @@ void launch(const Cuda& gpu, const Reduction& job, Arena& arena) {
   if (!arena.sizing()) pool_segments(gpu, Op{Adder<Floats>{job}}, runs, windows);
 }
 
+// Each lane clears this many 16-byte words of a row.
+constexpr int cleared_words = 4;
+constexpr int64_t cleared_bytes = cleared_words * sizeof(uint4) * gpu::warp_size;
+
+// A warp takes a piece of a row, unless the row is to get a result. It writes whole aligned words,
+// which may reach into the neighbouring rows. The first and the last row are not its to clear.
+__global__ void clear_repeats(const __grid_constant__ Reduction job, int64_t pieces) {
+  const Runs& runs = job.list.runs;
+  const int64_t row = 1 + gpu::Warp::number() / pieces, bytes = job.dim * job.table.bytes;
+  if (row + 1 >= runs.count) return;
+  if (runs.key(row) != runs.key(row - 1) && runs.key(row) != job.list.skipped) return;
+  char* const start = job.table.even_row(row);
+  auto* word = reinterpret_cast<uint4*>(start - reinterpret_cast<uintptr_t>(start) % sizeof(uint4) +
+                                        gpu::Warp::number() % pieces * cleared_bytes) +
+               gpu::Warp::rank();
+#pragma unroll
+  for (int i = 0; i < cleared_words; ++i, word += gpu::warp_size) {
+    if (reinterpret_cast<char*>(word) < start + bytes) *word = {};
+  }
+}
+
+// For Ending::list, before any result is written. Short rows are cleared sooner all together.
+void clear_others(const Cuda& gpu, const Reduction& job) {
+  constexpr int64_t least_spared_bytes = 256;
+  const SpacedSink rows = job.table.spaced();
+  const int64_t count = job.list.runs.count, bytes = job.dim * job.table.bytes;
+  if (bytes < least_spared_bytes || rows.stride != bytes || count < 3)
+    return clear_rows(gpu, rows, count, bytes);
+  clear_rows(gpu, {rows.data, (count - 1) * bytes}, 2, bytes);
+  const int64_t pieces = ceil_div(bytes + 15, cleared_bytes);
+  gpu::launch(gpu, clear_repeats, gpu::grid_for(count * pieces * gpu::warp_size), job, pieces);
+}
+
 }  // namespace
 
 void run(const Cuda& gpu, const Reduction& job, Arena& arena) {
   if (job.list.runs.count == 0 || job.dim == 0) return;
+  if (job.ending == Ending::list && !arena.sizing()) clear_others(gpu, job);
   if (job.own.data != nullptr) {
     return with_dtype<float, double>(job.sums_type(), [&]<class Real>(Real) {
       launch<Aggregator<Floats<Real, 1>, Kind::gated>>(gpu, job, arena);

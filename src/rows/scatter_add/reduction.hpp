@@ -12,7 +12,7 @@ namespace hotloop::rows {
 enum class Ending : std::uint8_t {
   add,    ///< table[key] += alpha * result
   store,  ///< table[key] = result
-  list,   ///< table[the run's first position in the sorted list] = result
+  list,   ///< table[the run's first position in the sorted list] = result; its others = 0
 };
 
 /// A weight for each term and each `width` of its columns.

@@ -111,6 +111,22 @@ def test_a_sparse_gradient_names_only_rows_in_use(torch, ht, device):
     assert gradient.values().tolist() == [[0.5, 0.5]] * 2
 
 
+@pytest.mark.parametrize(("dim", "dtype"), [(3, "float32"), (131, "bfloat16"), (1025, "float64")])
+@pytest.mark.parametrize("rows", [5, 900])
+def test_a_rows_first_entry_has_its_sum_and_the_others_zeros(torch, ht, device, rows, dim, dtype):
+    there = {"device": device, "dtype": getattr(torch, dtype)}
+    module = ht.Embedding(rows, dim, padding_idx=2, sparse=True, **there)
+    ids = torch.randint(rows, (1000,), device=device)
+    upstream = torch.randint(1, 4, (1000, dim), **there)
+    out = module(ids)
+    torch.full_like(upstream, torch.nan)  # The gradient is likely to get this memory.
+    gradient = torch.autograd.grad(out, module.weight, upstream)[0]
+    keys, values = gradient._indices()[0], gradient._values()
+    sums = torch.zeros(rows, dim, device=device).index_add_(0, ids, upstream.float())
+    is_first = keys.diff(prepend=keys.new_tensor([-1])) != 0
+    assert torch.equal(values, (sums[keys] * is_first[:, None]).to(**there))
+
+
 def test_a_bfloat16_gradient_is_rounded_once(torch, ht, device):
     module = ht.Embedding(2, 4, dtype=torch.bfloat16, device=device)
     module(torch.zeros(1000, dtype=torch.int64, device=device)).sum().backward()
