@@ -126,7 +126,7 @@ def whole_solves(bench: Bench, batch: int, n: int) -> Timings:
     x0 = torch.rand(batch, n) * 4 - 2
     work = partial(lbfgs.minimize, VALLEYS, x0, **_SOLVE_OPTIONS)
     require_converged(work())
-    peers = {}
+    peers = bench.time_peers({"verify=False": partial(work, verify=False)})
     if bench.with_peers and not bench.on_gpu:
         peers["SciPy loop, from 256"] = time_scipy(x0[:256]) * batch / 256
     return Timings(bench.time(work), peers)
@@ -167,9 +167,15 @@ def arm_poses(bench: Bench) -> Timings:
         "hotloop.examples" if importlib.util.find_spec("hotloop.examples") else "hotloop.cli.demo"
     )
     inverse_kinematics = importlib.import_module(f"{demo}.inverse_kinematics")
-    reports = [inverse_kinematics.run(str(bench.device)) for _ in range(3)]
-    require(all(report.passed for report in reports), reports[0].check)
-    return Timings(sorted(report.seconds for report in reports)[1])
+
+    def median() -> float:
+        reports = [inverse_kinematics.run(str(bench.device)) for _ in range(3)]
+        require(all(report.passed for report in reports), reports[0].check)
+        return float(sorted(report.seconds for report in reports)[1])
+
+    seconds = median()
+    with mock.patch.object(lbfgs, "minimize", partial(lbfgs.minimize, verify=False)):
+        return Timings(seconds, {"verify=False": median()} if bench.with_peers else {})
 
 
 def cases(bench: Bench) -> Iterator[Case]:

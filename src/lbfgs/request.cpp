@@ -1,5 +1,7 @@
 #include "lbfgs/request.hpp"
 
+#include "hotloop/detail/lbfgs/verification.hpp"
+
 #include <algorithm>
 
 #include "lbfgs/elementwise.hpp"
@@ -106,7 +108,8 @@ Request::Request(Call& call, const View& x0, const Options& options)
       options.ftol.value_or(4 * (x0.dtype == DType::float32 ? epsilon<float> : epsilon<double>));
   settings.xtol = options.xtol;
   // Less forgets a far start sooner, and more sees more directions.
-  settings.retention = inputs.n <= 10 ? 0.6 : inputs.n <= 30 ? 0.85 : 0.95;
+  settings.fades_with_f = inputs.n <= detail::Verification<double>::few_variables;
+  settings.retention = settings.fades_with_f ? 0.6 : inputs.n <= 30 ? 0.85 : 0.95;
   for (const auto& [name, value] : {std::pair{"gtol", settings.gtol},
                                     {"ftol", settings.ftol},
                                     {"xtol", settings.xtol},

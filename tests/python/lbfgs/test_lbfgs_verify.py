@@ -45,6 +45,30 @@ def test_a_decay_of_any_amplitude_gives_the_same_answer(minimize, amplitude):
     assert (unverified.x[1] < 81) == (amplitude <= 1e-4)
 
 
+@pytest.mark.parametrize("noise", [0, 0.01])
+@pytest.mark.parametrize(
+    ("dtype", "amplitude"), [("f8", 1e-4), ("f8", 1e-6), ("f8", 1e-9), ("f4", 1e-3), ("f4", 1e-4)]
+)
+def test_a_faint_decay_is_found_from_a_start_of_one(minimize, random, dtype, amplitude, noise):
+    decay = Objective.trace(lambda x, y: np.sum((x[0] * np.exp(-x[1] * TIMES / 40) - y) ** 2))
+    rates = random.uniform(0.5, 2, (200, 1))
+    signal, ones = random.normal(np.exp(-rates * TIMES / 40), noise), np.ones((200, 2), dtype)
+    wanted = minimize(decay, ones.astype(float), signal).x * [amplitude, 1]
+    result = minimize(decay, ones, amplitude * signal, bounds=(0, None))
+    assert result.ok.all()
+    assert_allclose(result.x, wanted, rtol=0.02)
+
+
+@pytest.mark.parametrize("n", [2, 3, 6])
+def test_a_minimum_of_zero_at_zero_is_verified_soon(minimize, random, n):
+    bowl = Objective.trace(lambda x, stiffness: np.sum(x * x * (stiffness / 2 + x * x / 4)))
+    start, stiffness = random.uniform(1, 3, (100, n)), np.linspace(1, 30, n)
+    ours, before = (minimize(bowl, start, stiffness, gtol=1e-3, verify=v) for v in (True, False))
+    assert ours.ok.all()
+    assert (ours.fun <= before.fun).all()
+    assert ours.evaluations.sum() <= 2.5 * before.evaluations.sum()
+
+
 @pytest.mark.parametrize("search", ["wolfe", "parallel", "none"])
 @pytest.mark.parametrize("n", [3, 40, 3000])
 def test_a_callbacks_variables_may_have_any_units(device, random, n, search):

@@ -46,8 +46,9 @@ struct Settings {
   double ftol;
   double xtol;
   double max_step;
-  double retention;  ///< What each new pair leaves of verification.hpp's curvatures.
-  int candidates;    ///< The points that are evaluated together: 1, unless the search is parallel.
+  double retention;   ///< What each new pair leaves of verification.hpp's curvatures.
+  bool fades_with_f;  ///< Whether they also shrink as f does. That would make rough ones rougher.
+  int candidates;     ///< The points that are evaluated together: 1, unless the search is parallel.
   double step_lengths[most_step_lengths];
   double backtrack;  ///< What a parallel search multiplies its lengths by when all were too long.
 };

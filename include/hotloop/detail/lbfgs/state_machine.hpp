@@ -381,13 +381,15 @@ class StateMachine {
           return Difference<Pack>{in_units(at, s), times_scale(at, y)};
         },
         is_rescaled() ? 0 : min_curvature);
+    T retained = static_cast<T>(settings_.retention);
+    if (is_.verified && rho > 0 && settings_.fades_with_f)
+      retained *= p_.verification.shrinkage(p_.search.origin.f);
     team_.each([&](auto at) {
       const Pack x = at.load(trial);
       const Pack gradient = at.load(g);
       if (is_.verified && rho > 0) {
         const Pack y = gradient - at.load(v_.g);
-        at.store(v_.curvature,
-                 static_cast<T>(settings_.retention) * at.load(v_.curvature) + y * rho * y);
+        at.store(v_.curvature, retained * at.load(v_.curvature) + y * rho * y);
       }
       at.store(v_.x, x);
       at.store(v_.g, gradient);
@@ -513,6 +515,10 @@ class StateMachine {
   HOTLOOP_INLINE void verify(T f, bool gave_up) {
     Verification<T>& verification = p_.verification;
     const bool is_spent = p_.iterations >= settings_.max_iter || p_.grad_norm == 0;
+    if (verification.has_vanished(f)) {
+      verification.fail(p_.iterations);
+      return converge(f);
+    }
     if (verification.on_probation()) {
       const T fall = -p_.search.origin.slope * p_.search.t;
       if (!gave_up && !is_spent && verification.goes_on(fall, p_.iterations)) return;

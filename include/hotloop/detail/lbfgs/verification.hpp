@@ -13,7 +13,8 @@
 // The curvatures cost no evaluations. For a pair (s, y), y_i^2 / s.y is at most the Hessian's i-th
 // diagonal entry, and over a set of conjugate steps those terms add up to it. For an f that is
 // never negative, g_i^2 / 2f is another lower bound. Too low a guess only makes a variable move
-// more, which is the safe side.
+// more, which is the safe side. So old pairs' terms fade, and fall along with f: the curvature in a
+// decay's rate, for one, goes as the square of an amplitude that may since have shrunk.
 //
 // With more variables than there have been steps, the guesses are *rough*: they show which
 // variables happened to move. Taken as they are, they would make a well-scaled problem a badly
@@ -42,11 +43,19 @@ struct Verification {
   bool rescaled = false;  ///< The search is in the verification's units.
   bool rough = false;     ///< The latest units came from more than few_variables guesses.
   T first_f = 0;
+  T paired_f = 0;  ///< The size of f where the latest pair's step began.
   T promised = 0;  ///< The falls in f that the slopes of this probation's steps foretold.
   T converged_f = zero_if_finite(positive_infinity());  ///< At the first claim of convergence.
 
   HOTLOOP_INLINE bool on_probation() const { return claim != Status::running; }
   HOTLOOP_INLINE bool trusts_tolerances(int iterations) const { return iterations >= until; }
+
+  /// Takes a new pair, whose step began at `f`. Returns the share of f that is left since the last.
+  HOTLOOP_INLINE T shrinkage(T f) {
+    const T before = paired_f;
+    paired_f = magnitude(f);
+    return paired_f < before ? paired_f / before : 1;
+  }
 
   /// Once a tolerance has been met, a later stall is only rounding, at a point that is lower still.
   HOTLOOP_INLINE void begin(Status claimed, T f, int iterations) {
@@ -82,6 +91,15 @@ struct Verification {
     return converged_f - f <= T(1e-4) * magnitude(f) ? Status::converged : Status::max_iter;
   }
 
+  /// Where the minimum is f = 0 at x = 0, both always have all of their way to go, and no probation
+  /// could uphold a claim. It is enough that f is next to nothing, beside both its first value and
+  /// that at which a tolerance was met. Either alone could be huge for want of a good start or
+  /// units.
+  HOTLOOP_INLINE bool has_vanished(T f) const {
+    return f > 0 && f <= T(single ? 1e-4 : 1e-10) * converged_f &&
+           f <= T(single ? 1e-10 : 1e-20) * first_f;
+  }
+
   /// Whether a probation that took f from `claimed` to `f` upholds the claim. `moved` is the most
   /// that a variable changed, over its own size.
   HOTLOOP_INLINE bool upholds(T claimed, T f, T moved, T ftol) const {
@@ -91,9 +109,10 @@ struct Verification {
     // kept this pace until f had gone.
     if (moved <= T(single ? 1e-2 : 1e-6) || moved * max_of(magnitude(f), fall) <= T(1e-3) * fall)
       return true;
-    // If that minimum is at x = 0 too, only the start gives a scale.
-    const bool nears_zero = fall >= magnitude(f) || (rough && failures > 0);
-    return nears_zero && max_of(fall, magnitude(f)) <= T(single ? 1e-7 : 1e-12) * (first_f - f);
+    // In rough units f would take too long to vanish, so a second claim is judged by the start
+    // alone.
+    return rough && failures > 0 &&
+           max_of(fall, magnitude(f)) <= T(single ? 1e-7 : 1e-12) * (first_f - f);
   }
 };
 
