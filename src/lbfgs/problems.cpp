@@ -28,12 +28,7 @@ Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, 
   }
 
   Partition partition;
-  if (n >= 4 * fewest_block_variables) {
-    const int64_t share =
-        min_of(2 * gpu.multiprocessors, most_block_threads) / max_of<int64_t>(count, 1);
-    partition.blocks =
-        static_cast<int>(min_of(max_of<int64_t>(share, 1), n / fewest_block_variables));
-  }
+  partition.blocks = blocks_for(gpu, count, n);
   partition.segment = round_up(ceil_div(max_of<int64_t>(n, 1), partition.blocks), 4);
   if (history > most_compact_pairs) {
     partition.threads = threads_for(partition.segment);
@@ -57,6 +52,13 @@ Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, 
 int threads_for(int64_t wanted) {
   return static_cast<int>(
       std::bit_ceil<uint64_t>(min_of<int64_t>(max_of<int64_t>(wanted, 64), most_block_threads)));
+}
+
+int blocks_for(const Cuda& gpu, int64_t count, int64_t n) {
+  if (n < 4 * fewest_block_variables) return 1;
+  const int64_t share =
+      min_of(2 * gpu.multiprocessors, most_block_threads) / max_of<int64_t>(count, 1);
+  return static_cast<int>(min_of(max_of<int64_t>(share, 1), n / fewest_block_variables));
 }
 
 Problems::Problems(Arena& arena, const View& x0, int history, int vectors)

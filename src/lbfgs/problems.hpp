@@ -26,7 +26,7 @@ enum class Method : std::uint8_t {
 };
 
 /// On the CPU, rows of up to this many variables are padded to a power of two.
-inline constexpr int most_short_variables = 16;
+inline constexpr int most_short_variables = 32;
 
 /// The compact form's triangular solves give each pair one lane of a warp.
 inline constexpr int most_compact_pairs = 32;
@@ -37,6 +37,9 @@ inline constexpr int partials_per_block = 2 * most_compact_pairs;
 
 /// The block size nearest above `wanted`: a power of two, from 64 to the most.
 int threads_for(int64_t wanted);
+
+/// How many blocks share each of `count` problems. All of them can run at once.
+int blocks_for(const Cuda& gpu, int64_t count, int64_t n);
 
 /// How a problem is spread over a GPU.
 struct Partition {

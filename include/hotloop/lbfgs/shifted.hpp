@@ -4,7 +4,10 @@
 //
 // All arrays are float32, or all float64. x, g, x_prev, g_prev and d are [B, n], S and Y are [m, B,
 // n], and all are contiguous along n. rho is [m, B] or [m, B, 1]. m is from 1 to 128. Pair m - 1 is
-// the newest, and the caller starts S, Y and rho at zero. No call needs a workspace.
+// the newest, and the caller starts S, Y and rho at zero.
+//
+// No call needs a workspace. But a few problems of many thousands of variables can use a whole GPU
+// only if the context has a workspace of 1 MiB, or an `allocate`. Otherwise each gets one block.
 #pragma once
 
 #include "hotloop/core.hpp"

@@ -64,7 +64,12 @@ class Checker {
     job.epsilon = epsilon;
   }
 
-  void run(const Context& context) const { call_.run(context, job); }
+  void run(const Context& context) {
+    job.may_take_memory = context.workspace.data != nullptr
+                              ? context.workspace.bytes >= call_.workspace_bytes(job)
+                              : static_cast<bool>(context.allocate);
+    call_.run(context, job);
+  }
 
  private:
   static Buffers buffers_of(const View& view) {

@@ -4,7 +4,7 @@
 // Up to 256 variables, a team is some lanes of a warp. They fetch a problem's m pairs into shared
 // memory with every copy in flight at once, write them back one place lower, and run the two-loop
 // recursion on chip. That moves (4m + 5) n values, and is bound by them or by the 2m reductions. A
-// problem too large for that gets a block, which works on the buffers where they lie.
+// problem too large for that gets one or more blocks, which work on the buffers where they lie.
 #include <bit>
 
 #include "core/cuda/ptx.cuh"
@@ -79,21 +79,39 @@ __global__ void __launch_bounds__(gpu::warp_size)
   job(team, buffers, problem);
 }
 
+// blocks_for counts on two blocks fitting on each multiprocessor.
 template <class T>
-__global__ void __launch_bounds__(most_block_threads)
-    shift_by_block(const __grid_constant__ Shift job) {
-  shift_in_place(job, BlockTeam<T>(0, job.n), blockIdx.x);
+__global__ void __launch_bounds__(most_block_threads, 2)
+    shift_by_blocks(const __grid_constant__ Shift job, int64_t segment, BlockGroup<T> groups) {
+  const int64_t problem = blockIdx.x / groups.blocks;
+  const BlockGroup<T> group = groups.of_this_block();
+  const int64_t begin = group.member * segment;
+  shift_in_place(job, BlockTeam<T>(begin, min_of(begin + segment, job.n), group), problem);
 }
 
 template <class T>
-void launch(const Cuda& gpu, const Shift& job) {
+void launch_blocks(const Cuda& gpu, const Shift& job, Arena& arena) {
+  const int blocks = job.may_take_memory ? blocks_for(gpu, job.count, job.n) : 1;
+  const int64_t shared_problems = blocks > 1 ? job.count : 0;
+  const BlockGroup<T> groups{blocks, 0,
+                             arena.take<T>(shared_problems * 2 * blocks * partials_per_block),
+                             arena.take<unsigned long long>(shared_problems)};
+  if (arena.sizing()) return;
+  clear(gpu, groups.arrivals, shared_problems * sizeof(unsigned long long));
+  gpu::launch(gpu, shift_by_blocks<T>, {job.count * blocks, threads_for(job.n), 0, blocks > 1}, job,
+              round_up(ceil_div(job.n, blocks), gpu::warp_size), groups);
+}
+
+template <class T>
+void launch(const Cuda& gpu, const Shift& job, Arena& arena) {
   // The variables for each lane. Each choice is another kernel to compile, but too few choices
   // would leave lanes working on padding.
   const int count = job.n <= 128 ? 4 : job.n <= 192 ? 6 : 8;
   const std::size_t bytes = detail::warp_values(count, job.history) * sizeof(T);
   if (job.task == Shift::Task::push_rho || job.n > count * gpu::warp_size ||
       bytes > gpu.shared_bytes / 2)
-    return gpu::launch(gpu, shift_by_block<T>, {job.count, threads_for(job.n)}, job);
+    return launch_blocks<T>(gpu, job, arena);
+  if (arena.sizing()) return;
   const auto lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(job.n, count)));
   gpu::Grid grid = gpu::grid_for(job.count * lanes, gpu::warp_size);
   grid.shared_bytes = bytes;
@@ -108,8 +126,7 @@ void launch(const Cuda& gpu, const Shift& job) {
 }  // namespace
 
 void run(const Cuda& gpu, const Shift& job, Arena& arena) {
-  if (arena.sizing()) return;
-  with_dtype<float, double>(job.dtype, [&]<class T>(T) { launch<T>(gpu, job); });
+  with_dtype<float, double>(job.dtype, [&]<class T>(T) { launch<T>(gpu, job, arena); });
 }
 
 }  // namespace hotloop::lbfgs

@@ -39,6 +39,7 @@ struct Shift {
   detail::Table g_prev = {};
   double epsilon = 0;
   bool stable = false;
+  bool may_take_memory = true;
 
   HOTLOOP_INLINE bool shifts() const { return task != Task::direction; }
 

@@ -81,6 +81,13 @@ struct BlockGroup {
   int member = 0;
   T* partials = nullptr;  ///< [2, blocks * partials_per_block]
   unsigned long long* arrivals = nullptr;
+
+  /// Given the first problem's group. Each problem has consecutive blocks of the grid.
+  __device__ BlockGroup of_this_block() const {
+    const int64_t problem = blockIdx.x / blocks;
+    return {blocks, static_cast<int>(blockIdx.x % blocks),
+            partials + problem * 2 * blocks * partials_per_block, arrivals + problem};
+  }
 };
 
 template <class T>

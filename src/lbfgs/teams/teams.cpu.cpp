@@ -100,11 +100,12 @@ struct ShortTeam : Base {
   static void close(detail::InPlace<T>, detail::InPlace<T>) {}
 };
 
-template <class T, int Count>
-[[gnu::flatten]] void take_short_steps(const Step& job, Piece piece) {
-  const ShortTeam<T, Count> team{{static_cast<int>(job.problems.n)}};
+template <class T, int Count, class Job>
+[[gnu::flatten]] void take_short_problems(const Job& job, Piece piece) {
   for (int64_t problem = piece.begin; problem < piece.end; ++problem) {
-    detail::PlainPairs<ShortTeam<T, Count>> pairs(team, job.problems.pairs<T>(problem));
+    if (!job.template is_due<T>(problem)) continue;
+    const ShortTeam<T, Count> team{{static_cast<int>(job.size(problem))}};
+    detail::PlainPairs<ShortTeam<T, Count>> pairs(team, job.problems.template pairs<T>(problem));
     job(team, pairs, problem);
   }
 }
@@ -128,15 +129,14 @@ void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
   if (arena.sizing()) return;
   const Problems& problems = job.problems;
   with_dtype<float, double>(problems.dtype, [&]<class T>(T) {
-    if constexpr (std::is_same_v<Job, Step>) {
-      if (const int64_t pitch = problems.row_stride; problems.n <= most_short_variables) {
-        const auto take = pitch == 4   ? take_short_steps<T, 4>
-                          : pitch == 8 ? take_short_steps<T, 8>
-                                       : take_short_steps<T, 16>;
-        return parallel_by_shares(cpu.threads, problems.count,
-                                  grain_for((2 * problems.history + 4) * pitch * sizeof(T)),
-                                  [&](Piece piece) { take(job, piece); });
-      }
+    if (const int64_t pitch = problems.row_stride; problems.n <= most_short_variables) {
+      const auto take = pitch == 4    ? take_short_problems<T, 4, Job>
+                        : pitch == 8  ? take_short_problems<T, 8, Job>
+                        : pitch == 16 ? take_short_problems<T, 16, Job>
+                                      : take_short_problems<T, 32, Job>;
+      return parallel_by_shares(cpu.threads, problems.count,
+                                grain_for((2 * problems.history + 4) * pitch * sizeof(T)),
+                                [&](Piece piece) { take(job, piece); });
     }
     for_each_problem<T>(cpu.threads, problems.count, problems.n, problems.history,
                         [&](int helpers, int64_t problem) {

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(most_block_threads, std::is_same_v<Job, Step> 
   job(team, pairs, problem);
 }
 
-// Blocks that share a problem must all run at once, and partition_for counts on two fitting on each
+// Blocks that share a problem must all run at once, and blocks_for counts on two fitting on each
 // multiprocessor.
 template <class T, Method method, class Job>
 __global__ void __launch_bounds__(most_block_threads, 2)
@@ -53,14 +53,12 @@ __global__ void __launch_bounds__(most_block_threads, 2)
   const Problems& problems = job.problems;
   const Partition& partition = problems.partition;
   const int64_t problem = blockIdx.x / partition.blocks;
-  const int member = static_cast<int>(blockIdx.x % partition.blocks);
   if (!job.template is_due<T>(problem)) return;
-  const int64_t begin = member * partition.segment;
-  const BlockTeam<T> team(
-      begin, min_of(begin + partition.segment, job.size(problem)),
-      {partition.blocks, member,
-       static_cast<T*>(problems.partials) + problem * 2 * partition.blocks * partials_per_block,
-       problems.arrivals + problem});
+  const BlockGroup<T> groups{partition.blocks, 0, static_cast<T*>(problems.partials),
+                             problems.arrivals};
+  const BlockGroup<T> group = groups.of_this_block();
+  const int64_t begin = group.member * partition.segment;
+  const BlockTeam<T> team(begin, min_of(begin + partition.segment, job.size(problem)), group);
   if constexpr (method == Method::plain) {
     detail::PlainPairs<BlockTeam<T>> pairs(team, problems.pairs<T>(problem));
     job(team, pairs, problem);

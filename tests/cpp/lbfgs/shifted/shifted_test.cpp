@@ -36,7 +36,8 @@ struct Buffers {
     return sum;
   }
 
-  Scenario scenario(Route route, double epsilon, bool stable = false) const {
+  Scenario scenario(Route route, double epsilon, bool stable = false,
+                    std::size_t workspace = 0) const {
     return [=, *this](Trial& trial) {
       const MutableView d = trial.output(x.dtype, x.shape);
       const MutableView r = trial.in_place(rho, Strides::any);
@@ -46,7 +47,7 @@ struct Buffers {
       const MutableView old_g = trial.in_place(g_prev);
       const View new_x = trial.input(x);
       const View new_g = trial.input(g);
-      trial.run([&](const Context& context) {
+      trial.run(workspace, [&](const Context& context) {
         if (route == Route::step)
           return shifted::step(d, r, y, s, new_x, new_g, old_x, old_g, epsilon, stable, context);
         shifted::update(r, y, s, new_x, new_g, old_x, old_g, context);
@@ -85,7 +86,8 @@ struct Buffers {
       };
       add(1, g, b);
       for (int64_t row = newest; row >= 0; row -= count) add(-(alpha[row] = along(s, row)), y, row);
-      for (double& each : v) each *= dot(s, y, newest) / dot(y, y, newest) + added_to_gamma;
+      const double gamma = dot(s, y, newest) / dot(y, y, newest) + added_to_gamma;
+      for (double& each : v) each *= gamma;
       for (int64_t row = b; row <= newest; row += count) add(alpha[row] - along(y, row), s, row);
       for (int64_t i = 0; i < n; ++i) ASSERT_NEAR(out[d_out][b * n + i], -v[i], tolerance) << b;
     }
@@ -105,6 +107,14 @@ TEST_P(Shifted, FollowsTheRecursionAtEverySize) {
       buffers.expect(run_once({device()}, buffers.scenario(Route::update_then_direction, 0.1)),
                      0.1);
     }
+  }
+}
+
+TEST_P(Shifted, ALargeProblemTakesAnyWorkspace) {
+  const Buffers buffers(DType::float32, 3, 2, 70'001);
+  for (const std::size_t bytes : {0, 16, 1 << 20}) {
+    for (const Route route : {Route::step, Route::update_then_direction})
+      buffers.expect(run_once({device()}, buffers.scenario(route, 0, false, bytes)), 0);
   }
 }
 
