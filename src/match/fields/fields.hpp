@@ -38,15 +38,25 @@ struct Fetch {
   int64_t tap_stride;
   int32_t radius;
   uint64_t spoilt;  ///< The bits that a bad entry gives: NaN's, or for an integer 0.
+  int layer_channels = channels_that_fit();
+
+  /// A field may point anywhere, so large planes go a few at a time, and then stay in the cache.
+  int channels_that_fit() const {
+    constexpr int64_t cached_bytes = int64_t{20} << 20;
+    const int64_t fitting = cached_bytes / size_of(map.dtype) / max_of(map.pixels(), 1);
+    const bool is_planar = magnitude(map.channel_stride) >= map.pixels();
+    return is_planar && fitting > 0 ? min_of<int64_t>(fitting, item_channels) : item_channels;
+  }
 
   HOTLOOP_INLINE int64_t side() const { return 2 * int64_t{radius} + 1; }
-  int64_t layers() const { return ceil_div(map.channels, item_channels) * side() * side(); }
+  int64_t layers() const { return ceil_div(map.channels, layer_channels) * side() * side(); }
   int32_t pixels() const { return field.pixels(); }
 
   template <class T>
   HOTLOOP_INLINE void operator()(T, int64_t layer, int32_t pixel) const {
     const int64_t tap = radius > 0 ? layer % (side() * side()) : 0;
-    const int64_t first = (radius > 0 ? layer / (side() * side()) : layer) * item_channels;
+    const int64_t first = (radius > 0 ? layer / (side() * side()) : layer) * layer_channels;
+    const int64_t count = min_of<int64_t>(map.channels - first, layer_channels);
     const Point p = field.point(pixel);
     const Point match = field(p);
     Point from{-1, -1};
@@ -58,9 +68,9 @@ struct Fetch {
     const T fill = T::of(field.is_bad(match) ? spoilt : 0);
     T values[item_channels];
     for (int k = 0; k < item_channels; ++k)
-      values[k] = map.holds(from) && first + k < map.channels ? map.at<T>(first + k, from) : fill;
+      values[k] = map.holds(from) && k < count ? map.at<T>(first + k, from) : fill;
     for (int k = 0; k < item_channels; ++k) {
-      if (first + k < map.channels) (&out.at<T>(first + k, p))[tap * tap_stride] = values[k];
+      if (k < count) (&out.at<T>(first + k, p))[tap * tap_stride] = values[k];
     }
   }
 };

@@ -1,6 +1,7 @@
 // The histogram on a GPU. Atomic additions to global memory would queue on the popular bins, so
 // each block counts into a private table in shared memory, and adds that to the result at the end.
-// With too many bins for such a table, it adds to the result directly.
+// With too many bins for such a table, it adds to the result directly, once for all the lanes of a
+// warp that have the same bin.
 //
 //   prepare        clears the counts, and lists the pixels in the mask, in any order
 //   find_extremes  finds each channel's range, unless both ends were given
@@ -26,8 +27,9 @@ constexpr int together = sizeof(NumberOf<T>) == 4 ? 3 : 1;
 // More hide more latency, but each has a table of counts to add to the result.
 constexpr int blocks_per_multiprocessor = 2;
 
-// Beyond this, clearing and adding up a table in shared memory costs more than it saves.
-constexpr int most_shared_bins = 1024;
+// For all of a block's channels. Beyond this, clearing and adding up a table in shared memory costs
+// more than it saves.
+constexpr int most_shared_counts = 8192;
 
 struct Launch {
   Histogram job;
@@ -148,7 +150,8 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     if (Shared) {
       atomicAdd(table + k * job.bins + bin, 1);
     } else {
-      atomic_add(counts(k) + bin, 1);
+      const uint32_t alike = __match_any_sync(__activemask(), int64_t{bin} * group + k);
+      if (alike >> gpu::Warp::rank() == 1) atomic_add(counts(k) + bin, __popc(alike));
     }
   });
   __syncthreads();
@@ -185,9 +188,10 @@ void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
     if (job.needs_extremes()) {
       gpu::launch(gpu, find_extremes<T>, {blocks, block_threads}, launch);
     }
-    const bool shared = job.bins <= most_shared_bins;
+    const int64_t counts = min_of<int64_t>(channels, group) * job.bins;
+    const bool shared = counts <= most_shared_counts;
     gpu::launch(gpu, shared ? count<T, true> : count<T, false>,
-                {blocks, block_threads, shared ? sizeof(uint32_t) * group * job.bins : 0}, launch,
+                {blocks, block_threads, shared ? sizeof(uint32_t) * counts : 0}, launch,
                 gpu::fault_reporter(gpu, histogram_site));
   });
 }

@@ -22,7 +22,7 @@ def case(request):
     return x, random.random(shape[1:]) < 0.7
 
 
-@pytest.mark.parametrize("bins", [1, 7, 256, 5000])
+@pytest.mark.parametrize("bins", [1, 7, 256, 5000, 9000])
 @pytest.mark.parametrize("given", ["neither", "lo", "both"])
 def test_histogram(call, case, bins, given):
     x, mask = case

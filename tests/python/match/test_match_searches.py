@@ -79,6 +79,21 @@ def test_scores(call, case):
     np.testing.assert_allclose(got, table, 0, 1e-6 * np.nanmax(abs(table)))
 
 
+@pytest.mark.parametrize(("metric", "border"), [("cosine", "overlap"), ("l2", "zero")])
+@pytest.mark.parametrize(("channels", "patch"), [(1, 7), (2, 9), (3, 3), (5, 1), (17, 3), (17, 5)])
+@pytest.mark.parametrize("shape", [(3, 71), (37, 5)])
+def test_maps_of_several_tiles_with_ragged_ends(
+    call, random, shape, channels, patch, metric, border
+):
+    query, key = (random.normal(size=(channels, *each)).astype("f4") for each in (shape, (9, 17)))
+    everywhere = [np.ones(each.shape[1:], bool) for each in (query, key)]
+    table = exact_scores(query, key, patch, metric, border, 1, *everywhere)
+    options = {"patch": patch, "metric": metric, "border": border}
+    np.testing.assert_allclose(call(match.scores, query, key, **options), table, 5e-6, 1e-6)
+    found, ranked = call(match.nearest, query, key, **options)[0], merits(table, metric)
+    np.testing.assert_allclose(looked_up(ranked, found, 17, -np.inf), ranked.max(1), 5e-6, 1e-6)
+
+
 def test_nearest_finds_the_best_of_all(call, case):
     query, key, _, options, table = case
     found, score = call(match.nearest, query, key, **options)

@@ -17,7 +17,7 @@
 // The next row is copied to shared memory while this one is multiplied. Each product reads one key
 // value from there, and those reads and the additions are the bound.
 #include "core/cuda/ptx.cuh"
-#include "match/search/exact/sweeps.cuh"
+#include "match/search/exact/table.cuh"
 
 namespace hotloop::match {
 namespace {
@@ -181,13 +181,40 @@ __device__ void offer(const Nearest& job, Nearest::Similarity similarity, const 
   }
 }
 
-template <int Patch, bool Distance>
+// Writes the row's part of the table. Where the last run of keys wraps, a lane's are another's.
+__device__ void tabulate(const Nearest& job, const TableWriter& table, const Sweep& sweep,
+                         int32_t y, int32_t first_key, const Row& row,
+                         const float (&sums)[queries_in_run]) {
+  const int lane = gpu::Warp::rank(), queries = job.queries_in(sweep);
+  const int32_t first_query = job.query_start(sweep, y);
+  __shared__ TableWriter::Patch of_warps[block_warps][queries_in_run + keys_in_run];
+  TableWriter::Patch* const patches = of_warps[gpu::Block::warp()];
+  TableWriter::Patch* const keys = patches + queries_in_run;
+  if (lane < queries) patches[lane] = table.query(first_query + lane, row.norms.queries[lane]);
+  for (int j = lane; j < keys_in_run; j += gpu::warp_size)
+    keys[j] = table.key(first_key + j, row.norms.keys[j]);
+  __syncwarp();
+  if (sweep.key_start + lane >= job.key.length) return;
+  uint32_t odd = 0;
+#pragma unroll
+  for (int i = 0; i < queries_in_run; ++i) {
+    if (i < queries && zero_if_finite(table.write(sums[i], patches[i], keys[lane + i])) != 0)
+      odd |= 1 << i;
+  }
+  for (; odd != 0; odd &= odd - 1) {
+    const int i = __ffs(static_cast<int>(odd)) - 1;
+    table.mend(pick(sums, i), first_query + i, first_key + lane + i);
+  }
+}
+
+template <int Patch, bool Distance, bool Table>
 __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
                                                  : Patch > 3 ? 3
                                                              : 4)
     search(const __grid_constant__ Nearest job) {
-  if (gpu::Warp::number() >= job.sweeps()) return;
+  if (gpu::Warp::number() >= job.sweeps() || (Table && job.is_settled())) return;
   const Nearest::Similarity similarity = job.similarity();
+  const TableWriter table(job);
   const int lane = gpu::Warp::rank();
   const auto row_for = [&](int32_t y) -> Row& {
     const int index = 2 * gpu::Block::warp() + (y & 1);
@@ -204,7 +231,7 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
     __syncwarp();
     loader.fetch(job, false, row_for(sweep.first_row - (Patch - 1)));
     for (int32_t y = sweep.first_row - (Patch - 1); y < sweep.end_row; ++y) {
-      const bool judging = y >= sweep.first_row && lane < job.queries_in(sweep);
+      const bool judging = !Table && y >= sweep.first_row && lane < job.queries_in(sweep);
       const uint64_t best =
           judging ? __ldcg(job.best + job.query.map.pixel({sweep.query_x + lane, y})) : 0;
       gpu::await_copies<0>();
@@ -225,16 +252,20 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
       }
       if (y < sweep.first_row) continue;
 
-      const bool wraps = first_key + keys_in_run > job.key.length;
-      if (lane < queries_in_run) {
-        const bool open = judging && !isnan(row.norms.queries[lane]);
-        row.thresholds[lane] = open ? bar_of(best, wraps ? 0 : first_key) : not_a_number<float>;
+      if constexpr (Table) {
+        tabulate(job, table, sweep, y, first_key, row, sums);
+      } else {
+        const bool wraps = first_key + keys_in_run > job.key.length;
+        if (lane < queries_in_run) {
+          const bool open = judging && !isnan(row.norms.queries[lane]);
+          row.thresholds[lane] = open ? bar_of(best, wraps ? 0 : first_key) : not_a_number<float>;
+        }
+        __syncwarp();
+        const uint32_t queries = !Distance && has_cuts(job, row)
+                                     ? (1U << queries_in_run) - 1
+                                     : screen<Distance>(similarity, row, sums);
+        offer(job, similarity, row, queries, {sweep.query_x, y}, first_key, sums);
       }
-      __syncwarp();
-      const uint32_t queries = !Distance && has_cuts(job, row)
-                                   ? (1U << queries_in_run) - 1
-                                   : screen<Distance>(similarity, row, sums);
-      offer(job, similarity, row, queries, {sweep.query_x, y}, first_key, sums);
       first_key = job.key.next_row(first_key);
     }
   });
@@ -242,7 +273,9 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
 
 template <int Patch>
 auto kernel_for(const Nearest& job) {
-  return job.scorer.metric == Metric::l2 ? search<Patch, true> : search<Patch, false>;
+  const bool distance = job.scorer.metric == Metric::l2;
+  if (job.fills_table) return distance ? search<Patch, true, true> : search<Patch, false, true>;
+  return distance ? search<Patch, true, false> : search<Patch, false, false>;
 }
 
 }  // namespace

@@ -132,17 +132,27 @@ void Nearest::take_results(Arena& arena) {
     key.peak = query.peak.part<uint32_t>(1);  // A difference needs one scale.
 }
 
+void Nearest::reflow_window() {
+  if (window.pixels() == 0) return;
+  reflow.first = query.position(window.first);
+  reflow.end = query.position(window.query_at(window.pixels() - 1)) + 1;
+  const int32_t runs = ceil_div(reflow.end - reflow.first, query_run);
+  const int32_t runs_in_row = ceil_div(runs, window.height);
+  reflow.width = runs_in_row * query_run;
+  reflow.height = ceil_div(runs, runs_in_row);
+}
+
 void Nearest::choose_bands(int at_once, int lead) {
+  const int32_t height = course().height;
   // More bands fill the machine more evenly, but each spends `lead` rows on starting up. Masks make
   // some sweeps much cheaper than others, so bands are then kept short to balance the load.
   constexpr int32_t most_bands = 64;
   const bool masked = query.mask.values.data != nullptr || key.mask.values.data != nullptr;
-  const int32_t most_rows = min_of(window.height, masked ? 16 * (lead + 1) : largest<int32_t>);
+  const int32_t most_rows = min_of(height, masked ? 16 * (lead + 1) : largest<int32_t>);
   int64_t least_steps = largest<int64_t>;
   for (int32_t bands = 1; bands <= most_bands; ++bands) {
-    const int32_t rows = max_of(min_of(ceil_div(window.height, bands), most_rows), 1);
-    const int64_t waves =
-        ceil_div(query_runs() * key_runs() * ceil_div(window.height, rows), at_once);
+    const int32_t rows = max_of(min_of(ceil_div(height, bands), most_rows), 1);
+    const int64_t waves = ceil_div(query_runs() * key_runs() * ceil_div(height, rows), at_once);
     if (const int64_t steps = waves * (rows + lead); steps < least_steps) {
       least_steps = steps;
       band_rows = rows;

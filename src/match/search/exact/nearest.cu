@@ -82,6 +82,10 @@ __global__ void pick_best(const __grid_constant__ Nearest job,
     selection.pick<gpu::Warp>(job, gpu::Warp::number());
 }
 
+void sweep(const Cuda& gpu, const Nearest& job) {
+  if (!sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
+}
+
 }  // namespace
 
 void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
@@ -112,12 +116,12 @@ void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
   if (job.ranks) {
     return job.for_each_window([&] {
       const int64_t threads = int64_t{job.window.pixels()} * gpu::warp_size;
-      sweep_tiles(gpu, job);
+      sweep(gpu, job);
       gpu::launch(gpu, note_chunks, gpu::grid_for(threads * selection.chunks()), job, selection);
       gpu::launch(gpu, pick_best, gpu::grid_for(threads), job, selection);
     });
   }
-  if (job.fills_table || !sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
+  sweep(gpu, job);
   gpu::launch(gpu, finish, gpu::grid_for(job.query.map.pixels()), job);
 }
 

@@ -27,6 +27,7 @@
 //   nearest.cpu.cpp         the sweeps on a CPU
 //   nearest.cu              the order of the work on a GPU
 //   diagonals.cu, tiles.cu  the sweeps on a GPU, for few channels and for any number
+//   table.cuh               how both write a table of scores
 //   selection.hpp           the k best, from a table that the sweeps fill
 //   filter_refine.cuh       a faster way on tensor cores, which a GPU tries first on maps of many
 //                           channels; the sweeps get only the queries that it could not settle
@@ -69,6 +70,14 @@ struct Window : Extent {
   }
 };
 
+/// Sweeps that carry nothing from one row to the next need not follow the map's rows, whose ends
+/// would leave tiles partly empty. The window's positions, gaps included, are then cut afresh into
+/// rows of whole runs.
+struct Reflow : Extent {
+  int32_t first = 0;  ///< The window's first position, and one past its last.
+  int32_t end = 0;
+};
+
 /// A few best take a search each, in which the keys near a query's better matches are barred to it.
 /// Few pairs could win at all, so kernels ask about those alone.
 struct Earlier {
@@ -99,6 +108,7 @@ struct Nearest {
   Earlier earlier = {};
 
   Window window;
+  Reflow reflow = {};  ///< It has no width unless it is in use.
 
   /// The sweeps find no winners, but fill a table with a row for each query of the window, and a
   /// column for each key. It holds scores, or if the job `ranks` similarities, for a Selection.
@@ -120,6 +130,9 @@ struct Nearest {
   /// Takes `best`, and one more word for the maps' peaks. They must be cleared before the search.
   void take_results(Arena& arena);
 
+  /// Sets `reflow`, once the runs' lengths are set. The window must be whole rows, or part of one.
+  void reflow_window();
+
   /// Sets band_rows so that the sweeps end soonest, once the runs' lengths are set. The machine
   /// runs `at_once` sweeps at a time, and each multiplies `lead` rows before its first patch is
   /// complete.
@@ -137,25 +150,35 @@ struct Nearest {
   HOTLOOP_INLINE int taps() const { return 2 * scorer.radius / scorer.step + 1; }
   HOTLOOP_INLINE int span() const { return (taps() - 1) * scorer.step; }
 
-  HOTLOOP_INLINE int64_t query_runs() const { return ceil_div(window.width, query_run); }
+  /// The rows that the sweeps go down.
+  HOTLOOP_INLINE Window course() const { return reflow.width > 0 ? Window{reflow} : window; }
+
+  HOTLOOP_INLINE int64_t query_runs() const { return ceil_div(course().width, query_run); }
   HOTLOOP_INLINE int64_t key_runs() const {
     return key.map.pixels() > 0 ? ceil_div(key.length, key_run) : 0;
   }
   HOTLOOP_INLINE int64_t sweeps() const {
-    return query_runs() * key_runs() * ceil_div(window.height, band_rows);
+    return query_runs() * key_runs() * ceil_div(course().height, band_rows);
   }
 
   /// Sweeps with neighbouring numbers share a key run, so those that run together find it cached.
   HOTLOOP_INLINE Sweep sweep(int64_t number) const {
     const auto first_row = static_cast<int32_t>(number / (query_runs() * key_runs()) * band_rows);
-    return {window.first.x + static_cast<int32_t>(number % query_runs() * query_run),
+    const Window rows = course();
+    return {rows.first.x + static_cast<int32_t>(number % query_runs() * query_run),
             static_cast<int32_t>(number / query_runs() % key_runs() * key_run),
-            window.first.y + first_row,
-            window.first.y + min_of(first_row + band_rows, window.height)};
+            rows.first.y + first_row, rows.first.y + min_of(first_row + band_rows, rows.height)};
   }
 
-  HOTLOOP_INLINE int queries_in(const Sweep& sweep) const {
-    return min_of(query_run, window.first.x + window.width - sweep.query_x);
+  /// The position of a sweep's query run in row `y`.
+  HOTLOOP_INLINE int32_t query_start(const Sweep& sweep, int32_t y) const {
+    return reflow.first + y * (reflow.width > 0 ? reflow.width : query.pitch) + sweep.query_x;
+  }
+
+  /// How many positions of that run are the window's. It is not positive past a reflow's end.
+  HOTLOOP_INLINE int queries_in(const Sweep& sweep, int32_t y = 0) const {
+    return min_of(query_run, reflow.width > 0 ? reflow.end - query_start(sweep, y)
+                                              : window.first.x + window.width - sweep.query_x);
   }
 
   /// Calls `body()` with the window at each place in turn, until it has covered the query.
@@ -176,7 +199,8 @@ struct Nearest {
 
   /// Whether row `y` of a sweep, `keys` wide, may hold an open pair. If not, it can be skipped.
   HOTLOOP_INLINE bool is_wanted(const Sweep& sweep, int32_t y, int keys) const {
-    return fills_table || (query.is_busy(query.position({sweep.query_x, y}), queries_in(sweep)) &&
+    if (queries_in(sweep, y) <= 0) return false;
+    return fills_table || (query.is_busy(query_start(sweep, y), queries_in(sweep, y)) &&
                            key.is_busy(key.below(sweep.key_start, y), keys));
   }
 

@@ -15,7 +15,7 @@
 // patches are "folded": all of their rows are multiplied afresh and summed into one tile, as if
 // they were more channels. The float32 multiply-add units are the bound.
 #include "core/cuda/ptx.cuh"
-#include "match/search/exact/sweeps.cuh"
+#include "match/search/exact/table.cuh"
 
 namespace hotloop::match {
 namespace {
@@ -60,7 +60,7 @@ struct Runs {
   int fold = 0;
 
   __device__ Runs(const Nearest& job, const Sweep& sweep)
-      : query(job.query.below(sweep.query_x, sweep.first_row)),
+      : query(job.query_start(sweep, sweep.first_row)),
         key(job.key.below(sweep.key_start, sweep.first_row)) {}
 
   __device__ int32_t folded(const Packed& map, int32_t start) const {
@@ -70,7 +70,7 @@ struct Runs {
   __device__ void advance(const Nearest& job, int folds) {
     fold = folds == 1 || fold + 1 == folds ? 0 : fold + 1;
     if (fold > 0) return;
-    query = job.query.next_row(query);
+    query = job.reflow.width > 0 ? query + job.reflow.width : job.query.next_row(query);
     key = job.key.next_row(key);
   }
 };
@@ -171,89 +171,136 @@ __device__ void cut_off(const Nearest& job, const Runs& runs, Part& sums) {
   }
 }
 
-// Adds up the tile's diagonals, and raises each query's `job.best` to its best key, or else fills
-// the `Table`. A warp takes every fourth query, and each lane four keys.
-template <bool Table>
-__device__ void select(const Nearest& job, const Sweep& sweep, int32_t y, int taps, int step,
-                       const Shared& shared) {
-  constexpr int keys_per_lane = tile_keys / gpu::warp_size;
-  const int32_t key_start = job.key.below(sweep.key_start, y);
-  int32_t positions[keys_per_lane];
-  int32_t pixels[keys_per_lane];  // For the table: -1 in a gap, or where the last run wraps.
-  float key_norms[keys_per_lane];
+// A finished tile, as a warp reads it. The warp takes every fourth query, and each lane four keys.
+struct Diagonals {
+  static constexpr int keys = tile_keys / gpu::warp_size;
+
+  const Shared& shared;
+  int taps;
+  int step;
+  int32_t query_start;
+  int32_t key_start;
+  int queries;
+
+  __device__ static int key(int k) { return k * gpu::warp_size + gpu::Warp::rank(); }
+
+  // Lane l sees to the trips to global memory for the warp's l-th query, which keeps them out of
+  // the loop over the queries.
+  __device__ static int own_query() { return gpu::Block::warp() + gpu::Warp::rank() * warps; }
+
+  __device__ void add_up(int query, float (&sums)[keys]) const {
+    const float* diagonal = &shared.tile[query][gpu::Warp::rank()];
 #pragma unroll
-  for (int k = 0; k < keys_per_lane; ++k) {
-    const int j = k * gpu::warp_size + gpu::Warp::rank();
-    positions[k] = (key_start + j) % job.key.length;
-    key_norms[k] = j < job.key_run ? job.key.norms[key_start + j] : not_a_number<float>;
-    const Point key = job.key.point(positions[k]);
-    const bool is_own =
-        j < min_of(job.key_run, job.key.length - sweep.key_start) && job.key.map.holds(key);
-    pixels[k] = is_own ? job.key.map.pixel(key) : -1;
+    for (int k = 0; k < keys; ++k) sums[k] = diagonal[k * gpu::warp_size];
+#pragma unroll 2
+    for (int tap = 1; tap < taps; ++tap) {
+      diagonal += step * (tile_keys + 1);
+#pragma unroll
+      for (int k = 0; k < keys; ++k) sums[k] += diagonal[k * gpu::warp_size];
+    }
+  }
+};
+
+// Raises each query's `job.best` to its best key in the tile.
+__device__ void select(const Nearest& job, const Diagonals& tile) {
+  int32_t positions[Diagonals::keys];
+  float key_norms[Diagonals::keys];
+  bool has_cut_keys = false;
+#pragma unroll
+  for (int k = 0; k < Diagonals::keys; ++k) {
+    const int j = Diagonals::key(k);
+    positions[k] = (tile.key_start + j) % job.key.length;
+    key_norms[k] = j < job.key_run ? job.key.norms[tile.key_start + j] : not_a_number<float>;
+    has_cut_keys |= key_norms[k] == Packed::cut;
   }
   const Nearest::Similarity similarity = job.similarity();
-  const Nearest::Unscale unscale = job.unscale();
-  const int queries = job.queries_in(sweep);
-
-  // Lane l loads the norm and stores the winner of the warp's l-th query, which keeps those trips
-  // to global memory out of the loop.
-  const Point mine{sweep.query_x + gpu::Block::warp() + gpu::Warp::rank() * warps, y};
+  const int mine = Diagonals::own_query();
   const float my_norm =
-      mine.x < sweep.query_x + queries ? job.query.norms[job.query.position(mine)] : 0;
+      mine < tile.queries ? job.query.norms[tile.query_start + mine] : not_a_number<float>;
+  uint64_t* const my_best =
+      job.best + job.query.map.pixel(job.query.point(tile.query_start + mine));
+  // Few pairs reach their query's best so far. Cut ones must be worked out in any case.
+  const bool skips = __all_sync(~0U, !has_cut_keys) != 0 && my_norm >= 0;
+  const uint64_t so_far = skips ? __ldcg(my_best) : 0;
+  const float my_bar = so_far != 0 ? value_of(so_far) : not_a_number<float>;
   uint64_t my_winner = 0;
 #pragma unroll 1
-  for (int i = gpu::Block::warp(); i < queries; i += warps) {
-    const Point q{sweep.query_x + i, y};
+  for (int i = gpu::Block::warp(); i < tile.queries; i += warps) {
+    const auto q = [&] { return job.query.point(tile.query_start + i); };
     const float query_norm = __shfl_sync(~0U, my_norm, i / warps);
-    const float* diagonal = &shared.tile[i][gpu::Warp::rank()];
-    float sums[keys_per_lane] = {};
-#pragma unroll 3
-    for (int tap = 0; tap < taps; ++tap, diagonal += step * (tile_keys + 1)) {
+    float sums[Diagonals::keys];
+    tile.add_up(i, sums);
+    float values[Diagonals::keys], most = -infinity<float>;
 #pragma unroll
-      for (int k = 0; k < keys_per_lane; ++k) sums[k] += diagonal[k * gpu::warp_size];
-    }
+    for (int k = 0; k < Diagonals::keys; ++k)
+      most = fmaxf(most, values[k] = similarity(sums[k], query_norm, key_norms[k]));
+    if (__all_sync(~0U, most < __shfl_sync(~0U, my_bar, i / warps)) != 0) continue;
     uint64_t best = 0;
-    const auto record = [&](float value, int32_t position, int32_t pixel) {
-      if constexpr (Table) {
-        job.cell(q, pixel) = value;
-      } else {
-        const uint64_t next = Nearest::candidate(value, position);
-        if (next > best && !job.is_barred(q, position)) best = next;
-      }
+    const auto record = [&](float value, int32_t position) {
+      const uint64_t next = Nearest::candidate(value, position);
+      if (next > best && !(job.earlier.count > 0 && job.is_barred(q(), position))) best = next;
     };
-    // Pairs that are cut, and in a table those with no finite similarity, wait for a second loop.
-    uint32_t rare = 0;
+    uint32_t cut = 0;  // Those pairs are rare, and wait for a second loop.
 #pragma unroll
-    for (int k = 0; k < keys_per_lane; ++k) {
-      if (Table && pixels[k] < 0) continue;
-      const float value = similarity(sums[k], query_norm, key_norms[k]);
-      if (Nearest::is_cut(query_norm, key_norms[k]) || (Table && !is_finite(value))) {
-        rare |= 1 << k;
+    for (int k = 0; k < Diagonals::keys; ++k) {
+      if (Nearest::is_cut(query_norm, key_norms[k])) {
+        cut |= 1 << k;
       } else {
-        record(Table ? unscale(value) : value, positions[k], pixels[k]);
+        record(values[k], positions[k]);
       }
     }
-    for (; rare != 0; rare &= rare - 1) {
-      const int k = __ffs(static_cast<int>(rare)) - 1;
-      const Point key = job.key.point(key_start + k * gpu::warp_size + gpu::Warp::rank());
-      const float sum = pick(sums, k), key_norm = pick(key_norms, k);
-      float value = !Table || Nearest::is_cut(query_norm, key_norm)
-                        ? job.cut_similarity(similarity, sum, q, key)
-                        : not_a_number<float>;
-      if (Table)
-        value =
-            is_finite(value) ? unscale(value) : job.odd_score(sum, query_norm, key_norm, q, key);
-      record(value, job.key.position(key), job.key.map.pixel(key));
+    for (; cut != 0; cut &= cut - 1) {
+      const int k = __ffs(static_cast<int>(cut)) - 1;
+      const Point key = job.key.point(tile.key_start + Diagonals::key(k));
+      record(job.cut_similarity(similarity, pick(sums, k), q(), key), job.key.position(key));
     }
-    if (Table) continue;
     best = gpu::warp_max(best);
-    if (q.x == mine.x) my_winner = best;
+    if (i == mine) my_winner = best;
   }
-  if (my_winner != 0) atomic_raise(job.best + job.query.map.pixel(mine), my_winner);
+  if (my_winner != 0) atomic_raise(my_best, my_winner);
+}
+
+// Writes the tile's part of the table. Past its first `own_keys`, the last run of keys wraps.
+__device__ void tabulate(const Nearest& job, const Diagonals& tile, int own_keys) {
+  const TableWriter table(job);
+  TableWriter::Patch keys[Diagonals::keys];
+#pragma unroll
+  for (int k = 0; k < Diagonals::keys; ++k) {
+    const int32_t position = tile.key_start + Diagonals::key(k);
+    keys[k] = table.key(position, job.key.norms[position]);
+    if (Diagonals::key(k) >= own_keys) keys[k].exists = 0;
+  }
+  const int32_t my_position = tile.query_start + min_of(Diagonals::own_query(), tile.queries - 1);
+  const TableWriter::Patch mine = table.query(my_position, job.query.norms[my_position]);
+  uint32_t odd = 0;  // A bit for each turn.
+#pragma unroll 2
+  for (int turn = 0, i = gpu::Block::warp(); i < tile.queries; ++turn, i += warps) {
+    const TableWriter::Patch query = gpu::shuffle(mine, turn);
+    if (query.exists == 0) continue;
+    float sums[Diagonals::keys], poison = 0;
+    tile.add_up(i, sums);
+#pragma unroll
+    for (int k = 0; k < Diagonals::keys; ++k)
+      poison += zero_if_finite(table.write(sums[k], query, keys[k]));
+    if (poison != 0) odd |= 1 << turn;
+  }
+  uint32_t existing = 0;
+#pragma unroll
+  for (int k = 0; k < Diagonals::keys; ++k) existing |= keys[k].exists << k;
+  for (; odd != 0; odd &= odd - 1) {
+    const int i = gpu::Block::warp() + (__ffs(static_cast<int>(odd)) - 1) * warps;
+    float sums[Diagonals::keys];
+    tile.add_up(i, sums);
+    for (uint32_t left = existing; left != 0; left &= left - 1) {
+      const int k = __ffs(static_cast<int>(left)) - 1;
+      table.mend(pick(sums, k), tile.query_start + i, tile.key_start + Diagonals::key(k));
+    }
+  }
 }
 
 template <bool Folded, bool Distance, bool Table>
-__global__ void __launch_bounds__(block_threads, 2) search(const __grid_constant__ Nearest job) {
+__global__ void __launch_bounds__(block_threads, Folded ? 3 : 2)
+    search(const __grid_constant__ Nearest job) {
   if (job.is_settled()) return;
   constexpr int lead = Folded ? 0 : 2;
   const int folds = Folded ? job.taps() : 1;
@@ -302,8 +349,18 @@ __global__ void __launch_bounds__(block_threads, 2) search(const __grid_constant
         if (runs.fold == 0) break;
       }
       __syncthreads();
-      if (y >= sweep.first_row)
-        select<Table>(job, sweep, y, Folded ? folds : 3, Folded ? job.scorer.step : 1, shared);
+      if (y < sweep.first_row) continue;
+      const Diagonals tile{shared,
+                           Folded ? folds : 3,
+                           Folded ? job.scorer.step : 1,
+                           job.query_start(sweep, y),
+                           job.key.below(sweep.key_start, y),
+                           job.queries_in(sweep, y)};
+      if constexpr (Table) {
+        tabulate(job, tile, min_of(job.key_run, job.key.length - sweep.key_start));
+      } else {
+        select(job, tile);
+      }
     }
   });
 }
@@ -323,6 +380,7 @@ void sweep_tiles(const Cuda& gpu, Nearest job) {
                                  : kernel_for<false, false>(job);
   job.query_run = (tile_queries - job.span()) / run_alignment * run_alignment;
   job.key_run = (tile_keys - job.span()) / run_alignment * run_alignment;
+  if (folded) job.reflow_window();
   job.choose_bands(
       ceil_div(gpu::resident_blocks(gpu, kernel, block_threads, sizeof(Shared)), gpu.batch),
       folded ? 0 : 2);

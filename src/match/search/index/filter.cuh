@@ -125,6 +125,8 @@ __device__ void add_quad(float& sum, float4 query, float4 key) {
   one(query.w, key.w);
 }
 
+inline constexpr int most_refining_threads = 512;
+
 void sweep(const Cuda& gpu, const BankFilter& filter);
 void refine(const Cuda& gpu, const BankFilter& filter, int threads);
 

@@ -270,7 +270,7 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
       filter.is_dense = may_be_dense && slots < swept_for_one * job.k;
       if (!filter.lists_all() && !filter.is_dense) prefilter(gpu, filter);
       if (filter.is_dense || slots > static_cast<int32_t>(filter.most_listed)) sweep(gpu, filter);
-      refine(gpu, filter, few ? 4 * gpu::small_block : gpu::small_block);
+      refine(gpu, filter, few ? most_refining_threads : gpu::small_block);
     }
   }
 }

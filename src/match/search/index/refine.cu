@@ -8,11 +8,6 @@ namespace {
 
 static_assert(block_depth == channel_block_width);
 
-// How many runs of four channels a channel block has.
-__device__ int quads_in(const Bank& bank, int channel_block) {
-  return min_of(bank.pitch - channel_block * block_depth, block_depth) / 4;
-}
-
 HOTLOOP_INLINE int power_of_two_from(int least) {
   int power = 1;
   while (power < least) power *= 2;
@@ -51,21 +46,63 @@ __device__ void sort_down(uint64_t* words, int count, int wanted) {
   __syncthreads();
 }
 
+// Each lane adds up a channel block in order, so its loads would each touch a cache line of their
+// own, and L1 takes a cycle for each. Instead, four neighbouring lanes load 64 bytes of each one's
+// block together, and then trade. With a letter for a block, and a digit for its float4:
+//
+//   lane    0  1  2  3          0  1  2  3
+//   loads   a0 a1 a2 a3   gets  a0 b0 c0 d0
+//           b0 b1 b2 b3         a1 b1 c1 d1   and so on.
+constexpr int traders = 4;
+
+__device__ void trade(float4 (&quads)[traders]) {
+#pragma unroll
+  for (int distance = 1; distance < traders; distance *= 2) {
+    const bool is_upper = (gpu::Warp::rank() & distance) != 0;
+    const auto across = [=](uint32_t word) { return __shfl_xor_sync(~0U, word, distance); };
+#pragma unroll
+    for (int low = 0; low < traders; ++low) {
+      if ((low & distance) != 0) continue;
+      // Choosing between values, and not between references, keeps the array in registers.
+      const auto choose = [=](float4 if_upper, float4 if_lower) {
+        return is_upper ? if_upper : if_lower;
+      };
+      const float4 got = gpu::by_words(choose(quads[low], quads[low + distance]), across);
+      quads[low] = choose(got, quads[low]);
+      quads[low + distance] = choose(quads[low + distance], got);
+    }
+  }
+}
+
 // The similarity of a query and a key, or of nothing if the slot is -1. A few neighbouring `lanes`
 // share a pair, and take a channel block each. The whole warp must call it.
 template <bool Distance>
 __device__ float similarity(const BankFilter& filter, const float* query, int32_t slot, int lanes) {
   const Bank& bank = filter.job.bank;
-  const auto* const a = reinterpret_cast<const float4*>(query);
-  const auto* const b =
-      reinterpret_cast<const float4*>(bank.keys + int64_t{max_of(slot, 0)} * bank.pitch);
   float total = 0;
-  for (int first = 0; first < filter.channel_blocks; first += lanes) {
-    const int own = first + (gpu::Warp::rank() & (lanes - 1));
-    const int begin = own * block_depth / 4, end = begin + (slot >= 0 ? quads_in(bank, own) : 0);
+  if (__all_sync(~0U, slot < 0) != 0) return total;
+  const int own = gpu::Lanes<traders>::rank(), first_trader = gpu::Warp::rank() - own;
+  int32_t slots[traders];
+#pragma unroll
+  for (int i = 0; i < traders; ++i) slots[i] = __shfl_sync(~0U, slot, i, traders);
+  for (int first = 0; first < bank.pitch; first += lanes * block_depth) {
     float sum = 0;
-#pragma unroll 4
-    for (int c = begin; c < end; ++c) add_quad<Distance>(sum, __ldg(a + c), __ldg(b + c));
+#pragma unroll 1
+    for (int c = first; c < min_of(first + block_depth, bank.pitch); c += 4 * traders) {
+      float4 a[traders] = {}, b[traders] = {};  // Zeros change no sum.
+#pragma unroll
+      for (int i = 0; i < traders; ++i) {
+        const int channel = c + ((first_trader + i) & (lanes - 1)) * block_depth + 4 * own;
+        if (slots[i] < 0 || channel >= bank.pitch) continue;
+        a[i] = __ldg(reinterpret_cast<const float4*>(query + channel));
+        b[i] = __ldg(
+            reinterpret_cast<const float4*>(bank.keys + int64_t{slots[i]} * bank.pitch + channel));
+      }
+      trade(a);
+      trade(b);
+#pragma unroll
+      for (int i = 0; i < traders; ++i) add_quad<Distance>(sum, a[i], b[i]);
+    }
     for (int lane = 0; lane < lanes; ++lane) total += __shfl_sync(~0U, sum, lane, lanes);
   }
   return total;
@@ -99,7 +136,8 @@ __global__ void rescore_lists(const __grid_constant__ BankFilter filter, uint32_
 // merges each batch into the best so far. The first batch is little more than k, and usually raises
 // the bar above all the rest.
 template <bool Distance>
-__global__ void refine_lists(const __grid_constant__ BankFilter filter) {
+__global__ void __launch_bounds__(most_refining_threads, 2)
+    refine_lists(const __grid_constant__ BankFilter filter) {
   constexpr int most_batch = most_neighbours;
   __shared__ uint64_t kept[most_neighbours + most_batch];
   auto* const list = gpu::dynamic_shared<uint64_t>();

@@ -151,9 +151,10 @@ __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
   SweepStage* const ring = gpu::dynamic_shared<SweepStage>();
   const int32_t swept = filter.swept_count();
   if (swept == 0) return;
+  const int32_t end = min_of(filter.end, filter.job.bank.size);
   Cursor at(filter, swept), ahead = at;
   const auto copy_next = [&](int stage) {
-    if (ahead.slot < filter.end) {
+    if (ahead.slot < end) {
       copy_step(filter, swept, ahead, ring[stage]);
       ahead.advance();
     }
@@ -164,7 +165,7 @@ __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
   TileSums sums = {}, totals = {};
   int32_t query = 0;
   uint64_t kth = 0;
-  for (int stage = 0; at.slot < filter.end; at.advance(), stage = (stage + 1) % ring_length) {
+  for (int stage = 0; at.slot < end; at.advance(), stage = (stage + 1) % ring_length) {
     const int32_t row = at.row + gpu::Block::warp() * warp_queries;
     const int queries = min_of(swept - row, warp_queries);
     if (at.quad == 0 && gpu::Warp::rank() < queries) {
