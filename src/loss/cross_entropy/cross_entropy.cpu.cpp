@@ -8,6 +8,39 @@ namespace {
 
 using Task = CrossEntropy::Task;
 
+// nll_backward needs nothing of a whole row, so a batch of rows with no gaps is taken as one.
+template <class T>
+void exponentiate(const CrossEntropy& job, Piece piece) {
+  using Real = RealOf<T>;
+  constexpr int64_t batch = 64;
+  const auto scale = static_cast<Real>(job.scale.get());
+  const auto is_dense = [&](const auto& rows) {
+    return rows.layout.is_even() && rows.layout.even_stride() == job.classes * int64_t{sizeof(T)};
+  };
+  const bool has_gaps = !is_dense(job.logits) || !is_dense(job.out);
+  for (int64_t first = piece.begin; first < piece.end; first += batch) {
+    const int64_t count = min_of(piece.end - first, batch), together = has_gaps ? 1 : count;
+    // In place, the targets' entries are about to be overwritten, and rounded too soon.
+    Real at_targets[batch];
+    T* places[batch];
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t target = job.targets[first + i];
+      at_targets[i] = widen(job.logits.at<T>(first + i)[target]);
+      places[i] = job.out.at<T>(first + i) + target;
+    }
+    T rounded[batch];
+    simd::for_each_vector<Real>(
+        count, [&](auto at) { at.store(rounded, scale * simd::exp(at.load(at_targets)) - scale); });
+    for (int64_t row = first; row < first + count; row += together) {
+      const T* const from = job.logits.at<T>(row);
+      T* const to = job.out.at<T>(row);
+      simd::for_each_vector<Real>(together * job.classes,
+                                  [=](auto at) { at.store(to, scale * simd::exp(at.load(from))); });
+    }
+    for (int64_t i = 0; i < count; ++i) *places[i] = rounded[i];
+  }
+}
+
 template <class T>
 void run_rows(int threads, const CrossEntropy& job, Arena& arena) {
   using Real = RealOf<T>;
@@ -16,6 +49,10 @@ void run_rows(int threads, const CrossEntropy& job, Arena& arena) {
   if (arena.sizing() || job.is_done()) return;
 
   check_targets(threads, job);
+  if (!job.sums()) {
+    return parallel_for(threads, job.rows(), grain_for(job.classes * int64_t{sizeof(Real)}),
+                        [&](Piece piece) { exponentiate<T>(job, piece); });
+  }
   const Totals totals = totals_of<Real>(job);
   if (job.task == Task::divisor) {
     *job.loss.at<double>(0) = totals.targets;

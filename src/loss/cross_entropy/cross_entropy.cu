@@ -1,11 +1,12 @@
 // Launches the row kernel of rows.cuh. Which team takes a row depends on the row's length:
 //
+//   tiny          four lanes
 //   short         a warp, which needs no block barrier
 //   medium        a block that holds the row on chip, so memory sees one read and one write
 //   long          on Hopper, a cluster of such blocks (cross_entropy_hopper.cu)
 //   any other     a block that reads the row twice, the second time partly from L2
 //
-// A task with only one pass has no reason to hold the row, and takes the first or the last. Where
+// A task with only one pass has no reason to hold the row, and takes a team that does not. Where
 // needed, a kernel of one block runs before the rows to compute Totals, and another after them to
 // reduce their losses.
 #include "core/config.hpp"
@@ -155,6 +156,9 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
     const auto runs = static_cast<int>(ceil_div(job.classes, Run::Values::count));
     return gpu::launch(gpu, exponentiate_runs, gpu::grid_for(job.rows() * runs), launch, runs);
   }
+  if (job.classes <= most_quad_classes)
+    return gpu::launch(gpu, reader_for<RowQuad, T>(job), gpu::grid_for(job.rows() * Quad::size()),
+                       launch);
   if (bytes <= most_warp_row_bytes)
     return gpu::launch(gpu, reader_for<RowWarp, T>(job), gpu::grid_for(job.rows() * gpu::warp_size),
                        launch);

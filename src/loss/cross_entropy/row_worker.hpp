@@ -55,9 +55,7 @@ class RowWorker {
     }
 
     const Real target_logit = logit(logits, target);
-    const Row<Real> result = job_.sums()
-                                 ? Row<Real>(job_, totals, row, target, target_logit, sum(logits))
-                                 : Row<Real>(job_);
+    const Row<Real> result(job_, totals, row, target, target_logit, sum(logits));
     if (job_.task == Task::log_softmax) {
       simd::for_each_vector<Real>(job_.classes, [&](auto at) {
         at.store(out, (at.load(logits) - result.max) - result.log_sum);
@@ -149,10 +147,6 @@ class RowWorker {
 
   /// The second pass, for all but the target's entry.
   void write_gradient(const T* logits, const Row<Real>& row, T* out) const {
-    if (!job_.sums()) {
-      return simd::for_each_vector<Real>(
-          job_.classes, [&](auto at) { at.store(out, row.factor * simd::exp(at.load(logits))); });
-    }
     for (int64_t start = 0; start < job_.classes; start += block_length) {
       const Real below = maxima_[start / block_length] - row.max;
       const Real factor = below == 0 ? row.factor : row.factor * std::exp(below);

@@ -9,7 +9,7 @@
 //                |       max and sum                           |
 //                +-------------> gradient <--------------------+
 //
-// A warp or a block takes a whole row, or each block of a cluster takes a part; cross_entropy.cu
+// Some lanes or a block take a whole row, or each block of a cluster takes a part; cross_entropy.cu
 // chooses. Its threads take 16-byte vectors in turn (slice.cuh). Where the slice is held on chip
 // between the passes, memory sees one read and one write. Bandwidth is then the bound: about 12
 // instructions and two exponentials an element take less time than moving it.
@@ -73,13 +73,18 @@ struct Partial : Sums<float> {
   __device__ float4 packed() const { return {max, sum, spread, weight}; }
 };
 
-/// The sums of a warp's lanes together, given to all of them.
-template <bool Spread>
+/// The part of a team that is in one warp.
+template <class Team>
+using LanesOf = std::conditional_t<IsQuad<Team>, Quad, gpu::Warp>;
+
+/// The sums of a team's lanes in this warp together, given to all of them.
+template <bool Spread, class Team = gpu::Warp>
 __device__ Partial across_warp(const Partial& mine) {
-  const float max = gpu::Warp::reduce(mine.max, [](float a, float b) { return fmaxf(a, b); });
-  return {{max, gpu::Warp::reduce(mine.sum * gpu::fast_exp(mine.max - max), gpu::Sum{}),
-           Spread ? gpu::Warp::reduce(mine.spread_below(max), gpu::Sum{}) : 0},
-          Spread ? gpu::Warp::reduce(mine.weight, gpu::Sum{}) : 0};
+  using Lanes = LanesOf<Team>;
+  const float max = Lanes::reduce(mine.max, [](float a, float b) { return fmaxf(a, b); });
+  return {{max, Lanes::reduce(mine.sum * gpu::fast_exp(mine.max - max), gpu::Sum{}),
+           Spread ? Lanes::reduce(mine.spread_below(max), gpu::Sum{}) : 0},
+          Spread ? Lanes::reduce(mine.weight, gpu::Sum{}) : 0};
 }
 
 /// The same for the sums that several warps have posted.
@@ -103,16 +108,20 @@ __device__ Sums<float> combine_warp_sums(const float4* warp_sums, int count) {
 /// A team that works on a row has three functions besides the usual ones. part() says which part of
 /// the row it has, and begin() is called before each row. join() takes each warp's sums and returns
 /// the whole row's; it is also a barrier for all who work on the row.
-struct RowWarp : gpu::Warp {
+template <class Lanes>
+struct RowLanes : Lanes {
   __device__ static int part() { return 0; }
   __device__ static void begin() {}
 
   template <bool Spread>
   __device__ static Sums<float> join(const Partial& sums) {
-    sync();
+    Lanes::sync();
     return sums;
   }
 };
+
+using RowWarp = RowLanes<gpu::Warp>;
+using RowQuad = RowLanes<Quad>;
 
 struct RowBlock : gpu::Block {
   __device__ static int part() { return 0; }
@@ -199,14 +208,15 @@ __device__ void write_gradient(const CrossEntropy& job, const Row<float>& row,
   });
 }
 
-__device__ inline Totals totals_of(const RowsLaunch& launch) {
+template <class Lanes>
+__device__ Totals totals_of(const RowsLaunch& launch) {
   if (!launch.counts_targets) return launch.totals != nullptr ? *launch.totals : Totals{};
   const CrossEntropy& job = launch.job;
   unsigned counted = 0;
 #pragma unroll 4
-  for (int row = gpu::Warp::rank(); row < job.rows(); row += gpu::warp_size)
+  for (int row = Lanes::rank(); row < job.rows(); row += Lanes::size())
     counted += job.is_ignored(job.targets.listed(row)) ? 0 : 1;
-  return {static_cast<double>(__reduce_add_sync(~0U, counted)), 0};
+  return {static_cast<double>(Lanes::reduce(counted, gpu::Sum{})), 0};
 }
 
 template <class Team, class T, bool Held, bool General>
@@ -226,7 +236,7 @@ __device__ void process_row(const RowsLaunch& launch, int64_t row) {
     return;
   }
 
-  const Totals totals = totals_of(launch);
+  const Totals totals = totals_of<LanesOf<Team>>(launch);
   const Slice<Team, T, Held> slice(logits, job.classes, launch.part_vectors);
   Team::begin();
   const SoftCap<General> cap(job);
@@ -234,7 +244,7 @@ __device__ void process_row(const RowsLaunch& launch, int64_t row) {
 
   const Partial mine = job.sums() ? sum_slice<General>(job, slice, 0) : Partial{};
   // In place, this also puts every read of the target's logit before any write.
-  const Sums<float> sums = Team::template join<General>(across_warp<General>(mine));
+  const Sums<float> sums = Team::template join<General>(across_warp<General, Team>(mine));
   const Row<float> result =
       job.sums() ? Row<float>(job, totals, row, target, target_logit, sums) : Row<float>(job);
   if (leader) job.set_loss(launch.losses, row, result.loss);

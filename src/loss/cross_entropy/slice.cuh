@@ -177,4 +177,49 @@ class Slice {
   float loose_;
 };
 
+/// A row of a few dozen logits has too few vectors to be worth peeling, or to occupy a warp. Four
+/// lanes take its elements in turn, and L1 holds them between the passes.
+using Quad = gpu::Lanes<4>;
+inline constexpr int64_t most_quad_classes = 96;
+
+template <class Team>
+concept IsQuad = std::is_base_of_v<Quad, Team>;
+
+template <IsQuad Team, class T>
+struct Peeling<Team, T> {
+  int length;
+
+  __device__ Peeling(const T*, int64_t length, int64_t) : length(static_cast<int>(length)) {}
+
+  __device__ static bool owns(int64_t column) { return column % Quad::size() == Quad::rank(); }
+
+  __device__ void each(auto body) const {
+#pragma unroll 2
+    for (int i = Quad::rank(); i < length; i += Quad::size()) body(i);
+  }
+
+  __device__ void fill(T* row, float value) const {
+    each([&](int i) { row[i] = narrow<T>(value); });
+  }
+};
+
+template <IsQuad Team, class T>
+class Slice<Team, T, false> {
+ public:
+  const Peeling<Team, T> place;
+
+  __device__ Slice(const T* row, int64_t length, int64_t) : place(row, length, 0), row_(row) {}
+
+  __device__ void read(auto visit) const {
+    place.each([&](int i) { visit(Logits<1>{widen(row_[i])}, i); });
+  }
+
+  __device__ void write(T* out, auto value) const {
+    place.each([&](int i) { out[i] = narrow<T>(value(widen(row_[i]), i)); });
+  }
+
+ private:
+  const T* const row_;
+};
+
 }  // namespace hotloop::loss

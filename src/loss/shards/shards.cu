@@ -1,7 +1,8 @@
 // The sharded loss on a GPU (see shards.hpp). These are the two passes of rows.cuh as separate
-// kernels, with a warp for each short row or a block for each long one. A collective comes between
-// them, so the logits cannot stay on chip: they are read once for the sums, and again for the
-// gradient. Bandwidth is the bound. The merge between them is small, and takes a thread a row.
+// kernels, with some lanes for each short row or a block for each long one. A collective comes
+// between them, so the logits cannot stay on chip: they are read once for the sums, and again for
+// the gradient. Bandwidth is the bound. The merge between them is small, and takes a thread a row.
+#include "core/atomic.hpp"
 #include "loss/cross_entropy/rows.cuh"
 #include "loss/shards/shards.hpp"
 
@@ -9,12 +10,31 @@ namespace hotloop::loss {
 namespace {
 
 template <class Team>
-constexpr int threads_for = std::is_same_v<Team, RowWarp> ? gpu::usual_block : most_threads;
+constexpr int threads_for = std::is_same_v<Team, RowBlock> ? most_threads : gpu::usual_block;
 
+// The one block that sees to a header hashes up to this many targets. For more, it is worth a
+// launch to spread them over the GPU.
+HOTLOOP_INLINE bool are_many(const Indices& targets) { return targets.count > 16 * most_threads; }
+
+// Without the terms of many targets.
 __device__ uint64_t fingerprint_of(const Indices& targets, uint64_t of_options) {
+  if (are_many(targets)) return of_options;
   return of_options + sum_over_targets<uint64_t>(targets, [](int64_t row, int64_t target) {
            return fingerprint_term(row, target);
          });
+}
+
+__global__ void __launch_bounds__(most_threads)
+    add_fingerprint_terms(const __grid_constant__ Indices targets, uint64_t* fingerprint) {
+  const int64_t row = gpu::thread_number();
+  const uint64_t terms = gpu::Block::reduce(
+      row < targets.count ? fingerprint_term(row, targets[row]) : uint64_t{0}, gpu::Sum{});
+  if (threadIdx.x == 0) atomic_add(fingerprint, terms);
+}
+
+void hash_many(const Cuda& gpu, const Indices& targets, uint64_t* fingerprint) {
+  gpu::launch(gpu, add_fingerprint_terms, gpu::grid_for(targets.count, most_threads), targets,
+              fingerprint);
 }
 
 __global__ void __launch_bounds__(most_threads)
@@ -43,8 +63,8 @@ __global__ void __launch_bounds__(threads_for<Team>)
   const T* const logits = whole.logits.at<T>(row);
   const SoftCap<General> cap(whole);
   const Slice<Team, T, false> slice(logits, count, vectors_per_part<T>(count, 1));
-  const Sums<float> sums =
-      Team::template join<General>(across_warp<General>(sum_slice<General>(whole, slice, first)));
+  const Sums<float> sums = Team::template join<General>(
+      across_warp<General, Team>(sum_slice<General>(whole, slice, first)));
   if (Team::rank() == 0)
     job.row<float>(row) = {sums,
                            job.columns.holds(target) ? cap(widen(logits[target - first])) : 0};
@@ -54,6 +74,7 @@ __global__ void __launch_bounds__(threads_for<Team>)
 struct HeaderCheck {
   Totals totals;
   bool mismatch;
+  uint64_t terms;  // Of the fingerprint, if the targets are many.
 };
 
 __global__ void __launch_bounds__(most_threads)
@@ -68,11 +89,12 @@ __global__ void __launch_bounds__(most_threads)
     }
     return __syncthreads_or(found) != 0;
   };
-  const uint64_t fingerprint = fingerprint_of(job.whole.targets, job.options_fingerprint);
+  const uint64_t fingerprint = fingerprint_of(job.whole.targets, job.options_fingerprint) +
+                               (are_many(job.whole.targets) ? checked->terms : 0);
   const bool mismatch =
       any([&](int64_t shard) { return job.origin_mismatch(shard, fingerprint); }) ||
       any([&](int64_t shard) { return job.place_mismatch(shard); });
-  if (threadIdx.x == 0) *checked = {{}, mismatch};
+  if (threadIdx.x == 0) *checked = {{}, mismatch, 0};
 }
 
 __global__ void merge_rows(const __grid_constant__ Merge job, const HeaderCheck* checked,
@@ -121,6 +143,8 @@ void for_rows(const Cuda& gpu, const CrossEntropy& whole, const Columns& columns
       whole.is_general() ? launch(team, T{}, std::true_type{}, grid)
                          : launch(team, T{}, std::false_type{}, grid);
     };
+    if (columns.count <= most_quad_classes)
+      return with(RowQuad{}, gpu::grid_for(whole.rows() * Quad::size()));
     if (vectors * int64_t{sizeof(uint4)} <= most_warp_row_bytes)
       return with(RowWarp{}, gpu::grid_for(whole.rows() * gpu::warp_size));
     // Rows that are too few to fill the GPU take the largest blocks.
@@ -135,6 +159,7 @@ void for_rows(const Cuda& gpu, const CrossEntropy& whole, const Columns& columns
 void run(const Cuda& gpu, const Summarize& job, Arena& arena) {
   if (arena.sizing()) return;
   gpu::launch(gpu, write_header, {1, most_threads}, job);
+  if (are_many(job.whole.targets)) hash_many(gpu, job.whole.targets, &job.header->fingerprint);
   for_rows(gpu, job.whole, job.columns,
            [&]<class Team, class T, class General>(Team, T, General, gpu::Grid grid) {
              gpu::launch(gpu, summarize_rows<Team, T, General::value>, grid, job);
@@ -146,6 +171,10 @@ void run(const Cuda& gpu, const Merge& job, Arena& arena) {
   auto* const checked = arena.take<HeaderCheck>(1);
   float* const losses = arena.take<float>(whole.kept_losses());
   if (arena.sizing()) return;
+  if (are_many(whole.targets)) {
+    gpu::clear(gpu, &checked->terms, sizeof checked->terms);
+    hash_many(gpu, whole.targets, &checked->terms);
+  }
   gpu::launch(gpu, check_headers, {1, most_threads}, job, checked,
               gpu::fault_reporter(gpu, mismatch_site));
   if (whole.needs_totals()) launch_totals(gpu, whole, &checked->totals);

@@ -112,7 +112,7 @@ TEST_P(CrossEntropy, MatchesAWorkedExample) {
 
 TEST_P(CrossEntropy, IsRightAtEveryWidth) {
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
-    for (const int64_t classes : {1, 3, 17, 1000, 2049, 50257}) {
+    for (const int64_t classes : {1, 3, 17, 96, 97, 1000, 2049, 50257}) {
       if (dtype == DType::float16 && classes != 17 && classes != 50257) continue;
       const int64_t rows = classes < 5000 ? 37 : 3;
       expect_right(device(), normal(dtype, {rows, classes}, 1, 3),

@@ -154,6 +154,11 @@ TEST_P(ShardedCrossEntropy, EqualsTheWholeLossAtEveryWidth) {
   expect_as_whole(device(), {Array(DType::float32, {0, 5}), targets_of({}), cuts_of(5)});
 }
 
+TEST_P(ShardedCrossEntropy, EqualsTheWholeLossOnManyRows) {
+  expect_as_whole(device(), {normal(DType::float32, {20'001, 6}, 1, 3),
+                             integers(DType::int64, {20'001}, 2, 0, 6), cuts_of(6)});
+}
+
 // The offset would swamp a smoothing term that was not taken from differences.
 TEST_P(ShardedCrossEntropy, EqualsTheWholeLossWithEveryOption) {
   for (const int64_t classes : {40, 9001}) {
@@ -215,6 +220,26 @@ TEST_P(ShardedCrossEntropy, ReportsShardsThatOverlapOrLeaveAGap) {
   EXPECT_THAT(run_with({{0, 3}, {0, 3}}), throws<ValueError>("rank 1 has classes that an earlier"));
   EXPECT_THAT(run_with({{0, 3}, {4, 6}}),
               throws<ValueError>("some classes are in no rank's shard"));
+}
+
+TEST_P(ShardedCrossEntropy, ReportsASummaryOfOtherTargetsAmongMany) {
+  constexpr int64_t rows = 20'001;
+  const Scenario scenario = [](Trial& trial) {
+    Array targets(DType::int64, {rows});
+    const View logits = trial.input(normal(DType::float32, {rows, 3}, 1));
+    const View theirs = trial.input(targets);
+    targets.set(rows - 1, 1);
+    const View mine = trial.input(targets);
+    const MutableView value = trial.output(DType::float32, {});
+    const MutableView summaries =
+        trial.output(DType::int64, {1, loss::summary_length(rows, DType::float32)});
+    const MutableView merged = trial.output(DType::float32, {rows, 4});
+    trial.run(loss::cross_entropy_workspace(logits), [&](const Context& context) {
+      loss::summarize_shard(logits, theirs, {0, 3}, row_of(summaries, 0), {}, context);
+      loss::merge_summaries(summaries, mine, 3, value, merged, {}, context);
+    });
+  };
+  EXPECT_THAT([&] { run_once({device()}, scenario); }, throws<ValueError>("other targets"));
 }
 
 TEST_P(ShardedCrossEntropy, RefusesBadArguments) {
