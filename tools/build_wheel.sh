@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: build_wheel.sh
 # Builds into dist/ one manylinux wheel for Python 3.12 and later, and for every recent GPU. It needs
-# micromamba, and fetches all its other tools into build/wheel.
+# micromamba on Debian or Ubuntu, and fetches all its other tools into build/wheel.
 #
 # CUDA 12.9's static runtime works with the drivers of both CUDA 12 and CUDA 13. The wheel's tag
 # follows from the compiler's libstdc++, and not from this machine's libraries.
@@ -11,7 +11,7 @@ tools=$PWD/build/wheel/tools
 
 if [ ! -x "$tools/bin/nvcc" ]; then
   micromamba create --quiet --yes --prefix "$tools" --channel conda-forge python=3.12 pip patchelf \
-    cuda-version=12.9 cuda-nvcc cuda-cudart-static gxx_linux-64=13 sysroot_linux-64=2.28
+    cuda-version=12.9 cuda-nvcc cuda-cudart-static gxx_linux-64=12 sysroot_linux-64=2.28
 fi
 export PATH=$tools/bin:$PATH CXX=$tools/bin/x86_64-conda-linux-gnu-g++ CUDACXX=$tools/bin/nvcc
 export CUDAHOSTCXX=$CXX NVCC_CCBIN=$CXX
@@ -22,8 +22,17 @@ unset PYTHONPATH CUDA_HOME CUDA_PATH LIBRARY_PATH
 # The build is not isolated, since auditwheel must afterwards find the METIS that was linked.
 python -m pip install --quiet --upgrade pip
 python -m pip install --quiet --group wheel
-rm -rf build/wheel/raw
+rm -rf build/wheel/raw build/wheel/licenses
+mkdir build/wheel/licenses
+packages=$tools/lib/python3.12/site-packages
+cp THIRD_PARTY.md /usr/share/common-licenses/{Apache-2.0,GPL-3,MPL-2.0} \
+  "$tools/share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION" build/wheel/licenses
+cp "$packages"/nanobind-*.dist-info/licenses/LICENSE build/wheel/licenses/nanobind
+# These two have their licences only as their headers' first comments.
+sed '/\*\//q' "$packages/nanobind/ext/robin_map/include/tsl/robin_map.h" >build/wheel/licenses/robin-map
+sed '/\*\//q' "$tools/targets/x86_64-linux/include/cub/cub.cuh" >build/wheel/licenses/cub
 python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel/raw . \
   -C build-dir=build/wheel/cmake -C wheel.py-api=cp312 -C cmake.define.HOTLOOP_WHEEL=ON \
+  -C 'wheel.license-files=build/wheel/licenses/*' \
   -C cmake.define.HOTLOOP_CUDA=ON -C 'cmake.define.HOTLOOP_CUDA_TARGETS=80;86;89;90;100;120'
 auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
