@@ -12,7 +12,7 @@
 // A row of taps lies along a diagonal, so each lane forms its horizontal sums, and keeps the last
 // rows for its vertical sums, in its own registers. Nothing is ever subtracted from a sum, so no
 // error builds up down a sweep. Few pairs beat a query's best so far, so a cheap screen comes
-// before the search for a winner.
+// before the search for a winner. A job that fills a table of scores (table.cuh) needs neither.
 //
 // The next row is copied to shared memory while this one is multiplied. Each product reads one key
 // value from there, and those reads and the additions are the bound.

@@ -9,7 +9,7 @@
 //
 // A stage is 16 channels of both runs. The copies are asynchronous, and run ahead from one row into
 // the next. The tile goes through shared memory because its diagonals cross threads. Only each
-// query's winner reaches global memory.
+// query's winner reaches global memory, unless the job is to fill a table of scores (table.cuh).
 //
 // For 3 x 3 patches of adjacent taps, a thread keeps the two previous rows in registers. Other
 // patches are "folded": all of their rows are multiplied afresh and summed into one tile, as if
