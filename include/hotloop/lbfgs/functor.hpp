@@ -45,7 +45,7 @@ void minimize(const Compiled& objective, const View& x0, const std::optional<Vie
 
 #ifdef __CUDACC__
 template <class T, int N, bool OnChip, class Functor>
-__global__ void __launch_bounds__(warp_lanes)
+__global__ void __launch_bounds__(most_whole_threads)
     whole_solves(const __grid_constant__ Whole job, const __grid_constant__ Functor functor) {
   solve_on_gpu<T, N, OnChip>(job, job.settings.features, functor);
 }

@@ -51,7 +51,7 @@ extern "C" void {name}(const Whole& job, const void*, long long begin, long long
 }}"""
 
 _ON_GPU = """\
-extern "C" __global__ void __launch_bounds__(warp_lanes)
+extern "C" __global__ void __launch_bounds__(most_whole_threads)
 {name}(const __grid_constant__ Whole job, Objective functor) {{
   solve_on_gpu<::T, ::n, {on_chip}>(job, {features}, functor);
 }}"""

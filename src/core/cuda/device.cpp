@@ -220,6 +220,18 @@ const void* load_kernel(const void* image, const char* name) {
   return kernel;
 }
 
+void allow_shared(const Cuda& gpu, const void* kernel, std::size_t bytes) {
+  // The kernel's static shared memory counts toward the 48 KiB too.
+  constexpr std::size_t surely_allowed = std::size_t{32} * 1024;
+  if (bytes <= surely_allowed) return;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "asking about a kernel");
+  const auto most = static_cast<int>(gpu.shared_bytes - attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes == most) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "raising a kernel's shared memory");
+}
+
 void clear(const Cuda& gpu, void* memory, std::size_t bytes) {
   check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
 }

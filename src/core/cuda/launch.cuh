@@ -39,25 +39,10 @@ __device__ T* dynamic_shared() {
   return reinterpret_cast<T*>(memory);
 }
 
-/// A kernel must opt in to more than 48 KiB of shared memory. The limit is raised all the way, and
-/// never lowered, so that threads launching it with different sizes cannot undercut each other.
-template <class Kernel>
-void allow_shared(const Cuda& gpu, Kernel* kernel, std::size_t bytes) {
-  // The kernel's static shared memory counts toward the 48 KiB too.
-  constexpr std::size_t surely_allowed = std::size_t{32} * 1024;
-  if (bytes <= surely_allowed) return;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "asking about a kernel");
-  const auto most = static_cast<int>(gpu.shared_bytes - attributes.sharedSizeBytes);
-  if (attributes.maxDynamicSharedSizeBytes == most) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-        "raising a kernel's shared memory");
-}
-
 /// How many blocks of a kernel the whole device runs at once.
 template <class Kernel>
 int resident_blocks(const Cuda& gpu, Kernel* kernel, int threads, std::size_t shared_bytes) {
-  allow_shared(gpu, kernel, shared_bytes);
+  allow_shared(gpu, reinterpret_cast<const void*>(kernel), shared_bytes);
   int each = 0;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
         "asking about a kernel");
@@ -76,7 +61,7 @@ void launch(const Cuda& gpu, void (*kernel)(Parameters...), Grid grid,
   if (grid.blocks > largest<int32_t>) {
     throw ValueError(text("the input is too large: it needs ", grid.blocks, " CUDA blocks"));
   }
-  allow_shared(gpu, kernel, grid.shared_bytes);
+  allow_shared(gpu, reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks), gpu.batch);
   config.blockDim = grid.threads;

@@ -1,5 +1,7 @@
-// Blocks of one warp, which take problems from a counter until none is left. See
+// Launches warps which take problems from a counter until none is left. See
 // hotloop/detail/lbfgs/whole.hpp for the kernel.
+#include <numeric>
+
 #include "core/cuda/runtime.hpp"
 #include "lbfgs/elementwise.hpp"
 #include "lbfgs/request.hpp"
@@ -15,6 +17,15 @@ int warps_for(const Cuda& gpu, bool on_chip, int64_t shared_bytes) {
   constexpr int64_t reserved = 1024;
   const auto fitting = static_cast<int>((gpu.shared_bytes + reserved) / (shared_bytes + reserved));
   return min_of(fitting < 8 ? fitting : fitting / 4 * 4, on_chip ? 32 : 8);
+}
+
+// How many of a full multiprocessor's `warps` keep in step, as one block. The code for bounds is
+// repeated for each of a lane's variables, and past a few it overflows the instruction cache. Other
+// solves would only lose by waiting for each other.
+int warps_in_step(const WholeSolves& job, detail::LaneLayout layout, int warps) {
+  constexpr int most = detail::most_whole_threads / detail::warp_lanes;
+  if (!job.whole.settings.features.bounded || layout.lanes > 1 || layout.count <= 4) return 1;
+  return warps <= most ? warps : std::gcd(warps, most);
 }
 
 constexpr FaultSite input_error_site{
@@ -35,9 +46,11 @@ void run(const Cuda& gpu, const WholeSolves& job, Arena& arena) {
   const bool on_chip = layout.fits_on_chip(whole.settings.history, value_bytes);
   const int64_t shared_bytes =
       (layout.exchange_values() + (on_chip ? pair_values : 0)) * value_bytes;
+  const int resident = warps_for(gpu, on_chip, shared_bytes),
+            filling = gpu.multiprocessors * resident;
   const int64_t warps =
-      min_of<int64_t>(ceil_div(whole.inputs.count * layout.lanes, detail::warp_lanes),
-                      gpu.multiprocessors * warps_for(gpu, on_chip, shared_bytes));
+      min_of<int64_t>(ceil_div(whole.inputs.count * layout.lanes, detail::warp_lanes), filling);
+  const int block_warps = warps == filling ? warps_in_step(job, layout, resident) : 1;
   whole.taken = arena.take<unsigned long long>(1);
   whole.pairs = arena.take<char>(on_chip ? 0 : warps * pair_values * value_bytes);
   if (arena.sizing() || warps == 0) return;
@@ -48,9 +61,11 @@ void run(const Cuda& gpu, const WholeSolves& job, Arena& arena) {
   }
   gpu::clear(gpu, whole.taken, sizeof *whole.taken);
   void* arguments[] = {&whole, const_cast<void*>(job.objective.functor)};
-  gpu::check(cudaLaunchKernel(on_chip ? job.objective.on_chip : job.objective.off_chip,
-                              static_cast<unsigned>(warps), detail::warp_lanes, arguments,
-                              shared_bytes, gpu.stream),
+  const void* const kernel = on_chip ? job.objective.on_chip : job.objective.off_chip;
+  if (block_warps > 1) gpu::allow_shared(gpu, kernel, block_warps * shared_bytes);
+  gpu::check(cudaLaunchKernel(kernel, static_cast<unsigned>(warps / block_warps),
+                              block_warps * detail::warp_lanes, arguments,
+                              block_warps * shared_bytes, gpu.stream),
              "launching a compiled objective");
 }
 

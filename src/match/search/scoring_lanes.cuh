@@ -1,13 +1,13 @@
-// Some lanes of a warp, as the team that PatchScorer asks for. Each reads 16 bytes at a time.
+// Some lanes of a warp, or a whole block, as the team that PatchScorer asks for. Each thread reads
+// 16 bytes at a time.
 #pragma once
 
 #include "core/cuda/team.cuh"
 
 namespace hotloop::match {
 
-template <int Size>
-struct ScoringLanes : gpu::Lanes<Size> {
-  using Base = gpu::Lanes<Size>;
+template <class Base>
+struct Scoring : Base {
   using Floats = float;
 
   template <class Real>
@@ -17,7 +17,7 @@ struct ScoringLanes : gpu::Lanes<Size> {
 
   __device__ static void each(const float* a, const float* b, int64_t count, auto body) {
 #pragma unroll 4
-    for (int64_t i = 4 * Base::rank(); i < count; i += int64_t{4} * Size) {
+    for (int64_t i = 4 * Base::rank(); i < count; i += int64_t{4} * Base::size()) {
       const float4 x = a != nullptr ? __ldg(reinterpret_cast<const float4*>(a + i)) : float4{};
       const float4 y = b != nullptr ? __ldg(reinterpret_cast<const float4*>(b + i)) : float4{};
       body(x.x, y.x);
@@ -27,5 +27,8 @@ struct ScoringLanes : gpu::Lanes<Size> {
     }
   }
 };
+
+template <int Size>
+using ScoringLanes = Scoring<gpu::Lanes<Size>>;
 
 }  // namespace hotloop::match

@@ -34,6 +34,19 @@ def test_each_problem_gets_its_own_data(kind, random):
     np.testing.assert_allclose(to_host(result.x), goals, atol=1e-5)
 
 
+@pytest.mark.parametrize("history", [3, 10, 20, 128])
+def test_a_batch_that_fills_a_gpu_has_the_bits_of_a_small_one(gpu, random, history):
+    goals = random.normal(size=(200_000, 7)).astype("f4")
+
+    def solve(rows):
+        x0, data = (to_device(each, "cuda") for each in (np.ones_like(rows), rows))
+        return to_host(lbfgs.minimize(BOWL, x0, data=data, bounds=(0, 2), history=history).x)
+
+    whole = solve(goals)
+    np.testing.assert_allclose(whole, goals.clip(0, 2), atol=2e-3)
+    np.testing.assert_array_equal(whole[::1000], solve(goals[::1000].copy()))
+
+
 def test_one_row_of_data_serves_all():
     assert lbfgs.minimize(BOWL, np.zeros((2, 3)), data=[1, 2, 3]).x == pytest.approx(
         np.tile([1, 2, 3], (2, 1)), abs=1e-5

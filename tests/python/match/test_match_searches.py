@@ -94,6 +94,20 @@ def test_maps_of_several_tiles_with_ragged_ends(
     np.testing.assert_allclose(looked_up(ranked, found, 17, -np.inf), ranked.max(1), 5e-6, 1e-6)
 
 
+@pytest.mark.parametrize(("metric", "border"), [("cosine", "overlap"), ("l2", "zero")])
+@pytest.mark.parametrize(("channels", "patch"), [(4100, 1), (467, 3)])
+def test_small_maps_of_very_many_channels(call, random, channels, patch, metric, border):
+    """The key's pixels are so alike that float16 leaves several for each query to rescore."""
+    query = random.normal(size=(channels, 3, 5)).astype("f4")
+    key = (query[:, :1, :1] + 0.003 * random.normal(size=(channels, 7, 9))).astype("f4")
+    everywhere = [np.ones(each.shape[1:], bool) for each in (query, key)]
+    table = exact_scores(query, key, patch, metric, border, 1, *everywhere)
+    found, score = call(match.nearest, query, key, patch=patch, metric=metric, border=border)
+    ranked = merits(table, metric)
+    np.testing.assert_allclose(looked_up(ranked, found, 9, -np.inf), ranked.max(1), 5e-6, 1e-6)
+    np.testing.assert_allclose(score.ravel(), looked_up(table, found, 9, np.nan), 5e-6, 1e-6)
+
+
 def test_nearest_finds_the_best_of_all(call, case):
     query, key, _, options, table = case
     found, score = call(match.nearest, query, key, **options)

@@ -24,6 +24,8 @@ namespace hotloop::lbfgs::detail {
 
 inline constexpr int most_dual_variables = 32;
 inline constexpr int most_whole_variables = 2048;
+/// With more threads to a block, they could not have 255 registers each.
+inline constexpr int most_whole_threads = 256;
 
 /// The job: a batch of whole solves.
 struct Whole {
@@ -278,28 +280,34 @@ template <class T, int N, class Functor>
 #endif
 
 #ifdef __CUDACC__
-/// The kernel's body, for a block of one warp. Problems take different numbers of evaluations, so a
-/// team that finishes takes the next from a counter. Each trip of the loop is one evaluation for
-/// every team, whatever its problem's stage, so the lanes stay together and stay busy.
+/// The kernel's body. Problems take different numbers of evaluations, so a team that finishes takes
+/// the next from a counter. Each trip of the loop is one evaluation for every team, whatever its
+/// problem's stage, so the lanes stay together and stay busy.
+///
+/// If a block has several warps, they start each trip together. They share no data, but what one
+/// has fetched into the instruction cache then serves the others.
 template <class T, int N, bool OnChip, class Functor>
 __device__ __forceinline__ void solve_on_gpu(const Whole& job, Features features,
                                              const Functor& functor) {
   constexpr LaneLayout layout(N);
   using Team = LaneTeam<T, layout.count>;
   extern __shared__ __align__(16) unsigned char whole_solve_memory[];
-  T* const exchange = reinterpret_cast<T*>(whole_solve_memory);
   const int history = job.settings.history;
-  Team team{N, layout.lanes, static_cast<int>(threadIdx.x)};
-  WarpPairs<Team> pairs(
-      team,
-      OnChip ? exchange + layout.exchange_values()
-             : static_cast<T*>(job.pairs) + 1LL * blockIdx.x * warp_values(layout.count, history),
-      history);
+  const int pair_values = warp_values(layout.count, history);
+  const unsigned warp = threadIdx.x / warp_lanes;
+  const long long warp_of_grid = blockIdx.x * (blockDim.x / warp_lanes) + warp;
+  T* const exchange = reinterpret_cast<T*>(whole_solve_memory) +
+                      warp * (layout.exchange_values() + (OnChip ? pair_values : 0));
+  Team team{N, layout.lanes, static_cast<int>(threadIdx.x % warp_lanes)};
+  WarpPairs<Team> pairs(team,
+                        OnChip ? exchange + layout.exchange_values()
+                               : static_cast<T*>(job.pairs) + warp_of_grid * pair_values,
+                        history);
   WholeSolve<N, Team, WarpPairs<Team>, Functor> solve(job, features, functor, team, pairs,
                                                       exchange + team.lane / layout.lanes * 2 * N);
   bool busy = false;
   bool spent = false;  // No problem is left for this team to take.
-  while (!__all_sync(~0U, spent)) {
+  while (!(blockDim.x == warp_lanes ? __all_sync(~0U, spent) : __syncthreads_and(spent))) {
     if (!busy && !spent) {
       unsigned long long problem = team.leads() ? atomicAdd(job.taken, 1ULL) : 0;
       if (layout.lanes > 1) problem = __shfl_sync(team.members(), problem, 0, layout.lanes);

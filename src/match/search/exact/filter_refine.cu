@@ -25,6 +25,9 @@ constexpr int64_t least_channels = 16;
 constexpr int64_t most_depth = int64_t{1} << 18;
 // Rescoring this many keys costs about what a sweep spends on a query.
 constexpr int64_t most_candidates = 256;
+// A warp for each of so few queries leaves a GPU waiting on loads, so if their patches have this
+// many values, each is rescored by a block.
+constexpr int64_t few_queries = 4096, deep_patch = 4096;
 // With a thread for each pixel, only blocks this small spread a usual map over a whole GPU.
 constexpr int pixel_block = 64;
 
@@ -325,13 +328,13 @@ __global__ void list_strips(const __grid_constant__ FilterRefine filter) {
   if (gpu::Block::rank() == 0) *map.strip_count = length;
 }
 
-// The refining stage. A warp takes a query, rescores those keys on its list that reach the final
+// The refining stage. A team takes a query, rescores those keys on its list that reach the final
 // lower bound, and records the best. If the list overflowed, it empties it and leaves the query
 // open: for the second round or, if this is the `last`, for the sweeps.
-__global__ void __launch_bounds__(gpu::small_block)
+template <class Team>
+__global__ void __launch_bounds__(gpu::usual_block)
     settle(const __grid_constant__ FilterRefine filter, const __grid_constant__ Nearest job,
            bool last) {
-  using Team = ScoringLanes<gpu::warp_size>;
   const int64_t pixel = Team::number();
   if (pixel >= job.query.map.pixels()) return;
   const Point q = job.query.map.point(pixel);
@@ -348,9 +351,9 @@ __global__ void __launch_bounds__(gpu::small_block)
   double best = -infinity<double>;
   int32_t winner = 0;
   for (uint32_t done = 0; done < length; done += gpu::warp_size) {
-    const Candidate mine = done + Team::rank() < length
-                               ? filter.lists[pixel * filter.list_capacity + done + Team::rank()]
-                               : Candidate{-infinity<float>, 0};
+    const uint32_t place = done + gpu::Warp::rank();  // A block's warps all go through the list.
+    const Candidate mine = place < length ? filter.lists[pixel * filter.list_capacity + place]
+                                          : Candidate{-infinity<float>, 0};
     const bool may_win =
         mine.upper >= lower_bound && !filter.earlier.bars(q, job.key.map.point(mine.pixel));
     for (uint32_t left = __ballot_sync(~0U, may_win); left != 0; left &= left - 1) {
@@ -457,9 +460,13 @@ void FilterRefine::run(const Cuda& gpu, Nearest& job) const {
     // The key's strip list does not change, so the second round rebuilds only the query's.
     gpu::launch(gpu, list_strips, {last ? 1 : 2, gpu::largest_block}, *this);
     prefilter(gpu, *this);
-    gpu::launch(gpu, settle,
-                gpu::grid_for(int64_t{job.query.map.pixels()} * gpu::warp_size, gpu::small_block),
-                *this, job, last);
+    const int64_t queries = job.query.map.pixels();
+    if (queries <= few_queries && query.exact.pixel_stride * taps * taps >= deep_patch) {
+      gpu::launch(gpu, settle<Scoring<gpu::Block>>, {queries, gpu::usual_block}, *this, job, last);
+    } else {
+      gpu::launch(gpu, settle<Scoring<gpu::Warp>>,
+                  gpu::grid_for(queries * gpu::warp_size, gpu::small_block), *this, job, last);
+    }
   }
   job.query.mask = open_positions(query);
   job.key.mask = open_positions(key);
