@@ -96,6 +96,30 @@ def test_data_that_defeat_float16(search, random, name, metric):
     assert_exact(search(vectors, queries, 12, metric), vectors, queries, metric)
 
 
+def with_rows(vectors, value):
+    vectors[::997] = value
+    return vectors
+
+
+CANCELLING_BANKS = HARD_BANKS | {
+    "far apart": lambda random: clustered(random, 1e-3) * 1e3 + 1e5,
+    "huge rows": lambda random: with_rows(clustered(random, 1), 3e38),
+    "large rows": lambda random: with_rows(clustered(random, 1), -1e27),
+    "NaN rows": lambda random: with_rows(clustered(random, 1), np.nan),
+    "faint beside one row": lambda random: np.r_[clustered(random, 1) * 1e-26, np.ones((1, 40))],
+}
+
+
+@pytest.mark.parametrize("name", CANCELLING_BANKS)
+def test_distances_have_the_same_bits_together_as_alone(search, random, name):
+    """Only for several queries does a CPU rule keys out by their dot products."""
+    vectors = CANCELLING_BANKS[name](random).astype("f4")
+    queries = (vectors[::180] * random.normal(1, 1e-4, vectors[::180].shape)).astype("f4")
+    alone = zip(*(search(vectors, each, 2) for each in np.array_split(queries, 11)), strict=True)
+    for got, parts in zip(search(vectors, queries, 2), alone, strict=True):
+        assert_array_equal(got, np.concatenate(parts))
+
+
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("copies", [3, 500, 20_000])
 def test_copies_come_in_the_order_of_their_ids(search, random, metric, copies):

@@ -1,4 +1,4 @@
-// The search of a bank on a CPU, which scores every pair.
+// The search of a bank on a CPU, which multiplies every pair.
 //
 // A thread takes a block of queries, which stays in its cache, through a part of the bank. Each
 // tile of sums is compared with its queries' k-th best so far while it is in L1, and the few that
@@ -10,6 +10,7 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "match/search/exact/products.hpp"
+#include "match/search/index/screen.hpp"
 #include "match/search/one_thread.hpp"
 
 namespace hotloop::match {
@@ -59,55 +60,107 @@ struct Heap {
 // One block of queries on its way through the bank.
 struct Scan {
   const IndexSearch& job;
-  const float* queries;
   int64_t count;
+  float* queries;
   uint64_t* heaps;  // [count, k]
+  float* centred;
+  Screen* screens;  // Null if there is no screening.
 
+  // A query that passes the screen is multiplied again, alone. So the screen is used only while
+  // few do, which rules out the first slots, and banks that are full of ties.
   void over(int64_t begin, int64_t end) const {
+    constexpr int spared_for_one = 4;
     InterruptPoller poller;
+    int64_t passing = count;
     for (int64_t slot = begin; slot < end; slot += tile_keys) {
-      uint64_t open = 0;
-      if (job.allowed.data == nullptr && slot + tile_keys <= job.bank.size) {
-        open = ~uint64_t{0};
-      } else {
-        for (int j = 0; j < tile_keys; ++j)
-          open |= (job.allows(job.bank.ids[slot + j]) ? uint64_t{1} : 0) << j;
-      }
+      const uint64_t open = open_keys(slot);
+      const bool screened = screens != nullptr && spared_for_one * passing < count;
       poller.did(count * job.bank.width);
+      passing = 0;
       for (int64_t i = 0; open != 0 && i < count; i += tile_queries)
-        take<tile_queries>(i, slot, open);
+        passing += take<tile_queries>(i, slot, open, screened);
     }
   }
 
+  uint64_t open_keys(int64_t slot) const {
+    if (job.allowed.data == nullptr && slot + tile_keys <= job.bank.size) return ~uint64_t{0};
+    uint64_t open = 0;
+    for (int j = 0; j < tile_keys; ++j)
+      open |= (job.allows(job.bank.ids[slot + j]) ? uint64_t{1} : 0) << j;
+    return open;
+  }
+
+  // Returns how many of the queries had a key that passed.
   template <int Queries>
-  void take(int64_t first, int64_t slot, uint64_t open) const {
+  int take(int64_t first, int64_t slot, uint64_t open, bool screened) const {
     if constexpr (Queries > 1) {
-      if (count - first < Queries) return take<Queries - 1>(first, slot, open);
+      if (count - first < Queries) return take<Queries - 1>(first, slot, open, screened);
     }
     const int64_t width = job.bank.width;
-    const bool distance = job.bank.metric == Metric::l2;
+    const bool distance = job.bank.metric == Metric::l2 && !screened;
     const float* const start = job.bank.keys + slot / panel * panel * width + slot % panel;
     const auto keys = [start, width](int64_t channel, int vector) {
       return start + (vector * lanes / panel * width + channel) * panel + vector * lanes % panel;
     };
     alignas(64) float tile[Queries][tile_keys];
-    multiply<Queries, tile_vectors>(distance, queries + first * width, width, keys, tile[0],
-                                    tile_keys);
+    multiply<Queries, tile_vectors>(distance, (screened ? centred : queries) + first * width, width,
+                                    keys, tile[0], tile_keys);
 
     const float sign = distance ? -1 : 1;
+    int passing = 0;
     for (int i = 0; i < Queries; ++i) {
       const Heap heap{heaps + (first + i) * job.k, job.k};
       const float least = IndexSearch::to_beat(heap.at[0]);
       uint64_t passed = 0;
-      for (int j = 0; j < tile_keys; j += lanes)
-        passed |= uint64_t{simd::lane_bits(sign * simd::load(tile[i] + j) >= least)} << j;
-      for (passed &= open; passed != 0; passed &= passed - 1) {
+      for (int j = 0; j < tile_keys; j += lanes) {
+        const simd::Vec<float> sums = simd::load(tile[i] + j);
+        passed |= uint64_t{screened ? screens[first + i].passes(
+                                          sums, simd::load(job.bank.terms + slot + j), least)
+                                    : simd::lane_bits(sign * sums >= least)}
+                  << j;
+      }
+      passed &= open;
+      if (passed == 0) continue;
+      ++passing;
+      if (screened) take<1>(first + i, slot, passed, false);
+      for (; !screened && passed != 0; passed &= passed - 1) {
         const int j = __builtin_ctzll(passed);
         heap.offer(Nearest::candidate(sign * tile[i][j], job.bank.ids[slot + j]));
       }
     }
+    return passing;
   }
 };
+
+// Finds what Screen needs of a bank whose keys are stored.
+void describe_keys(int threads, const Bank& bank) {
+  const int sample = min_of(bank.size, centre_sample);
+  parallel_for(threads, bank.width, grain_for(sample * int64_t{sizeof(float)}), [&](Piece piece) {
+    for (int64_t c = piece.begin; c < piece.end; ++c) {
+      double sums[panel] = {}, sum = 0;
+      for (int slot = 0; slot < sample; slot += panel) {
+        const float* const values = bank.key(slot) + c * panel;
+        for (int j = 0; j < panel; ++j) sums[j] += is_finite(values[j]) ? values[j] : 0;
+      }
+      for (const double part : sums) sum += part;
+      bank.centre[c] = static_cast<float>(sum / max_of(sample, 1));
+    }
+  });
+  const int64_t grain = grain_for(bank.width * int64_t{panel * sizeof(float)});
+  parallel_for(threads, bank.slots / panel, grain, [&](Piece piece) {
+    for (int64_t slot = piece.begin * panel; slot < piece.end * panel; slot += panel) {
+      const float* values = bank.key(slot);
+      double energies[panel] = {};
+      for (int32_t c = 0; c < bank.width; ++c, values += panel) {
+        for (int j = 0; j < panel; ++j) {
+          const double v = double{values[j]} - bank.centre[c];
+          energies[j] += v * v;
+        }
+      }
+      for (int j = 0; j < panel; ++j) bank.terms[slot + j] = Screen::term(bank, energies[j]);
+    }
+  });
+}
 
 }  // namespace
 
@@ -119,6 +172,8 @@ void run(Cpu<simd::isa> cpu, const Build& job, Arena& arena) {
   bank.keys = arena.take<float>(int64_t{bank.slots} * bank.pitch);
   bank.ids = arena.take<int32_t>(bank.slots);
   bank.peak = arena.take<uint32_t>(1);
+  bank.centre = arena.take<float>(Screen::suits(bank) ? bank.width : 0);
+  bank.terms = arena.take<float>(Screen::suits(bank) ? bank.slots : 0);
   if (arena.sizing()) return;
 
   const int64_t row_bytes = bank.width * int64_t{sizeof(float)};
@@ -136,6 +191,7 @@ void run(Cpu<simd::isa> cpu, const Build& job, Arena& arena) {
     for (int64_t slot = piece.begin; slot < piece.end; ++slot)
       bank.store<OneThread>(job.vectors, slot);
   });
+  if (Screen::suits(bank)) describe_keys(cpu.threads, bank);
 }
 
 template <>
@@ -153,20 +209,31 @@ void run(Cpu<simd::isa> cpu, const IndexSearch& job, Arena& arena) {
       tile_keys);
   const int64_t parts = max_of(ceil_div<int64_t>(bank.size, part), 1);
 
-  auto* const prepared =
-      arena.take<float>(workers_for(cpu.threads, blocks * parts, 1) * block * bank.width);
+  // Fewer queries than a tile's wait for memory in any case, and in a small bank too many pass.
+  const bool screening =
+      Screen::suits(bank) && queries >= tile_queries && bank.size / job.k >= 1024;
+  const int64_t in_hand = workers_for(cpu.threads, blocks * parts, 1) * block;
+  auto* const prepared = arena.take<float>(in_hand * bank.width);
+  auto* const centred = arena.take<float>(screening ? in_hand * bank.width : 0);
+  auto* const screens = arena.take<Screen>(screening ? in_hand : 0);
   auto* const ratios = arena.take<double>(queries);
   auto* const heaps = arena.take<uint64_t>(parts * queries * job.k);
   if (arena.sizing()) return;
 
   interruptible_for(cpu.threads, blocks * parts, 1, [&](Piece piece) {
     const int64_t first = piece.begin / parts * block, own_part = piece.begin % parts;
-    float* const own = prepared + piece.worker * block * bank.width;
-    const Scan scan{job, own, min_of(block, queries - first),
-                    heaps + (own_part * queries + first) * job.k};
+    const int64_t own = piece.worker * block;
+    const Scan scan{.job = job,
+                    .count = min_of(block, queries - first),
+                    .queries = prepared + own * bank.width,
+                    .heaps = heaps + (own_part * queries + first) * job.k,
+                    .centred = screening ? centred + own * bank.width : nullptr,
+                    .screens = screening ? screens + own : nullptr};
     for (int64_t i = 0; i < scan.count; ++i) {
-      const double ratio = bank.prepare<OneThread>(job.queries, first + i, own + i * bank.width);
+      float* const query = scan.queries + i * bank.width;
+      const double ratio = bank.prepare<OneThread>(job.queries, first + i, query);
       if (own_part == 0) ratios[first + i] = ratio;
+      if (screening) scan.screens[i] = Screen(bank, query, scan.centred + i * bank.width);
     }
     __builtin_memset(scan.heaps, 0, scan.count * job.k * sizeof(uint64_t));
     scan.over(own_part * part, min_of((own_part + 1) * part, bank.size));

@@ -11,9 +11,6 @@ namespace {
 
 using Warp = gpu::Warp;
 
-// The centre is the mean of this many first slots. It need only be roughly in the middle.
-constexpr int centre_sample = 1024;
-
 // The memory for one group's lists. More makes fewer groups, and so fewer launches.
 constexpr int64_t list_bytes = int64_t{256} << 20;
 
@@ -44,16 +41,10 @@ HOTLOOP_INLINE int32_t channel_blocks_of(const Bank& bank) {
   return ceil_div(bank.width, channel_block_width);
 }
 
-// The relative error of a similarity as it is summed in float32. The filter must allow for it, or
-// it might drop a key that ties with one that it has kept.
-HOTLOOP_INLINE float float32_error(const Bank& bank) {
-  return static_cast<float>(block_depth + 4 + channel_blocks_of(bank)) * 0x1p-24F;
-}
-
 float rounding_for(const Cuda& gpu, const Bank& bank) {
   return rounding_bound(config::hopper && gpu.hopper,
                         channel_blocks_of(bank) * int64_t{channel_block_width}) +
-         float32_error(bank);
+         bank.float32_error();
 }
 
 // What brings the centred keys, which may reach twice the peak, just inside float16's range.
@@ -174,7 +165,7 @@ __global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
   const auto [energy, factor] =
       round_to_float16<Team>(bank, filter.rounding, false, filter.halves, filter.group_size, query,
                              [&](int c) { return centred(c) * scale; });
-  const double error = float32_error(bank), both = scale * keys_scale;
+  const double error = bank.float32_error(), both = scale * keys_scale;
   info.slope = distance ? both * (1 + error) / 2 : both;
   info.intercept =
       distance ? keys_scale / scale * (energy - factor * factor) / 2

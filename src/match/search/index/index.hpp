@@ -8,7 +8,8 @@
 // The keys are stored shuffled, each in a slot. The first slots are then a fair sample of the bank,
 // however it was sorted. So a query's k-th best so far rises early, and few later keys beat it.
 //
-//   index.cpu.cpp   the search on a CPU, which scores every pair
+//   index.cpu.cpp   the search on a CPU, which multiplies every pair
+//   screen.hpp      how it spares most of them the differences of l2
 //   filter.cuh      how a GPU scores only a few, by filter and refine
 #pragma once
 
@@ -22,6 +23,9 @@ namespace hotloop::match {
 
 /// The slots are padded to a multiple of this, which is the width of a GPU's tile.
 inline constexpr int slot_group = 256;
+
+/// A bank's centre is the mean of this many first slots. It need only be roughly in the middle.
+inline constexpr int centre_sample = 1024;
 
 /// The caller's vectors or queries. A `Team` has rank(), size() and reduce(), as a GPU's warp does.
 struct Vectors {
@@ -79,13 +83,19 @@ struct Bank {
   int32_t* ids = nullptr;    ///< [slots] -1 in the padding.
   uint32_t* peak = nullptr;  ///< The bits of the vectors' largest finite magnitude.
 
-  // On a GPU only; see filter.cuh.
+  // For ruling keys out: see filter.cuh for a GPU, and screen.hpp for a CPU.
   float* centre = nullptr;  ///< [pitch]
-  void* halves = nullptr;
-  float* terms = nullptr;  ///< [slots]
+  float* terms = nullptr;   ///< [slots]
+  void* halves = nullptr;   ///< On a GPU only.
 
   HOTLOOP_INLINE float* key(int64_t slot) const {
     return keys + slot / panel * panel * pitch + slot % panel;
+  }
+
+  /// The relative error of a similarity as it is summed in float32. A filter must allow for it, or
+  /// it might drop a key that ties with one that it has kept.
+  HOTLOOP_INLINE float float32_error() const {
+    return static_cast<float>(block_depth + 4 + ceil_div(width, block_depth)) * 0x1p-24F;
   }
 
   /// The power of two by which the keys are stored, so that sums neither overflow nor underflow.
