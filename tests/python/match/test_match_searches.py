@@ -108,6 +108,17 @@ def test_small_maps_of_very_many_channels(call, random, channels, patch, metric,
     np.testing.assert_allclose(score.ravel(), looked_up(table, found, 9, np.nan), 5e-6, 1e-6)
 
 
+@pytest.mark.parametrize("channels", [2, 37])
+@pytest.mark.parametrize("axes", [(1, 2, 0), (2, 1, 0), (0, 2, 1)])
+def test_the_layout_of_the_maps_changes_no_bit(random, channels, axes):
+    """The last value is so large that the products overflow unless it sets the maps' scale."""
+    maps = random.normal(size=(2, channels, 5, 19)).astype("f4")
+    maps[:, -1, -1, -1] = 1e9
+    moved = [each.transpose(axes).copy().transpose(np.argsort(axes)) for each in maps]
+    for got, expected in zip(match.nearest(*moved), match.nearest(*maps), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
 def test_nearest_finds_the_best_of_all(call, case):
     query, key, _, options, table = case
     found, score = call(match.nearest, query, key, **options)

@@ -17,6 +17,7 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "core/simd/cache.hpp"
+#include "match/search/exact/packing.hpp"
 #include "match/search/exact/products.hpp"
 #include "match/search/exact/selection.hpp"
 #include "match/search/one_thread.hpp"
@@ -68,6 +69,7 @@ class Sweeper {
       : job_(job),
         sweep_(sweep),
         similarity_(job.similarity()),
+        unscale_(job.unscale()),
         queries_(job.queries_in(sweep)),
         taps_(job.taps()),
         span_(job.span()),
@@ -105,7 +107,8 @@ class Sweeper {
     }
   }
 
-  // Multiplies one row of both runs, and puts the tile's diagonal sums in the ring.
+  // Multiplies one row of both runs, and puts the tile's diagonal sums in the ring. Patches of one
+  // pixel are left in the tile.
   void add_row(int32_t row) const {
     const int64_t channels = job_.query.map.channels;
     const int32_t query = job_.query.below(sweep_.query_x, row);
@@ -132,6 +135,7 @@ class Sweeper {
         simd::store(products, bits_as<Floats>(bits_as<Bits>(simd::load(products)) & both));
       }
     }
+    if (span_ == 0) return;
     const int64_t diagonal = job_.scorer.step * int64_t{pitch_ + 1};
     float* to = ring_at(row);
     for (int i = 0; i < queries_; ++i, to += job_.key_run) {
@@ -146,13 +150,15 @@ class Sweeper {
     const float* rows[largest_patch];
     for (int tap = 0; tap < taps_; ++tap) rows[tap] = ring_at(y + tap * job_.scorer.step);
     const int32_t start = job_.key.below(sweep_.key_start, y);
+    if (span_ == 0) rows[0] = tile_ + start % panel;
+    const int64_t pitch = span_ == 0 ? pitch_ : job_.key_run;
     const float* const key_norms = job_.key.norms + start;
     for (int i = 0; i < queries_; ++i) {
       const Point q{sweep_.query_x + i, y};
       const float norm = job_.query.norms[job_.query.position(q)];
       if (__builtin_isnan(norm) != 0 && !job_.fills_table) continue;
       Floats maxima = simd::broadcast(-infinity<float>);
-      add_taps([&, offset = i * job_.key_run](int tap) { return rows[tap] + offset; },
+      add_taps([&, offset = i * pitch](int tap) { return rows[tap] + offset; },
                [&, similarity = similarity_, sums = sums_, similarities = similarities_](
                    int j, Floats sum) {
                  const Floats values = similarity(sum, norm, simd::load(key_norms + j));
@@ -205,35 +211,48 @@ class Sweeper {
     atomic_raise(job_.best + job_.query.map.pixel(q), best);
   }
 
-  // Writes a query's scores to the table, for each row of the key that the run crosses.
+  // Writes a query's scores to the table, for each stretch of the run that has no gap.
   void tabulate(Point q, float norm, int32_t start) const {
     const Packed& key = job_.key;
-    const Nearest::Unscale unscale = job_.unscale();
     const int64_t stride = job_.table.column_stride;
     const int keys = min_of(job_.key_run, key.length - sweep_.key_start);
+    const int32_t rows = key.pitch == key.map.width ? key.cycle_rows : 1;  // In a stretch, at most.
+    float* const row = &job_.cell(q, 0);
     Point k = key.point(start);
-    for (int j = 0; j < keys;
-         j += key.pitch - k.x, k = {0, k.y + 1 < key.cycle_rows ? k.y + 1 : 0}) {
-      if (!key.map.holds(k)) continue;
-      const int count = min_of(keys - j, key.map.width - k.x);
-      const float* const from = similarities_ + j;
-      float* const to = &job_.cell(q, key.map.pixel(k));
-      int odd = 0;
-      for (int i = 0; i < count; ++i) {
-        to[i * stride] = unscale(from[i]);
-        odd |= is_finite(from[i]) ? 0 : 1;
+    for (int j = 0; j < keys;) {
+      const int32_t end_row = min_of(k.y + rows, key.cycle_rows);
+      const int length = (end_row - k.y) * key.pitch - k.x;
+      const int count = key.map.holds(k) ? min_of(keys - j, length - key.pitch + key.map.width) : 0;
+      float* const to = row + (count > 0 ? key.map.pixel(k) * stride : 0);
+      const bool sound = copy_scores(similarities_ + j, count, to, stride);
+      for (int i = 0; !sound && i < count; ++i) {
+        if (is_finite(similarities_[j + i])) continue;
+        const int32_t position = start + j + i;
+        to[i * stride] =
+            job_.odd_score(sums_[j + i], norm, key.norms[position], q, key.point(position));
       }
-      for (int i = 0; odd != 0 && i < count; ++i) {
-        if (!is_finite(from[i]))
-          to[i * stride] =
-              job_.odd_score(sums_[j + i], norm, key.norms[start + j + i], q, {k.x + i, k.y});
-      }
+      j += length;
+      k = {0, end_row < key.cycle_rows ? end_row : 0};
     }
+  }
+
+  // Returns whether all of the similarities are finite.
+  bool copy_scores(const float* similarities, int count, float* to, int64_t stride) const {
+    const Nearest::Unscale unscale = unscale_;
+    Floats poison = {};
+    simd::for_each_vector<float>(count, [&](auto at) {
+      const Floats values = at.load(similarities);
+      poison += zero_if_finite(values);
+      if (stride == 1) at.store(to, unscale(values));
+    });
+    for (int i = 0; stride != 1 && i < count; ++i) to[i * stride] = unscale(similarities[i]);
+    return !simd::any(poison != 0);
   }
 
   const Nearest& job_;
   Sweep sweep_;
   Nearest::Similarity similarity_;
+  Nearest::Unscale unscale_;
   int queries_;
   int taps_;
   int span_;
@@ -244,33 +263,6 @@ class Sweeper {
   float* ring_;  // [span + 1, query_run, key_run]
   mutable InterruptPoller poller_;
 };
-
-template <class T>
-void find_peak(int threads, const Packed& packed) {
-  const Map& map = packed.map;
-  const int64_t grain = grain_for(map.width * int64_t{sizeof(T)});
-  parallel_for(threads, map.channels * map.height, grain, [&](Piece piece) {
-    uint32_t peak = 0;
-    for (int64_t row = piece.begin; row < piece.end; ++row) {
-      const int64_t channel = row / map.height;
-      for (Point p{0, static_cast<int32_t>(row % map.height)}; p.x < map.width; ++p.x)
-        peak = max_of(peak, finite_magnitude(widen(map.at<T>(channel, p))));
-    }
-    atomic_raise(packed.peak.get(), peak);
-  });
-}
-
-template <class T>
-void pack(int threads, const Packed& packed) {
-  const auto for_each_position = [&](int64_t bytes, auto body) {
-    interruptible_for(threads, packed.stored, round_up(grain_for(bytes), panel), [&](Piece piece) {
-      for (int64_t i = piece.begin; i < piece.end; ++i) body(static_cast<int32_t>(i));
-    });
-  };
-  for_each_position(packed.map.channels * int64_t{sizeof(float)},
-                    [&](int32_t i) { packed.describe(i, packed.fill<T>(i, 0, 1)); });
-  for_each_position(simd::cache_line, [&](int32_t i) { packed.measure(i); });
-}
 
 void select_best(int threads, const Nearest& job, const Selection& selection) {
   const int64_t grain = grain_for(job.key.map.pixels() * int64_t{sizeof(float)});

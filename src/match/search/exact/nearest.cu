@@ -33,6 +33,22 @@ __global__ void find_peak(const __grid_constant__ Packed packed, uint32_t pixel_
   if (threadIdx.x == 0 && peak > __ldcg(packed.peak)) atomicMax(packed.peak, peak);
 }
 
+// Copies this warp's share of one position's channels, and returns the sum of their squares.
+template <class T>
+__device__ double fill(const Packed& packed, int32_t position) {
+  const Map& map = packed.map;
+  const Point p = packed.pixel_at(position);
+  const float factor = packed.scale();
+  float* const to = packed.values_at(position);
+  double sum = 0;
+  for (int64_t channel = gpu::Block::warp(); channel < map.channels; channel += block_warps) {
+    const float value = map.holds(p) ? factor * widen(map.at<T>(channel, p)) : 0;
+    to[channel * packed.panel] = value;
+    sum += double{value} * value;
+  }
+  return sum;
+}
+
 // Fills the packed copy of one map. A block takes 32 positions, one to a lane, and its warps share
 // out the channels.
 template <class T>
@@ -43,8 +59,7 @@ __global__ void pack(const __grid_constant__ Nearest job, bool keys) {
   const int lane = gpu::Warp::rank();
   const int32_t position = static_cast<int32_t>(blockIdx.x) * gpu::warp_size + lane;
   const bool stored = position < packed.stored;
-  if (stored)
-    squares[gpu::Block::warp()][lane] = packed.fill<T>(position, gpu::Block::warp(), block_warps);
+  if (stored) squares[gpu::Block::warp()][lane] = fill<T>(packed, position);
   __syncthreads();
   if (!stored || gpu::Block::warp() != 0) return;
   double sum = 0;

@@ -24,6 +24,7 @@
 // settled once its answer is known.
 //
 //   packed.hpp              the copy of a map that the sweeps read
+//   packing.hpp             how a CPU makes it
 //   nearest.cpu.cpp         the sweeps on a CPU
 //   nearest.cu              the order of the work on a GPU
 //   diagonals.cu, tiles.cu  the sweeps on a GPU, for few channels and for any number
@@ -278,7 +279,8 @@ struct Nearest {
     float first;
     float second;
 
-    HOTLOOP_INLINE float operator()(float similarity) const {
+    template <class Floats>
+    HOTLOOP_INLINE Floats operator()(Floats similarity) const {
       return similarity * first * second + 0;
     }
   };

@@ -22,9 +22,14 @@
 namespace hotloop::match {
 
 /// The bits of |value|, which order as the magnitudes do. NaN and infinity count as 0.
+template <class Bits>
+HOTLOOP_INLINE Bits finite_magnitudes(Bits of_values) {
+  const Bits bits = of_values & 0x7FFFFFFF;
+  return bits < 0x7F800000 ? bits : Bits{};
+}
+
 HOTLOOP_INLINE uint32_t finite_magnitude(float value) {
-  const uint32_t bits = bits_as<uint32_t>(value) & 0x7FFFFFFF;
-  return bits < 0x7F800000 ? bits : 0;
+  return finite_magnitudes(bits_as<uint32_t>(value));
 }
 
 /// The power of two that gives `peak` the exponent `target`, clamped to between 2^least and 2^most.
@@ -92,31 +97,26 @@ struct Packed {
     return any != 0;
   }
 
-  /// Packing has three steps. The first copies every `stride`-th channel of one position, and
-  /// returns the sum of their squares.
-  template <class T>
-  HOTLOOP_INLINE double fill(int32_t position, int first, int stride) const {
-    const Point p = pixel_at(position);
-    const float factor = scale();
-    float* const to = values + int64_t{position / panel} * panel * map.channels + position % panel;
-    double sum = 0;
-    for (int64_t channel = first; channel < map.channels; channel += stride) {
-      const float value = map.holds(p) ? factor * widen(map.at<T>(channel, p)) : 0;
-      to[channel * panel] = value;
-      sum += double{value} * value;
-    }
-    return sum;
+  /// The pixel whose values a position holds. In a gap it is outside the map.
+  HOTLOOP_INLINE Point pixel_at(int32_t position) const {
+    const Point p = point(position);
+    return {p.x - radius, p.y - radius};
   }
 
-  /// The second records what is known of a position once all of its channels are filled.
+  /// A position's first channel. The others follow it, `panel` apart.
+  HOTLOOP_INLINE float* values_at(int32_t position) const {
+    return values + int64_t{position / panel} * panel * map.channels + position % panel;
+  }
+
+  /// Records what is known of a position, once its values are copied and their squares summed.
   HOTLOOP_INLINE void describe(int32_t position, double squares) const {
     inside[position] = map.holds(pixel_at(position)) ? ~0U : 0;
     if (position < length) energy[position] = squares;
     if (position % group == 0) busy[position / group] = 0;
   }
 
-  /// The third finds a patch's norm, and so must wait until every position has been described. A
-  /// NaN norm is stored as infinity, which leaves NaN to mean closed.
+  /// Finds a patch's norm, and so must wait until every position has been described. A NaN norm is
+  /// stored as infinity, which leaves NaN to mean closed.
   HOTLOOP_INLINE void measure(int32_t position) const {
     const Point p = point(position);
     norms[position] = not_a_number<float>;
@@ -149,12 +149,6 @@ struct Packed {
       for (int32_t dx = taps.first.x; dx <= taps.last.x; dx += step) sum += centre[dy * pitch + dx];
     }
     return static_cast<float>(square_root(sum));
-  }
-
- private:
-  HOTLOOP_INLINE Point pixel_at(int32_t position) const {
-    const Point p = point(position);
-    return {p.x - radius, p.y - radius};
   }
 };
 

@@ -69,7 +69,8 @@ class Selection {
     if (wanted == 0) return 0;
     uint32_t first = 0;
     read_chunk<Team>(job, row, index_of(best), [&](uint32_t key, uint32_t merit) {
-      first = max_of(first, ~key & (merit == wanted ? ~0U : 0));
+      const uint32_t if_equal = min_of(merit ^ wanted, 1U) - 1;  // g++ would not vectorise ==.
+      first = max_of(first, ~key & if_equal);
     });
     return uint64_t{wanted} << 32 | greatest<Team>(first);
   }
