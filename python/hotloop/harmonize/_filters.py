@@ -1,4 +1,4 @@
-"""Resizing and smoothing of [C, H, W] tensors. Near an edge, only the pixels inside count."""
+"""Shrinking and smoothing of [C, H, W] tensors. Near an edge, only the pixels inside count."""
 
 import math
 
@@ -7,12 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from hotloop.harmonize._pictures import LUMA
-
-
-def resized(picture: Tensor, size: tuple[int, ...]) -> Tensor:
-    if picture.shape[1:] == size:
-        return picture
-    return functional.interpolate(picture[None], size, mode="bicubic", antialias=True)[0]
 
 
 def shrunk(picture: Tensor, factor: int) -> Tensor:

@@ -115,8 +115,9 @@ def test_the_layout_of_the_maps_changes_no_bit(random, channels, axes):
     maps = random.normal(size=(2, channels, 5, 19)).astype("f4")
     maps[:, -1, -1, -1] = 1e9
     moved = [each.transpose(axes).copy().transpose(np.argsort(axes)) for each in maps]
-    for got, expected in zip(match.nearest(*moved), match.nearest(*maps), strict=True):
-        np.testing.assert_array_equal(got, expected)
+    got, expected = match.nearest(*moved), match.nearest(*maps)
+    np.testing.assert_array_equal(got.field, expected.field)
+    np.testing.assert_array_equal(got.score, expected.score)
 
 
 def test_nearest_finds_the_best_of_all(call, case):

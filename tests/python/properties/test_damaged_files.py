@@ -6,11 +6,12 @@ import tarfile
 import numpy as np
 import pytest
 import scipy.sparse
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hotloop import grid
-from hotloop._files import matrices, naming, tables
+from hotloop._files import matrices, naming, pictures, tables
 
 CASE = b"""function mpc = small
 define_constants;
@@ -73,6 +74,10 @@ READERS = {
         saved(lambda file: scipy.sparse.save_npz(file, scipy.sparse.eye_array(2).tocsr(), False)),
     ),
     "tar": (named(matrices.read_matrix), saved(archive)[:2048]),
+    "tiff": (
+        lambda path: pictures.read_picture(path, []),
+        saved(lambda file: tifffile.imwrite(file, np.ones((2, 2, 3), "u1"), photometric="ycbcr")),
+    ),
 }
 
 
