@@ -41,6 +41,7 @@ class TableWriter {
   __device__ float write(float sum, const Patch& query, const Patch& key) const {
     const float reciprocal = gpu::fast_reciprocal(fmaf(query.norm, key.norm, addend_));
     const float value = unscale_(sum * reciprocal * similarity_.weight);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): queries and keys share the type of an address.
     if (key.exists != 0) __stwb(reinterpret_cast<float*>(query.address + key.address), value);
     return key.exists != 0 ? value : 0;
   }

@@ -238,7 +238,7 @@ __device__ void select(const Nearest& job, const Diagonals& tile) {
     uint64_t best = 0;
     const auto record = [&](float value, int32_t position) {
       const uint64_t next = Nearest::candidate(value, position);
-      if (next > best && !(job.earlier.count > 0 && job.is_barred(q(), position))) best = next;
+      if (next > best && (job.earlier.count == 0 || !job.is_barred(q(), position))) best = next;
     };
     uint32_t cut = 0;  // Those pairs are rare, and wait for a second loop.
 #pragma unroll
