@@ -47,8 +47,4 @@ void record_input_errors(const Cuda& gpu, const Extent& extent, const detail::In
   run(gpu, RecordInputErrors{extent, inputs, gpu::fault_reporter(gpu, site)}, arena);
 }
 
-void run(const Cuda& gpu, const ZeroFill& job, Arena& arena) {
-  if (!arena.sizing() && job.bytes > 0) gpu::clear(gpu, job.memory, job.bytes);
-}
-
 }  // namespace hotloop::lbfgs

@@ -134,10 +134,8 @@ void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
   const int64_t n = max_of<int64_t>(job.extent.n, 1);
   with_dtype<float, double>(job.extent.dtype, [&]<class T>(T) {
     parallel_for(cpu.threads, job.extent.count * n, grain_for(4 * sizeof(T)), [&](Piece piece) {
-      for (int64_t item = piece.begin, problem = item / n, i = item % n; item < piece.end; ++item) {
-        job(T{}, problem, i);
-        if (++i == n) i = 0, ++problem;
-      }
+      for_each_element(piece.begin, piece.end, n,
+                       [&](int64_t problem, int64_t i) { job(T{}, problem, i); });
     });
   });
 }

@@ -20,12 +20,14 @@ Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, 
   // At least two blocks to a multiprocessor, so that one computes while the other loads.
   const int64_t values =
       (static_cast<int64_t>(gpu.shared_bytes) / 2 - block_overhead) / value_bytes;
+  const auto by_lanes = [n](Method method, int run) {
+    return Partition{method, static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(n, run))), run};
+  };
   const int run = n <= 4 ? 4 : 8;
-  if (n <= most_lane_variables && detail::warp_values(run, history) <= values) {
-    return {.method = Method::lanes,
-            .threads = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(n, run))),
-            .run = run};
-  }
+  if (n <= most_lane_variables && detail::warp_values(run, history) <= values)
+    return by_lanes(Method::lanes, run);
+  if (n <= (history > most_compact_pairs ? reading_run * detail::warp_lanes : most_lane_variables))
+    return by_lanes(Method::reading, reading_run);
 
   Partition partition;
   partition.blocks = blocks_for(gpu, count, n);
@@ -70,10 +72,11 @@ Problems::Problems(Arena& arena, const View& x0, int history, int vectors)
   // A warp of small teams reads the same row of neighbouring problems, so those are stored
   // together, as [row][problem]. Any other team reads one problem's rows, so they are stored as
   // [problem][row].
-  const bool by_row = partition.method == Method::lanes;
+  const bool by_row = partition.is_by_lanes();
   const int64_t row_count = 2 * history + vectors;
   // Every row starts on 16 bytes.
-  int64_t pitch = by_row ? partition.threads * partition.run : round_up(max_of<int64_t>(n, 1), 4);
+  int64_t pitch = partition.method == Method::lanes ? partition.threads * partition.run
+                                                    : round_up(max_of<int64_t>(n, 1), 4);
   if (!x0.device.is_cuda() && n <= most_short_variables)
     pitch = static_cast<int64_t>(std::bit_ceil<uint64_t>(pitch));
   row_stride = by_row ? count * pitch : pitch;

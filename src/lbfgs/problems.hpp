@@ -4,6 +4,7 @@
 //
 //   method      suits                            team                   computes H g by
 //   lanes       n <= 32, pairs fit on chip       1, 2 or 4 lanes        the two-loop recursion
+//   reading     n <= 128, m > 32 or n <= 32      up to 32 lanes         the two-loop recursion
 //   resident    n <= 1024, m <= 32, pairs fit    one block              teams/compact.cuh
 //   streamed    m <= 32                          one or more blocks     teams/compact.cuh
 //   plain       anything                         one or more blocks     the two-loop recursion
@@ -19,8 +20,9 @@
 namespace hotloop::lbfgs {
 
 enum class Method : std::uint8_t {
-  plain,     ///< The pairs are read where they lie.
+  plain,     ///< Blocks, or a CPU's thread, read the pairs where they lie.
   lanes,     ///< A few lanes copy the pairs to shared memory.
+  reading,   ///< Some lanes read the pairs where they lie.
   resident,  ///< A block copies all the pairs to shared memory.
   streamed,  ///< Blocks pass the pairs through shared memory a tile at a time.
 };
@@ -50,13 +52,15 @@ struct Partition {
   int64_t segment = 0;  ///< Variables for each block,
   int tile = 0;         ///< and how many of them it has on chip at a time.
 
+  bool is_by_lanes() const { return method == Method::lanes || method == Method::reading; }
   HOTLOOP_INLINE bool is_compact() const {
     return method == Method::resident || method == Method::streamed;
   }
 };
 
-/// The variables that each thread of a `resident` block keeps in registers.
+/// The variables that each thread keeps in registers, in those two methods.
 inline constexpr int resident_run = 2;
+inline constexpr int reading_run = 4;
 
 /// The compact methods keep s.y of every two pairs, in rows of odd length to avoid bank conflicts.
 HOTLOOP_INLINE int compact_products(int history) { return (history * (history | 1) + 3) & -4; }
@@ -113,13 +117,16 @@ struct Problems {
 struct ZeroFill {
   void* memory;
   std::size_t bytes;
-  bool on_cpu_too = false;
+  bool on_cpu_too;
 };
 
 template <Isa isa>
 void run(Cpu<isa> cpu, const ZeroFill& job, Arena& arena) {
   if (!arena.sizing() && job.on_cpu_too) clear(cpu, job.memory, static_cast<int64_t>(job.bytes));
 }
-void run(const Cuda& gpu, const ZeroFill& job, Arena& arena);
+
+inline void run(const Cuda& gpu, const ZeroFill& job, Arena& arena) {
+  if (!arena.sizing()) clear(gpu, job.memory, static_cast<int64_t>(job.bytes));
+}
 
 }  // namespace hotloop::lbfgs

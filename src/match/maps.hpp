@@ -100,16 +100,23 @@ struct Mask {
   Map values;  ///< If null, every position is in the mask.
   double least = 0.1;
 
-  HOTLOOP_INLINE bool operator()(Point p) const {
-    if (values.data == nullptr) return true;
+  /// Returns `body(holds)`, where `holds(p)` has no branch, so that many of its loads can overlap.
+  template <class Body>
+  HOTLOOP_INLINE auto with_test(Body body) const {
+    if (values.data == nullptr) return body([](Point) { return true; });
     switch (values.dtype) {
       case DType::boolean:
-      case DType::uint8: return values.at<std::uint8_t>(0, p) != 0;
-      case DType::float32: return values.at<float>(0, p) >= least;
-      case DType::float64: return values.at<double>(0, p) >= least;
-      case DType::float16: return widen(values.at<Float16>(0, p)) >= least;
-      default: return widen(values.at<BFloat16>(0, p)) >= least;
+      case DType::uint8: return body([&](Point p) { return values.at<std::uint8_t>(0, p) != 0; });
+      case DType::float32: return body([&](Point p) { return values.at<float>(0, p) >= least; });
+      case DType::float64: return body([&](Point p) { return values.at<double>(0, p) >= least; });
+      case DType::float16:
+        return body([&](Point p) { return widen(values.at<Float16>(0, p)) >= least; });
+      default: return body([&](Point p) { return widen(values.at<BFloat16>(0, p)) >= least; });
     }
+  }
+
+  HOTLOOP_INLINE bool operator()(Point p) const {
+    return with_test([p](auto holds) { return holds(p); });
   }
 };
 
@@ -117,13 +124,22 @@ struct Mask {
 struct Field : Map {
   Extent key;
 
-  HOTLOOP_INLINE Point operator()(Point p) const {
-    if (dtype == DType::int32) return {at<int32_t>(0, p), at<int32_t>(1, p)};
-    const auto clamped = [&](int axis) {
-      return static_cast<int32_t>(
-          min_of(max_of(at<int64_t>(axis, p), -largest<int32_t>), largest<int32_t>));
+  /// For a field of that type. A coordinate that does not fit stays outside every key.
+  template <class T>
+  HOTLOOP_INLINE Point entry(Point p) const {
+    const auto coordinate = [&](int axis) {
+      const T value = at<T>(axis, p);
+      if constexpr (sizeof(T) == sizeof(int32_t)) {
+        return value;
+      } else {
+        return static_cast<int32_t>(min_of(max_of(value, -largest<int32_t>), largest<int32_t>));
+      }
     };
-    return {clamped(0), clamped(1)};
+    return {coordinate(0), coordinate(1)};
+  }
+
+  HOTLOOP_INLINE Point operator()(Point p) const {
+    return dtype == DType::int32 ? entry<int32_t>(p) : entry<int64_t>(p);
   }
 
   HOTLOOP_INLINE bool is_bad(Point match) const { return match.is_none() == key.holds(match); }

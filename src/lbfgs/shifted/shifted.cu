@@ -1,7 +1,7 @@
 // The kernels for shifting buffers. The shift must read and write every pair, so the recursion is
 // run on the same copy, and costs no further reads.
 //
-// Up to 256 variables, a team is some lanes of a warp. They fetch a problem's m pairs into shared
+// Up to 512 variables, a team is some lanes of a warp. They fetch a problem's m pairs into shared
 // memory with every copy in flight at once, write them back one place lower, and run the two-loop
 // recursion on chip. That moves (4m + 5) n values, and is bound by them or by the 2m reductions. A
 // problem too large for that gets one or more blocks, which work on the buffers where they lie.
@@ -106,10 +106,11 @@ template <class T>
 void launch(const Cuda& gpu, const Shift& job, Arena& arena) {
   // The variables for each lane. Each choice is another kernel to compile, but too few choices
   // would leave lanes working on padding.
-  const int count = job.n <= 128 ? 4 : job.n <= 192 ? 6 : 8;
+  const int count = job.n <= 128 ? 4 : job.n <= 192 ? 6 : job.n <= 256 ? 8 : 16;
   const std::size_t bytes = detail::warp_values(count, job.history) * sizeof(T);
-  if (job.task == Shift::Task::push_rho || job.n > count * gpu::warp_size ||
-      bytes > gpu.shared_bytes / 2)
+  // One warp to a multiprocessor is too few, unless a block would have even less to do.
+  const std::size_t most_bytes = gpu.shared_bytes / (job.n <= 2 * gpu::warp_size ? 1 : 2);
+  if (job.task == Shift::Task::push_rho || job.n > count * gpu::warp_size || bytes > most_bytes)
     return launch_blocks<T>(gpu, job, arena);
   if (arena.sizing()) return;
   const auto lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(job.n, count)));
@@ -119,7 +120,8 @@ void launch(const Cuda& gpu, const Shift& job, Arena& arena) {
               lanes < gpu::warp_size ? shift_by_lanes<T, 4, false>
               : count == 4           ? shift_by_lanes<T, 4, true>
               : count == 6           ? shift_by_lanes<T, 6, true>
-                                     : shift_by_lanes<T, 8, true>,
+              : count == 8           ? shift_by_lanes<T, 8, true>
+                                     : shift_by_lanes<T, 16, true>,
               grid, job, lanes);
 }
 

@@ -117,26 +117,22 @@ class PlainBuffers : public detail::PlainPairs<Team> {
  public:
   using T = typename Team::Scalar;
 
-  HOTLOOP_INLINE PlainBuffers(const Team& team, const detail::PairRows<T>& rows)
-      : detail::PlainPairs<Team>(team, rows), team_(team), rows_(rows) {}
+  using detail::PlainPairs<Team>::PlainPairs;
 
   template <class MakeDifference>
   HOTLOOP_INLINE void append(MakeDifference difference, T rho) {
-    for (int slot = 1; slot < rows_.history; ++slot) {
-      team_.each([&](auto at) {
-        const auto s = at.load(rows_.s[slot]);
-        const auto y = at.load(rows_.y[slot]);
-        at.store(rows_.s[slot - 1], s);
-        at.store(rows_.y[slot - 1], y);
+    const detail::PairRows<T>& rows = this->rows_;
+    for (int slot = 1; slot < rows.history; ++slot) {
+      this->team_.each([&](auto at) {
+        const auto s = at.load(rows.s[slot]);
+        const auto y = at.load(rows.y[slot]);
+        at.store(rows.s[slot - 1], s);
+        at.store(rows.y[slot - 1], y);
       });
     }
-    if (team_.leads()) Shift::push(rows_.rho, rows_.history, rho);
-    this->put(rows_.history - 1, difference, rho);
+    if (this->team_.leads()) Shift::push(rows.rho, rows.history, rho);
+    this->put(rows.history - 1, difference, rho);
   }
-
- private:
-  const Team& team_;
-  const detail::PairRows<T> rows_;
 };
 
 /// The whole job, for a team that works in place.

@@ -129,6 +129,8 @@ struct Tell : Search {
   HOTLOOP_INLINE void operator()(const Team& team, Pairs& pairs, int64_t problem) const {
     detail::Progress<T> now = progress_of<T>(problem);
     detail::HistoryState<T> state = problems.state<T>(problem);
+    // The units change only as a probation starts or ends.
+    const bool was_on_probation = now.verification.on_probation();
     const auto kept = [&](int which) { return problems.vector<T>(problem, which); };
     auto own_x = team.open(kept(x));
     auto own_g = team.open(kept(g));
@@ -169,7 +171,7 @@ struct Tell : Search {
     team.close(own_d, kept(d));
     team.close(own_best, kept(best));
     if (curvature >= 0) team.close(own_curvature, kept(curvature));
-    if (now.verification.on_probation()) team.close(own_unit, kept(unit));
+    if (was_on_probation || now.verification.on_probation()) team.close(own_unit, kept(unit));
     if (!team.leads()) return;
     progress_of<T>(problem) = now;
     problems.state<T>(problem) = state;

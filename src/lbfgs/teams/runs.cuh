@@ -137,4 +137,45 @@ class FetchedPairs : public detail::WarpPairs<Team> {
   const detail::PairRows<T> rows_;
 };
 
+/// Pairs that stay in global memory, for a history too long to copy. Each use loads a run.
+template <class Team>
+class ReadPairs : public detail::PlainPairs<Team> {
+ public:
+  using T = typename Team::Scalar;
+  using detail::PlainPairs<Team>::PlainPairs;
+
+  struct Run : Team::Vector {
+    __device__ operator const T*() const { return this->values; }
+  };
+
+  __device__ Run s(int slot) const { return {this->team_.open(row(this->rows_.s, slot))}; }
+  __device__ Run y(int slot) const { return {this->team_.open(row(this->rows_.y, slot))}; }
+
+  template <class MakeDifference>
+  __device__ void put(int slot, MakeDifference difference, T rho) const {
+    const Team& team = this->team_;
+    typename Team::Vector new_s, new_y;
+    team.each([&](auto at) {
+      const auto pair = difference(at);
+      at.store(new_s.values, pair.s);
+      at.store(new_y.values, pair.y);
+    });
+    team.close(new_s, row(this->rows_.s, slot));
+    team.close(new_y, row(this->rows_.y, slot));
+    if (team.leads()) *this->rows_.rho[slot] = rho;
+    team.sync();  // The other lanes will read rho.
+  }
+
+  template <class Gradient, class Finish>
+  __device__ void multiply(const detail::HistoryState<T>& state, T* v, Gradient gradient,
+                           Finish finish) {
+    detail::two_loop(this->team_, *this, state, v, gradient, finish);
+  }
+
+ private:
+  __device__ static detail::InPlace<T> row(detail::Spaced<T> rows, int slot) {
+    return {rows[slot]};
+  }
+};
+
 }  // namespace hotloop::lbfgs

@@ -2,11 +2,12 @@
 // problems.hpp, and runs a job of jobs.hpp on them:
 //
 //   by_lanes     a few lanes for each problem, and so several problems in a warp
+//   by_reading   the same, for a history that is too long for shared memory
 //   by_block     a block for each problem, with its vectors in registers
 //   by_blocks    one or more blocks for each problem, with its vectors in global memory
 //
-// The first two fetch all the pairs into shared memory with every copy in flight at once, and so
-// move (2m + 9) n values for a History.step with m pairs. Large batches are bound by memory
+// by_lanes and by_block fetch all the pairs into shared memory with every copy in flight at once,
+// and so move (2m + 9) n values for a History.step with m pairs. Large batches are bound by memory
 // traffic, and small ones by the latency of the reductions.
 #include "lbfgs/teams/compact.cuh"
 #include "lbfgs/teams/jobs.hpp"
@@ -28,6 +29,19 @@ __global__ void __launch_bounds__(gpu::warp_size) by_lanes(const __grid_constant
       {static_cast<int>(job.size(problem)), lanes, lane}, (lane & (lanes - 1)) * Run, true};
   FetchedPairs<RunTeam<T, Run>> pairs(team, gpu::dynamic_shared<T>(), problems.pairs<T>(problem),
                                       fetched);
+  job(team, pairs, problem);
+}
+
+template <class T, class Job>
+__global__ void __launch_bounds__(gpu::small_block) by_reading(const __grid_constant__ Job job) {
+  const Problems& problems = job.problems;
+  const int lanes = problems.partition.threads;
+  const int64_t problem = gpu::thread_number() >> (__ffs(lanes) - 1);
+  if (problem >= problems.count || !job.template is_due<T>(problem)) return;
+  const int first = (gpu::Warp::rank() & (lanes - 1)) * reading_run;
+  const RunTeam<T, reading_run> team{
+      {static_cast<int>(job.size(problem)), lanes, gpu::Warp::rank()}, first, first < problems.n};
+  ReadPairs<RunTeam<T, reading_run>> pairs(team, problems.pairs<T>(problem));
   job(team, pairs, problem);
 }
 
@@ -77,6 +91,10 @@ void launch(const Cuda& gpu, const Job& job) {
     grid.shared_bytes = detail::warp_values(partition.run, problems.history) * sizeof(T);
     return gpu::launch(gpu, partition.run == 4 ? by_lanes<T, 4, Job> : by_lanes<T, 8, Job>, grid,
                        job);
+  }
+  if (partition.method == Method::reading) {
+    return gpu::launch(gpu, by_reading<T, Job>,
+                       gpu::grid_for(problems.count * partition.threads, gpu::small_block), job);
   }
   const int values = partition.is_compact()
                          ? compact_values(partition.method, problems.history, partition.tile)

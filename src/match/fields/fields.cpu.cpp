@@ -86,7 +86,7 @@ void take_step(int threads, const Fetch& job) {
                                ? most_channels
                                : min_of(ceil_div(cached_bytes, plane_bytes), most_channels);
   with_step_type(job, [&]<class T>(T) {
-    for_each_run(threads, ceil_div(map.channels, together) * job.side(), job.pixels(),
+    for_each_run(threads, ceil_div(map.channels, together) * job.side(), job.out.pixels(),
                  [&](int64_t layer, int32_t first, int32_t end) {
                    const int64_t channel = layer / job.side() * together;
                    fetch_run<T>(job, channel, min_of(channel + together, map.channels),
@@ -95,12 +95,15 @@ void take_step(int threads, const Fetch& job) {
   });
 }
 
+// These channels share one reading of the mask.
+constexpr int blended_together = 8;
+
 template <class T>
 void blend_run(const Blend& job, int64_t layer, PixelRun run) {
   std::uint8_t flags[PixelRun::longest];
   const std::uint8_t* const mixes = run.read(job.mask, flags);
-  const int64_t first = layer * item_channels;
-  for (int64_t c = first; c < min_of(first + item_channels, job.map.channels); ++c) {
+  const int64_t first = layer * blended_together;
+  for (int64_t c = first; c < min_of(first + blended_together, job.map.channels); ++c) {
     T buffers[2][PixelRun::longest], mixed[PixelRun::longest];
     const T *const a = run.read(job.map, c, buffers[0]), *const b =
                                                              run.read(job.other, c, buffers[1]);
@@ -119,7 +122,7 @@ void blend_run(const Blend& job, int64_t layer, PixelRun run) {
 
 void take_step(int threads, const Blend& job) {
   with_step_type(job, [&]<class T>(T) {
-    for_each_run(threads, job.layers(), job.pixels(),
+    for_each_run(threads, ceil_div(job.map.channels, blended_together), job.out.pixels(),
                  [&](int64_t layer, int32_t first, int32_t end) {
                    blend_run<T>(job, layer, {first, end - first});
                  });

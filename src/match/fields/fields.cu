@@ -1,4 +1,5 @@
-// The operations on fields, on a GPU. A Step simply has a thread for each item.
+// The operations on fields, on a GPU. Most steps simply have a thread for each item. moves.cu has
+// Fetch and Blend.
 //
 // Making a BlockedMap and voting both move data between two layouts: a planar map is contiguous
 // along its pixels, and a BlockedMap along its channels. So a block transposes a tile of pixels by
@@ -25,6 +26,9 @@ __global__ void take_items(const __grid_constant__ Job job, int32_t pixels, uint
   const auto pixel = static_cast<int32_t>(blockIdx.x % layer_blocks * block_threads + threadIdx.x);
   if (pixel < pixels) job(T{}, blockIdx.x / layer_blocks, pixel);
 }
+
+void take_step(const Cuda& gpu, const Fetch& job) { move_values(gpu, job); }
+void take_step(const Cuda& gpu, const Blend& job) { move_values(gpu, job); }
 
 void take_step(const Cuda& gpu, const CheckField& job) {
   gpu::launch(gpu, find_bad_entries, gpu::grid_for(job.field.pixels()), job.field,

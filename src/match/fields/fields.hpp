@@ -1,7 +1,7 @@
-// The operations on fields, written once for both devices. All but vote are made of steps. A step
-// is a grid of independent items, layers() by pixels(), and `job(T{}, layer, pixel)` does one of
-// them, where T is the element type of its map. A back end only has to loop over the grid,
-// though the CPU has vector loops of its own for Fetch and Blend.
+// The operations on fields. All but vote are made of steps. A step is a grid of independent items,
+// layers() by pixels(), and `job(T{}, layer, pixel)` does one of them, where T is the element type
+// of its map. A back end only has to loop over the grid. Fetch and Blend do little but move
+// values, so each back end has loops of its own for those two.
 #pragma once
 
 #include <variant>
@@ -13,10 +13,6 @@
 #include "match/search/starts.hpp"
 
 namespace hotloop::match {
-
-/// An item takes this many channels, so that it reads the field once for all and their loads
-/// overlap.
-inline constexpr int item_channels = 8;
 
 /// An element that is only copied. It is one word, or for a complex number two.
 template <class Word, int Count = 1>
@@ -30,7 +26,7 @@ struct Opaque {
   }
 };
 
-/// The step of neighbours, and with a radius of 0, of warp. A layer is one tap of some channels.
+/// The step of neighbours, and with a radius of 0, of warp.
 struct Fetch {
   Map map;
   Field field;
@@ -38,41 +34,8 @@ struct Fetch {
   int64_t tap_stride;
   int32_t radius;
   uint64_t spoilt;  ///< The bits that a bad entry gives: NaN's, or for an integer 0.
-  int layer_channels = channels_that_fit();
-
-  /// A field may point anywhere, so large planes go a few at a time, and then stay in the cache.
-  int channels_that_fit() const {
-    constexpr int64_t cached_bytes = int64_t{20} << 20;
-    const int64_t fitting = cached_bytes / size_of(map.dtype) / max_of(map.pixels(), 1);
-    const bool is_planar = magnitude(map.channel_stride) >= map.pixels();
-    return is_planar && fitting > 0 ? min_of<int64_t>(fitting, item_channels) : item_channels;
-  }
 
   HOTLOOP_INLINE int64_t side() const { return 2 * int64_t{radius} + 1; }
-  int64_t layers() const { return ceil_div(map.channels, layer_channels) * side() * side(); }
-  int32_t pixels() const { return field.pixels(); }
-
-  template <class T>
-  HOTLOOP_INLINE void operator()(T, int64_t layer, int32_t pixel) const {
-    const int64_t tap = radius > 0 ? layer % (side() * side()) : 0;
-    const int64_t first = (radius > 0 ? layer / (side() * side()) : layer) * layer_channels;
-    const int64_t count = min_of<int64_t>(map.channels - first, layer_channels);
-    const Point p = field.point(pixel);
-    const Point match = field(p);
-    Point from{-1, -1};
-    if (map.holds(match)) {
-      from = radius == 0 ? match
-                         : Point{static_cast<int32_t>(match.x + tap % side() - radius),
-                                 static_cast<int32_t>(match.y + tap / side() - radius)};
-    }
-    const T fill = T::of(field.is_bad(match) ? spoilt : 0);
-    T values[item_channels];
-    for (int k = 0; k < item_channels; ++k)
-      values[k] = map.holds(from) && k < count ? map.at<T>(first + k, from) : fill;
-    for (int k = 0; k < item_channels; ++k) {
-      if (k < count) (&out.at<T>(first + k, p))[tap * tap_stride] = values[k];
-    }
-  }
 };
 
 struct Blend {
@@ -82,30 +45,9 @@ struct Blend {
   float alpha;
   MutableMap out;
 
-  int64_t layers() const { return ceil_div(map.channels, item_channels); }
-  int32_t pixels() const { return map.pixels(); }
-
   template <class Floats>
   HOTLOOP_INLINE Floats mix(Floats a, Floats b) const {
     return alpha * a + (1 - alpha) * b;
-  }
-
-  template <class T>
-  HOTLOOP_INLINE void operator()(T, int64_t layer, int32_t pixel) const {
-    const Point p = map.point(pixel);
-    const bool mixes = mask(p);
-    const int64_t first = layer * item_channels;
-    T a[item_channels] = {};
-    T b[item_channels];
-    for (int k = 0; k < item_channels; ++k) {
-      const int64_t channel = min_of(first + k, map.channels - 1);
-      if (mixes) a[k] = map.at<T>(channel, p);
-      b[k] = other.at<T>(channel, p);
-    }
-    for (int k = 0; k < item_channels; ++k) {
-      if (first + k >= map.channels) continue;
-      out.at<T>(first + k, p) = mixes ? narrow<T>(mix(widen(a[k]), widen(b[k]))) : b[k];
-    }
   }
 };
 
@@ -294,6 +236,8 @@ void with_step_type(const Fetch& job, Body body) {
 template <Isa isa>
 void take(Cpu<isa> cpu, const Step& step);
 void take(const Cuda& gpu, const Step& step);
+void move_values(const Cuda& gpu, const Fetch& job);
+void move_values(const Cuda& gpu, const Blend& job);
 
 struct Vote {
   BlockedMap source;  ///< Block-major, so that the channel block in use stays in the cache.

@@ -96,6 +96,18 @@ def test_data_that_defeat_float16(search, random, name, metric):
     assert_exact(search(vectors, queries, 12, metric), vectors, queries, metric)
 
 
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("count", "k"), [(201, 1), (702, 3)])
+def test_many_wide_queries_among_near_ties_in_a_small_bank(search, random, metric, count, k):
+    """A GPU defers these queries to its sweep, which must give the bits that a few alone get."""
+    vectors = np.r_[clustered(random, 1e-3, count, 520), random.normal(size=(20, 520))].astype("f4")
+    vectors[7::9] = vectors[0]
+    queries = (random.choice(vectors, 2200) + random.normal(0, 1e-3, (2200, 520))).astype("f4")
+    some = [each[::20] for each in search(vectors, queries, k, metric)]
+    assert_exact(some, vectors, queries[::20], metric)
+    assert_array_equal(some, search(vectors, queries[::20], k, metric))
+
+
 def with_rows(vectors, value):
     vectors[::997] = value
     return vectors

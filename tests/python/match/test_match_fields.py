@@ -124,6 +124,14 @@ def test_smooth(call, case, patch, iterations):
     np.testing.assert_array_equal(got, expected, strict=True)
 
 
+@pytest.mark.parametrize("channels", [1, 2, 4, 5, 11])
+def test_warp_and_blend_over_many_pixels(call, random, channels):
+    a, b = random.normal(size=(2, 2, channels, 53, 97)).astype("f4")
+    field, mask = random.integers((97, 53), size=(61, 73, 2)), random.random((53, 97)) < 0.5
+    np.testing.assert_array_equal(call(match.warp, a, field), a[..., field[..., 1], field[..., 0]])
+    np.testing.assert_array_equal(call(match.blend, a, b, mask, 1), np.where(mask, a, b))
+
+
 def test_blend(call, case, random):
     a, b = case[0].copy(), case[0][::-1, ::-1].copy()
     mask = random.choice([0, 0.049, 0.05, 1], a.shape[1:])

@@ -109,9 +109,11 @@ class PlainPairs {
     two_loop(team_, *this, state, v, gradient, finish);
   }
 
- private:
+ protected:
   const Team& team_;
   const PairRows<T> rows_;
+
+ private:
   T alpha_[longest_history];
 };
 

@@ -128,7 +128,7 @@ __device__ float bar_of(uint64_t best, uint32_t first_key) {
 }
 
 // Returns a bit for each query whose threshold some lane reaches. Only cosine reads the norms here,
-// so for other metrics a closed key may pass; offer() rejects it.
+// so for other metrics a closed key may pass; it cannot win.
 template <bool Distance>
 __device__ uint32_t screen(Nearest::Similarity similarity, const Row& row,
                            const float (&sums)[queries_in_run]) {
@@ -150,21 +150,45 @@ __device__ uint32_t screen(Nearest::Similarity similarity, const Row& row,
   return __reduce_or_sync(~0U, passed);
 }
 
-// Whether the row has cut patches under a metric that divides by their norms or their number of
-// taps. The screen cannot judge those, so every query then goes to offer().
+// Whether any patch of the row is cut.
 __device__ bool has_cuts(const Nearest& job, const Row& row) {
-  if (!job.query.cuts || job.scorer.metric == Metric::l2 || job.scorer.metric == Metric::dot)
-    return false;
+  if (!job.query.cuts) return false;
   const int lane = gpu::Warp::rank();
   const float least = fminf(fminf(row.norms.keys[lane], row.norms.keys[lane + queries_in_run - 1]),
                             row.norms.queries[lane % queries_in_run]);
   return __any_sync(~0U, least == Packed::cut) != 0;
 }
 
-// For each query whose bit is set, finds the best of the warp's keys and raises `job.best` to it.
-__device__ void offer(const Nearest& job, Nearest::Similarity similarity, const Row& row,
-                      uint32_t queries, Point first_query, int32_t first_key,
-                      const float (&sums)[queries_in_run]) {
+// For each query i whose bit is set, gives lane i the best of the warp's keys. None may be cut. The
+// queries go a few at a time, so that their reductions overlap.
+__device__ uint64_t winners(const Nearest& job, Nearest::Similarity similarity, const Row& row,
+                            uint32_t queries, int32_t first_key,
+                            const float (&sums)[queries_in_run]) {
+  constexpr int together = 4;
+  const int lane = gpu::Warp::rank();
+  const bool wraps = first_key + keys_in_run > job.key.length;
+  uint64_t mine = 0;
+#pragma unroll
+  for (int first = 0; first < queries_in_run; first += together) {
+    if ((queries >> first) % (1 << together) == 0) continue;
+    uint32_t position = first_key + lane + first;
+    if (wraps) position %= job.key.length;
+#pragma unroll
+    for (int i = first; i < first + together; ++i) {
+      const float value = similarity(sums[i], row.norms.queries[i], row.norms.keys[lane + i]);
+      const uint64_t winner = gpu::warp_max(Nearest::candidate(value, position));
+      if (lane == i) mine = winner;
+      if (++position == job.key.length) position = 0;
+    }
+  }
+  return (queries >> lane & 1) != 0 ? mine : 0;
+}
+
+// The same for any keys, cut or barred ones too, and one query at a time.
+__device__ uint64_t careful_winners(const Nearest& job, Nearest::Similarity similarity,
+                                    const Row& row, uint32_t queries, Point first_query,
+                                    int32_t first_key, const float (&sums)[queries_in_run]) {
+  uint64_t mine = 0;
   for (; queries != 0; queries &= queries - 1) {
     const int i = __ffs(static_cast<int>(queries)) - 1;
     const Point q{first_query.x + i, first_query.y};
@@ -176,9 +200,37 @@ __device__ void offer(const Nearest& job, Nearest::Similarity similarity, const 
     if (__any_sync(~0U, value >= row.thresholds[i]) == 0) continue;
     const uint64_t own = Nearest::candidate(value, (first_key + j) % job.key.length);
     const uint64_t winner = gpu::warp_max(own != 0 && job.is_barred(q, first_key + j) ? 0 : own);
-    if (gpu::Warp::rank() == 0 && winner != 0)
-      atomic_raise(job.best + job.query.map.pixel(q), winner);
+    if (gpu::Warp::rank() == i) mine = winner;
   }
+  return mine;
+}
+
+// Gives lane i a candidate for query i, or 0. It is the row's best if that beats the `best` so far.
+template <bool Distance>
+__device__ uint64_t judge(const Nearest& job, Nearest::Similarity similarity, Row& row,
+                          Point first_query, int32_t first_key, uint64_t best, bool exists,
+                          const float (&sums)[queries_in_run]) {
+  const int lane = gpu::Warp::rank();
+  if (lane < queries_in_run) {
+    const bool wraps = first_key + keys_in_run > job.key.length;
+    const bool is_open = exists && !isnan(row.norms.queries[lane]);
+    row.thresholds[lane] = is_open ? bar_of(best, wraps ? 0 : first_key) : not_a_number<float>;
+  }
+  __syncwarp();
+  // The screen cannot judge a cut pair by a metric that divides by its norms or its number of taps.
+  const bool divides = !Distance && job.scorer.metric != Metric::dot;
+  uint32_t queries = divides && has_cuts(job, row) ? (1U << queries_in_run) - 1
+                                                   : screen<Distance>(similarity, row, sums);
+  if (queries == 0) return 0;
+  uint64_t winner = 0;
+  if (!has_cuts(job, row)) {
+    winner = winners(job, similarity, row, queries, first_key, sums);
+    const bool is_barred = winner > best && job.is_barred({first_query.x + lane, first_query.y},
+                                                          static_cast<int32_t>(index_of(winner)));
+    if (is_barred) winner = 0;
+    queries = __ballot_sync(~0U, is_barred);
+  }
+  return winner | careful_winners(job, similarity, row, queries, first_query, first_key, sums);
 }
 
 // Writes the row's part of the table. Where the last run of keys wraps, a lane's are another's.
@@ -227,13 +279,15 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
     RowLoader loader(job, sweep);
     int32_t first_key = job.key.below(sweep.key_start, sweep.first_row);
     // last_rows[n] is the sum of the last n + 1 rows.
-    float last_rows[Patch - 1][queries_in_run] = {};
+    float last_rows[Patch][queries_in_run] = {};
+    const bool exists = lane < job.queries_in(sweep);
     __syncwarp();
-    loader.fetch(job, false, row_for(sweep.first_row - (Patch - 1)));
+    loader.fetch(job, Patch == 1, row_for(sweep.first_row - (Patch - 1)));
     for (int32_t y = sweep.first_row - (Patch - 1); y < sweep.end_row; ++y) {
-      const bool judging = !Table && y >= sweep.first_row && lane < job.queries_in(sweep);
-      const uint64_t best =
-          judging ? __ldcg(job.best + job.query.map.pixel({sweep.query_x + lane, y})) : 0;
+      const auto my_best = [&] {
+        return job.best + job.query.map.pixel({sweep.query_x + lane, y});
+      };
+      const uint64_t best = !Table && exists && y >= sweep.first_row ? __ldcg(my_best()) : 0;
       gpu::await_copies<0>();
       __syncwarp();  // This row is in, and the other is free.
       if (y + 1 < sweep.end_row) loader.fetch(job, y + 1 >= sweep.first_row, row_for(y + 1));
@@ -241,30 +295,22 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
       Row& row = row_for(y);
       float products[queries_in_run + Patch - 1] = {};
       multiply<Distance>(job, row, products);
-      float sums[queries_in_run];
 #pragma unroll
       for (int i = 0; i < queries_in_run; ++i) {
         const float sum = sum_of<Patch>(products + i);
-        sums[i] = last_rows[Patch - 2][i] + sum;
 #pragma unroll
-        for (int n = Patch - 2; n > 0; --n) last_rows[n][i] = last_rows[n - 1][i] + sum;
+        for (int n = Patch - 1; n > 0; --n) last_rows[n][i] = last_rows[n - 1][i] + sum;
         last_rows[0][i] = sum;
       }
       if (y < sweep.first_row) continue;
 
+      const auto& sums = last_rows[Patch - 1];
       if constexpr (Table) {
         tabulate(job, table, sweep, y, first_key, row, sums);
       } else {
-        const bool wraps = first_key + keys_in_run > job.key.length;
-        if (lane < queries_in_run) {
-          const bool open = judging && !isnan(row.norms.queries[lane]);
-          row.thresholds[lane] = open ? bar_of(best, wraps ? 0 : first_key) : not_a_number<float>;
-        }
-        __syncwarp();
-        const uint32_t queries = !Distance && has_cuts(job, row)
-                                     ? (1U << queries_in_run) - 1
-                                     : screen<Distance>(similarity, row, sums);
-        offer(job, similarity, row, queries, {sweep.query_x, y}, first_key, sums);
+        const uint64_t winner = judge<Distance>(job, similarity, row, {sweep.query_x, y}, first_key,
+                                                best, exists, sums);
+        if (winner > best) atomic_raise(my_best(), winner);
       }
       first_key = job.key.next_row(first_key);
     }
@@ -274,7 +320,9 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
 template <int Patch>
 auto kernel_for(const Nearest& job) {
   const bool distance = job.scorer.metric == Metric::l2;
-  if (job.fills_table) return distance ? search<Patch, true, true> : search<Patch, false, true>;
+  if constexpr (Patch > 1) {
+    if (job.fills_table) return distance ? search<Patch, true, true> : search<Patch, false, true>;
+  }
   return distance ? search<Patch, true, false> : search<Patch, false, false>;
 }
 
@@ -282,10 +330,12 @@ auto kernel_for(const Nearest& job) {
 
 bool sweep_diagonals(const Cuda& gpu, Nearest job) {
   const int patch = job.taps();
-  if (job.query.map.channels >= least_tile_channels || job.scorer.step > 1 || patch < 3 ||
-      patch > widest_patch)
+  if (job.query.map.channels >= least_tile_channels || job.scorer.step > 1 || patch > widest_patch)
     return false;
-  const auto kernel = patch == 3   ? kernel_for<3>(job)
+  // Single pixels have no sums to share, and tiles.cu is better at narrow maps and at tables.
+  if (patch == 1 && (job.fills_table || job.window.width < queries_in_run)) return false;
+  const auto kernel = patch == 1   ? kernel_for<1>(job)
+                      : patch == 3 ? kernel_for<3>(job)
                       : patch == 5 ? kernel_for<5>(job)
                       : patch == 7 ? kernel_for<7>(job)
                                    : kernel_for<9>(job);

@@ -13,7 +13,7 @@ inline constexpr int longest_run = 128;
 /// Runs the sweeps of any search.
 void sweep_tiles(const Cuda& gpu, Nearest job);
 
-/// Runs them faster for few channels and patches from 3 x 3 to 9 x 9 with a step of 1. For any
+/// Runs them faster for few channels and patches up to 9 x 9 with a step of 1. For any
 /// other search it does nothing and returns false.
 bool sweep_diagonals(const Cuda& gpu, Nearest job);
 

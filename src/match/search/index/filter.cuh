@@ -14,6 +14,9 @@
 // A pair costs the sweep far less than it costs refining, which reads a key for each. So a round
 // that is short beside k is *dense*: all its queries go straight to the sweep.
 //
+// The first round has no bar, so its prefilter lists every key, and near ties show only once the
+// refining has made one. It may then *defer* the query to a sweep and a second refining.
+//
 // Refining takes a block for each query, so a few queries would leave the GPU idle. For those, all
 // of it first rescores their whole lists, and the first round lists every key with no prefilter.
 //
@@ -93,12 +96,14 @@ struct BankFilter {
   int32_t end = 0;
   bool is_spread = false;  ///< The lists are rescored before they are refined.
   bool is_dense = false;
-  uint32_t most_listed = 0;  ///< A query for which the prefilter lists more is swept.
+  uint32_t most_listed = 0;     ///< A query for which the prefilter lists more is swept,
+  int32_t most_rescored = 0;    ///< and one that has more left after a first batch is deferred.
+  bool takes_deferred = false;  ///< This is the second refining.
 
   HOTLOOP_INLINE bool lists_all() const { return is_spread && round == 0; }
 
   __device__ bool is_swept(const QueryInfo& info) const {
-    return is_dense || info.listed > most_listed;
+    return is_dense || takes_deferred || info.listed > most_listed;
   }
   __device__ int32_t swept_count() const { return is_dense ? count : overflow_counts[round]; }
   __device__ int32_t swept_query(int32_t i) const { return is_dense ? i : __ldg(overflowed + i); }

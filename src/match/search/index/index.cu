@@ -27,8 +27,15 @@ constexpr int64_t unfiltered_terms = int64_t{1} << 23;
 constexpr int32_t swept_for_one = 32;
 constexpr int64_t few_results = 24'000;
 
+// The first round may defer its near ties if it is a fair part of the bank, and has so many terms
+// that two more launches cost little.
+constexpr int32_t small_bank = 16 * slot_group;
+constexpr int64_t deferring_terms = int64_t{1} << 28;
+
 // From this width up a block prepares each query, since one warp's loop would be too long a wait.
+// With many queries there are other warps to run meanwhile.
 constexpr int32_t wide = 384;
+constexpr int32_t many_queries = 2048;
 
 // Few channels put keys too close together for float16 to tell apart. But they also leave room in
 // a channel block to split each value into a high and a low half, for twice the precision:
@@ -214,6 +221,8 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   filter.list_capacity = min_of(longest_list, bank.slots);
   filter.is_spread = job.queries.count <= spread_queries;
   const bool may_be_dense = job.queries.count * job.k > few_results;
+  const bool may_defer = !few && bank.slots <= small_bank &&
+                         job.queries.count * bank.width * slot_group > deferring_terms;
   const int64_t sample = filter.is_spread
                              ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
                              : max_of(few ? 2 * slot_group : 0, may_be_dense ? 6 * job.k : 0);
@@ -244,7 +253,7 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   for (; filter.first_query < job.queries.count; filter.first_query += group) {
     filter.count = static_cast<int32_t>(min_of(group, job.queries.count - filter.first_query));
     const int64_t padded = round_up(filter.count, tile_side);
-    if (bank.width >= wide) {
+    if (bank.width >= wide && filter.count < many_queries) {
       gpu::launch(gpu, prepare_queries<gpu::Block>, {padded, gpu::usual_block}, filter);
     } else {
       gpu::launch(gpu, prepare_queries<Warp>, warps_for(padded), filter);
@@ -261,7 +270,15 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
       filter.is_dense = may_be_dense && slots < swept_for_one * job.k;
       if (!filter.lists_all() && !filter.is_dense) prefilter(gpu, filter);
       if (filter.is_dense || slots > static_cast<int32_t>(filter.most_listed)) sweep(gpu, filter);
-      refine(gpu, filter, few ? most_refining_threads : gpu::small_block);
+      const int threads = few ? most_refining_threads : gpu::small_block;
+      const bool defers = filter.round == 0 && !filter.is_dense && may_defer;
+      filter.most_rescored = defers ? 2 * job.k + slots / swept_for_one : slots;
+      refine(gpu, filter, threads);
+      if (!defers) continue;
+      BankFilter rest = filter;
+      rest.takes_deferred = true;
+      sweep(gpu, rest);
+      refine(gpu, rest, threads);
     }
   }
 }

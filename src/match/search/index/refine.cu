@@ -142,7 +142,8 @@ __global__ void __launch_bounds__(most_refining_threads, 2)
   __shared__ uint64_t kept[most_neighbours + most_batch];
   auto* const list = gpu::dynamic_shared<uint64_t>();
   const IndexSearch& job = filter.job;
-  const int64_t query = blockIdx.x;
+  if (filter.takes_deferred && static_cast<int32_t>(blockIdx.x) >= filter.swept_count()) return;
+  const int64_t query = filter.takes_deferred ? filter.swept_query(blockIdx.x) : blockIdx.x;
   const int rank = gpu::Block::rank(), threads = gpu::Block::size(), k = job.k;
   const QueryInfo info = filter.infos[query];
   const uint32_t listed = filter.length_of(info);
@@ -172,6 +173,13 @@ __global__ void __launch_bounds__(most_refining_threads, 2)
       return value_of(list[done + i]) < height;
     }));
     if (batch == 0) break;
+    if (!takes_all && done > 0 && batch > filter.most_rescored && kept[k - 1] != 0) {
+      if (rank != 0) return;
+      // The sweep starts afresh, so its bar must let the present k-th best through.
+      filter.best[query * k + k - 1] = kept[k - 1] - 1;
+      filter.overflowed[atomicAdd(filter.overflow_counts + filter.round, 1)] = query;
+      return;
+    }
     for (int first = 0; first < batch; first += threads / lanes) {
       const int i = first + rank / lanes;
       int32_t slot = -1;

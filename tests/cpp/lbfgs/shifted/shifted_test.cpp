@@ -98,8 +98,9 @@ HOTLOOP_TEST_ON_EACH_DEVICE(Shifted);
 
 TEST_P(Shifted, FollowsTheRecursionAtEverySize) {
   for (const DType dtype : {DType::float32, DType::float64}) {
-    for (const Dims& size : {Dims{2, 0, 3}, Dims{1, 3, 1}, Dims{6, 37, 7}, Dims{27, 2, 112},
-                             Dims{15, 3, 175}, Dims{3, 2, 256}, Dims{4, 2, 1025}}) {
+    for (const Dims& size :
+         {Dims{2, 0, 3}, Dims{1, 3, 1}, Dims{6, 37, 7}, Dims{27, 2, 112}, Dims{15, 3, 175},
+          Dims{3, 2, 256}, Dims{7, 3, 511}, Dims{60, 9, 64}, Dims{4, 2, 1025}}) {
       SCOPED_TRACE(text(dtype, " ", size));
       const Buffers buffers(dtype, size[0], size[1], size[2]);
       hold_to_promises(device(), buffers.scenario(Route::step, 0.1),

@@ -19,6 +19,16 @@ TEST_P(Minimize, FindsTheMinimumAtEverySize) {
   }
 }
 
+TEST_P(Minimize, KeepsALongHistoryOfFewVariables) {
+  for (const Dims& shape : {Dims{70, 3}, Dims{5, 29}, Dims{3, 101}}) {
+    SCOPED_TRACE(text(shape));
+    const Problem problem{bowl, normal(DType::float64, shape, 1), {.history = 100}};
+    hold_to_promises(device(), problem, [&](const Outputs& out) {
+      expect_minimum(problem, out, 1e-5, [](int64_t i) { return i - 2; });
+    });
+  }
+}
+
 TEST_P(Minimize, SharesOutOneLargeProblem) {
   for (const int history : {5, 33}) {
     const Problem problem{bowl, normal(DType::float64, {1, 100'003}, 1), {.history = history}};

@@ -35,6 +35,23 @@ TEST_P(Index, Search) {
   }
 }
 
+// So many wide queries with so many ties are deferred, on a GPU.
+TEST_P(Index, FindsTheFirstOfManyCopies) {
+  constexpr std::int64_t count = 100, width = 512, asked = 2100;
+  const Array ones({count, width}, std::vector<float>(count * width, 1));
+  const Buffer there(device(), ones.size() * sizeof(float));
+  copy(ones.view(), there.view(DType::float32, {count, width}));
+  const match::Index index(there.view(DType::float32, {count, width}), match::Metric::l2);
+  const Outputs out = run_once({device()}, [&](Trial& trial) {
+    const View queries = trial.input(normal(DType::float32, {asked, width}, 2));
+    const match::Neighbours found{trial.output(DType::float32, {asked, 2}),
+                                  trial.output(DType::int64, {asked, 2})};
+    trial.run(index.search_workspace(queries, found, {}),
+              [&](const Context& context) { index.search(queries, found, {}, context); });
+  });
+  for (std::int64_t i = 0; i < 2 * asked; ++i) ASSERT_EQ(out[1][i], i % 2);
+}
+
 TEST(IndexArguments, RefusesTheMetricOfPatches) {
   const float one = 1;
   EXPECT_THROW(match::Index(View(&one, {1, 1}), match::Metric::mean_dot), ValueError);
