@@ -113,6 +113,16 @@ def test_zero_tolerances_converge_at_the_limit_of_rounding(minimize, random):
     assert_allclose(result.x, unverified.x, rtol=1e-7)
 
 
+def test_conditions_are_counted_as_numpy_counts_them(minimize):
+    def counts(data):
+        good = data > 0
+        return np.sum(good), good.sum(), np.mean(good), good.mean(), np.cumsum(good)[2]
+
+    objective = Objective.trace(lambda x, data: np.sum((x - counts(data)) ** 2))
+    data = np.array([1.0, 2, 3, -1])
+    assert_allclose(minimize(objective, np.zeros(5), data).x, counts(data), atol=1e-5)
+
+
 def test_a_right_answer_stands_as_it_was(minimize, random):
     valley = Objective.trace(lambda x, c: 1 + 10 * (x[1] - x[0] ** 2) ** 2 + (c[0] - x[0]) ** 2)
     start, centres = random.normal(size=(200, 2)), random.uniform(1, 2, (200, 1))

@@ -22,6 +22,11 @@ from hotloop._compile.tracing.symbols import (
 
 # The compiler's time grows faster than the graph does.
 MOST_NODES = 20_000
+# NumPy gives a boolean for these, if their operands are all booleans.
+_AS_LOGIC = {
+    **dict.fromkeys(("multiply", "minimum", "fmin", "absolute"), "logical_and"),
+    **dict.fromkeys(("maximum", "fmax"), "logical_or"),
+}
 
 
 class Recording:
@@ -78,6 +83,8 @@ class Recording:
         operands = tuple(map(self._taken, operands))
         if method == "__call__" and not any(isinstance(each, np.ndarray) for each in operands):
             return self._apply_to_scalars(name, *operands)
+        if name == "add" and method in ("reduce", "accumulate"):  # These count conditions.
+            operands = (self.apply("positive", operands[0]), *operands[1:])
         arity = len(operands) if method == "__call__" else 2
         ufunc = np.frompyfunc(
             lambda *each: self._apply_to_scalars(name, *each), arity, 1, identity=None
@@ -94,7 +101,7 @@ class Recording:
         if array.dtype.kind != "O" and array.shape == (self.points,):
             if array.dtype.kind == "c":
                 return self.column(array.real) + 1j * self.column(array.imag)
-            return self.column(array)
+            return self.column(array) != 0 if array.dtype.kind == "b" else self.column(array)
         if array.size > MOST_NODES:
             raise self._too_long()
         return array if array.ndim else array.item()
@@ -117,7 +124,8 @@ class Recording:
             return value.node
         if isinstance(value, complex | np.complexfloating):
             return Complex(self._constant(float(value.real)), self._constant(float(value.imag)))
-        return self._constant(float(value))
+        node = self._constant(float(value))
+        return node.as_mask() if isinstance(value, bool | np.bool_) else node
 
     def _constant(self, value: float) -> Node:
         is_plain = not np.isfinite(value) or (abs(value) <= 64 and 2 * value % 1 == 0)
@@ -137,11 +145,21 @@ def _record(name: str, nodes: list[Node | Complex]) -> Node | Complex:
     is_real = len(reals) == len(nodes)
     if name == "where" and isinstance(nodes[0], Node):
         mask = nodes[0].as_mask()
+        if is_real and reals[1].is_mask and reals[2].is_mask:
+            return (mask & reals[1]) | (~mask & reals[2])
         if is_real:
             return mask.select(reals[1].as_number(), reals[2].as_number())
         return as_complex(nodes[1]).where(mask, as_complex(nodes[2]))
-    if is_real and name == "add" and all(each.is_mask for each in reals):
-        name = "logical_or"  # As NumPy adds booleans.
+    if is_real and all(each.is_mask for each in reals):
+        # For NumPy, `a + b` is `a | b` but `np.sum([a, b])` counts, and the two arrive alike.
+        if name in ("add", "subtract"):
+            raise refusal(
+                "Two conditions cannot be added or subtracted. Write a | b for either, a ^ b for "
+                "a change, or 1.0 * a + b to count them",
+                about_points=True,
+            )
+        if name in _AS_LOGIC:
+            return ON_MASKS[_AS_LOGIC[name]](reals[0], reals[-1])
     if is_real and name in ON_MASKS:
         return ON_MASKS[name](*(each.as_mask() for each in reals))
     if is_real and name in ON_NUMBERS:

@@ -25,6 +25,8 @@ _NUMPYS_NAMES = {
     **{"mul": "multiply", "div": "divide", "sub": "subtract", "conj": "conjugate"},
 }
 _OF_ALL_POINTS = ("sum", "mean", "std", "max", "min", "any", "all", "cumsum", "size", "shape")
+# These take conditions as the numbers 0 and 1.
+_COUNTING = ("sum", "mean", "cumsum", "average", "std", "var")
 ACROSS_POINTS = (
     "A model must treat each point alone, with no sum, index or length over the points. Work out "
     "such a quantity beforehand, and pass it in the tuple x"
@@ -71,6 +73,8 @@ class _Dispatch:
             return recording.apply(name, *args)
         if name in ROUTINES and not (name.endswith("_like") and isinstance(self, np.ndarray)):
             return ROUTINES[name](*args, **options)
+        if name in _COUNTING and isinstance(self, Symbols) and args:
+            args = (+args[0], *args[1:])
         if name in ("size", "shape") and isinstance(self, Column):
             raise refusal(ACROSS_POINTS, about_points=True)
         try:
