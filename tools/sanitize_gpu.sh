@@ -39,6 +39,6 @@ list() {
 }
 
 for tool in "$@"; do
-  list "$tool" portable 'CrossEntropy.*/cuda:Nearest.*/cuda:Scatter.*/cuda'
+  list "$tool" portable 'CrossEntropy.*/cuda:Index.*/cuda:Nearest.*/cuda:Scatter.*/cuda'
   list "$tool" own '*/cuda'
 done | xargs -P "${JOBS:-$(nproc)}" -L 1 bash -c 'run "$@"' run

@@ -9,9 +9,6 @@
 
 namespace hotloop {
 
-constexpr bool is_integer(DType dtype) { return dtype >= DType::int8 && dtype <= DType::uint64; }
-constexpr bool is_real(DType dtype) { return dtype >= DType::float16 && dtype <= DType::float64; }
-
 /// Integers become bool, int32 or int64. They and booleans and reals become float32 or float64.
 constexpr bool can_convert(DType from, DType to) {
   if (to == DType::float32 || to == DType::float64)

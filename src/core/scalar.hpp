@@ -107,6 +107,14 @@ HOTLOOP_INLINE float value_of(uint64_t ranking) {
   return value_of_key(static_cast<uint32_t>(ranking >> 32));
 }
 
+HOTLOOP_INLINE constexpr bool is_integer(DType dtype) {
+  return dtype >= DType::int8 && dtype <= DType::uint64;
+}
+
+HOTLOOP_INLINE constexpr bool is_real(DType dtype) {
+  return dtype >= DType::float16 && dtype <= DType::float64;
+}
+
 /// A one-to-one hash, by the constants of SplitMix64.
 HOTLOOP_INLINE uint64_t scramble(uint64_t bits) {
   bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9U;

@@ -1,5 +1,5 @@
 hotloop_sources(
-  HOST branch_power.cpp contingencies.cpp power_flow.cpp
+  HOST arguments.cpp branch_power.cpp contingencies.cpp power_flow.cpp
        model/changes.cpp model/forest.cpp model/network.cpp model/tables.cpp
        newton/jacobian.cpp newton/solver.cpp
   CPU teams.cpu.cpp

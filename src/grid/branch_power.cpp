@@ -1,4 +1,5 @@
 #include "grid/branch_power.hpp"
+#include "grid/arguments.hpp"
 
 namespace hotloop::grid {
 

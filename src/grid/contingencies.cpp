@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "grid/arguments.hpp"
 #include "grid/newton/solver.hpp"
 
 namespace hotloop::grid {
@@ -60,6 +61,8 @@ Study contingencies(const Case& grid, const Scenarios& scenarios, const StudyOpt
     // An empty array on the study's device makes the call hold the others to that.
     call.reads("the study", View(nullptr, DType::uint8, {0}, {1}, options.device));
     check_scenarios(call, tables, scenarios, options.flow);
+    if (options.rating != Rating::a && options.rating != Rating::b && options.rating != Rating::c)
+      call.fail("rating must be a, b or c, got ", static_cast<int>(options.rating));
     call.refuse_capture(stream);
 
     Solver solver(call, tables, scenarios, options.flow, memory);

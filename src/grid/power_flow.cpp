@@ -1,3 +1,4 @@
+#include "grid/arguments.hpp"
 #include "grid/newton/solver.hpp"
 
 namespace hotloop::grid {

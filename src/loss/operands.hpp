@@ -18,6 +18,11 @@ using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 inline DType real_of(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
 
+/// The type in which to work on such an array. Only the CPU has float64.
+inline DType real_on(Device device, DType dtype) {
+  return device.is_cuda() ? DType::float32 : real_of(dtype);
+}
+
 /// Calls `body(T{})` for the type of some logits.
 template <class Body>
 void with_gpu_type(DType dtype, Body body) {

@@ -6,14 +6,6 @@
 
 namespace hotloop::rows {
 
-HOTLOOP_INLINE bool is_real(DType dtype) {
-  return dtype >= DType::float16 && dtype <= DType::float64;
-}
-
-HOTLOOP_INLINE bool is_integer(DType dtype) {
-  return dtype >= DType::int8 && dtype <= DType::uint64;
-}
-
 HOTLOOP_INLINE bool is_signed(DType integer) { return integer <= DType::int64; }
 
 /// The type that elements of two floating types meet in.

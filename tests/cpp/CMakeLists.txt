@@ -53,7 +53,7 @@ foreach(isa IN LISTS HOTLOOP_ISAS)
 endforeach()
 add_test(NAME gpu COMMAND hotloop_tests --gtest_filter=*.*/cuda)
 add_test(NAME gpu_portable
-  COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda:Nearest.*/cuda:Scatter.*/cuda)
+  COMMAND hotloop_tests --gtest_filter=CrossEntropy.*/cuda:Index.*/cuda:Nearest.*/cuda:Scatter.*/cuda)
 set_tests_properties(gpu_portable PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=portable)
 add_test(NAME gpu_small COMMAND hotloop_tests --gtest_filter=*.*/cuda)
 set_tests_properties(gpu_small PROPERTIES ENVIRONMENT HOTLOOP_GPU_PATH=small)

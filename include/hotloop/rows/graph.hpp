@@ -60,7 +60,8 @@ void segment_softmax_backward(const View& out, const View& index, std::int64_t s
                               const View& upstream, const MutableView& gradient,
                               const Context& context = {});
 
-/// For either call: about one real for each score, and one for each node and head.
+/// For either call: one real for each score and for each node and head, and about 16 bytes for each
+/// edge. On the CPU with up to 4 heads, that last is about 40 bytes and 48 more for each head.
 std::size_t segment_softmax_workspace(const View& scores, const View& index, std::int64_t size);
 
 }  // namespace hotloop::rows

@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,13 @@ class Described(Protocol):
     def shape(self) -> Shape: ...
     @property
     def dtype(self) -> str: ...
+
+
+class Description(NamedTuple):
+    """The least that is Described."""
+
+    shape: Shape
+    dtype: str
 
 
 def real_of(dtype: str) -> str:

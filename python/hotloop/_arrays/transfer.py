@@ -1,4 +1,4 @@
-"""Moving arrays between the host and a GPU. Nothing else moves data."""
+"""Moving arrays between the host and a GPU."""
 
 from typing import Any
 

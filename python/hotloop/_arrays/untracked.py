@@ -12,6 +12,7 @@ from hotloop import _core
 # By the start of an operation's name. The first that fits is taken.
 _DIFFERENTIABLE_FORMS = {
     "rows.gather": "hotloop.torch.Embedding, or torch.index_select",
+    "rows.bag_tables": "hotloop.torch.EmbeddingTables",
     "rows.bag": "hotloop.torch.EmbeddingBag",
     "rows.scatter_add": "torch.Tensor.index_add",
     "rows.scatter": "torch.Tensor.index_copy",
@@ -24,7 +25,9 @@ _DIFFERENTIABLE_FORMS = {
     "loss.": "hotloop.torch.cross_entropy",
     "fit.": "hotloop.torch.curve_fit",
     "sparse.": "hotloop.torch.sparse_solve",
-    "distributed.ShardedTable": "hotloop.distributed.ShardedEmbedding",
+    "match.warp": "hotloop.torch.warp",
+    "match.vote": "hotloop.torch.vote",
+    "lbfgs.minimize": "hotloop.torch.minimize",
 }
 
 # These give only integers, or leave PyTorch altogether, so no gradient is lost.

@@ -12,7 +12,7 @@ from hotloop.cli import demo, harmonize, info, match, outages, recolor, solve, s
 
 # Each subcommand, the extra that it needs, and what it does.
 _COMMANDS = (
-    (demo, "demo", "do four real jobs and check the answers"),
+    (demo, "demo", "do five real jobs and check the answers"),
     (info, None, "say what was built and what was found"),
     (solve, "cli", "solve sparse systems from files"),
     (outages, "grid", "study the outages of a power grid"),

@@ -9,7 +9,11 @@ from hotloop import rows
 from hotloop._arrays import Call
 from hotloop.distributed._checkpoint import ShardedModule
 from hotloop.distributed._table import Layout, Traffic, describe
-from hotloop.torch._common import eager, refuse_tangents, with_contiguous_rows
+from hotloop.torch._common import (
+    eager,
+    refuse_higher_derivatives,
+    with_contiguous_rows,
+)
 from hotloop.torch._lookup import Table
 from hotloop.torch._sharded.ranks import Group, Ranks, my_part, tensor_on
 
@@ -114,9 +118,7 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         traffic = ctx.traffic
         with traffic.ranks.meeting(upstream) as meeting:
-            if torch.is_grad_enabled():
-                raise NotImplementedError(f"{_NAME}: it has no second derivative")
-            refuse_tangents(_NAME, upstream)
+            refuse_higher_derivatives(_NAME, upstream)
             meeting.terms = f"the backward pass of {traffic.meeting.terms}"
             sums = traffic.zero_sums(upstream.shape[-1], ctx.table.dtype)
             rows.scatter_add(sums, traffic.slots, with_contiguous_rows(upstream))

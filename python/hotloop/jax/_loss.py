@@ -15,7 +15,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from hotloop import loss
 from hotloop._arrays import Call, Output, real_of
-from hotloop.jax._operation import Arguments, Batch, Operation, as_array, staged, with_arrays
+from hotloop.jax._operation import Arguments, Batch, Operation, as_array, split, staged, with_arrays
 from hotloop.loss._cross_entropy import loss_output, with_grad
 
 _OPERATION = "jax.cross_entropy"
@@ -32,8 +32,7 @@ def cross_entropy(logits: Array, targets: Array, **options: Unpack[loss.Options]
 
 
 def _differentiable(logits: Array, **given: Any) -> Array:
-    arrays = {name: each for name, each in given.items() if isinstance(each, Array)}
-    static = {name: each for name, each in given.items() if name not in arrays}
+    arrays, static = split(given)
     return _cross_entropy(static, logits, arrays)
 
 

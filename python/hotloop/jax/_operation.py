@@ -5,20 +5,21 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hotloop._arrays import Output, Shape
+from hotloop._arrays import Output
+from hotloop._arrays.call import Description
 from hotloop.jax._custom_call import custom_call, varying_alike
 
 Arguments: TypeAlias = dict[str, Any]
 _Result = TypeVar("_Result")
 
 
-def _split(arguments: Mapping[str, Any]) -> tuple[Arguments, Arguments]:
+def split(arguments: Mapping[str, Any]) -> tuple[Arguments, Arguments]:
     arrays = {name: each for name, each in arguments.items() if isinstance(each, jax.Array)}
     return arrays, {name: each for name, each in arguments.items() if name not in arrays}
 
@@ -91,18 +92,13 @@ def staged(function: Callable[..., _Result], arguments: Arguments) -> _Result:
 
     A call that has a Python function always is, since what that closes over may have changed.
     """
-    arrays, static = _split(arguments)
+    arrays, static = split(arguments)
     result: _Result
     if any(callable(each) and not isinstance(each, type) for each in static.values()):
         result = jax.jit(functools.partial(_hotloop, function, _Static(static)))(arrays)
     else:
         result = _remembered(function, _Static(static), arrays)
     return result
-
-
-class _Description(NamedTuple):
-    shape: Shape
-    dtype: str
 
 
 @dataclass(frozen=True)
@@ -119,11 +115,11 @@ class Operation:
     """The argument that `run` writes, and returns as the first output."""
 
     def __call__(self, *, _gpu: Any = -1, **arguments: Any) -> list[jax.Array]:
-        arrays, static = _split(arguments)
+        arrays, static = split(arguments)
 
         @jax.custom_batching.custom_vmap
         def call(arrays: Arguments) -> list[jax.Array]:
-            seen = {name: _Description(a.shape, a.dtype.name) for name, a in arrays.items()}
+            seen = {name: Description(a.shape, a.dtype.name) for name, a in arrays.items()}
             run, outputs = functools.partial(self.run, **static), self.outputs(**seen, **static)
             return custom_call(self.name, run, outputs, arrays, self.updates, _gpu)
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -59,6 +59,20 @@ def refuse_higher_derivatives(operation: str, *upstream: Maybe) -> None:
     refuse_tangents(operation, *upstream)
     if torch.is_grad_enabled():
         raise NotImplementedError(f"{operation}: second derivatives are not supported")
+
+
+def save_arguments(ctx: Any, arguments: Sequence[Any], *more: Maybe) -> None:
+    """Keeps arguments of any types for the backward pass, and some more tensors."""
+    ctx.others = [None if isinstance(each, torch.Tensor) else each for each in arguments]
+    ctx.save_for_backward(
+        *(each if isinstance(each, torch.Tensor) else None for each in arguments), *more
+    )
+
+
+def saved_arguments(ctx: Any) -> tuple[list[Any], list[Maybe]]:
+    tensors = ctx.saved_tensors
+    pairs = zip(tensors, ctx.others, strict=False)
+    return [other if one is None else one for one, other in pairs], tensors[len(ctx.others) :]
 
 
 def real_of(dtype: torch.dtype) -> torch.dtype:

@@ -16,6 +16,8 @@ from hotloop.torch._common import (
     refuse_higher_derivatives,
     refuse_tangents,
     require_tensors,
+    save_arguments,
+    saved_arguments,
 )
 from hotloop.torch._operator import empty
 from hotloop.torch._transforms import beneath_transforms, fields_of
@@ -130,8 +132,7 @@ class _Implicit(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, problems: _Problems, *args: Any) -> tuple[Tensor, Tensor]:
         ctx.problems = problems
-        ctx.others = {i: each for i, each in enumerate(args) if not isinstance(each, Tensor)}
-        ctx.save_for_backward(*(None if i in ctx.others else each for i, each in enumerate(args)))
+        save_arguments(ctx, args)
         return problems.result.x.clone(), problems.result.fun.clone()
 
     @staticmethod
@@ -139,8 +140,8 @@ class _Implicit(torch.autograd.Function):  # type: ignore[misc]
         refuse_higher_derivatives(_OPERATION, of_x, of_fun)
         problems, needed = ctx.problems, ctx.needs_input_grad[1:]
         args = [
-            ctx.others[i] if each is None else each.detach().requires_grad_(needed[i])
-            for i, each in enumerate(ctx.saved_tensors)
+            each.detach().requires_grad_(needed[i]) if isinstance(each, Tensor) else each
+            for i, each in enumerate(saved_arguments(ctx)[0])
         ]
         x, free, of_x = map(torch.atleast_2d, (problems.result.x, problems.free, of_x))
         ok, of_fun = problems.result.ok.view(-1, 1), of_fun.reshape(-1, 1)

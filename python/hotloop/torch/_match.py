@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hotloop import match
-from hotloop._arrays import Described, Output
-from hotloop.match._shapes import batch_of
+from hotloop.match._fields import warp_output
 from hotloop.torch._common import eager, real_of, refuse_tangents, require_tensors
 from hotloop.torch._graph import aggregate
 from hotloop.torch._operator import Gradient, define
@@ -23,6 +22,8 @@ def warp(source: Tensor, field: Tensor) -> Tensor:
 @eager
 def vote(source: Tensor, field: Tensor, *, patch: int) -> Tensor:
     """`match.vote`, with a gradient for `source` that has the same bits on every run."""
+    if patch is None:  # The operator would take that for a warp.
+        raise TypeError("torch.vote: patch must be an integer, got None")
     return _through_field("torch.vote", source, field, patch)
 
 
@@ -37,10 +38,6 @@ def _through_field(operation: str, source: Tensor, field: Tensor, patch: int | N
 
 def _copy(source: Tensor, field: Tensor, patch: int | None) -> Tensor:
     return match.warp(source, field) if patch is None else match.vote(source, field, patch=patch)
-
-
-def _output(source: Described, field: Described, _: int | None) -> Output:
-    return (*batch_of((source, 3), (field, 3)), source.shape[-3], *field.shape[-3:-1]), source.dtype
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], _: Tensor) -> None:
@@ -82,6 +79,6 @@ def _voters(field: Tensor, height: int, width: int, patch: int) -> Tensor:
 _operator = define(
     "through_field(Tensor source, Tensor field, int? patch) -> Tensor",
     _copy,
-    _output,
+    lambda source, field, _: warp_output(source, field),
     Gradient(_save, _backward),
 )

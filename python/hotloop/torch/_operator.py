@@ -20,6 +20,7 @@ from torch.overrides import has_torch_function
 from torch.utils._pytree import tree_leaves
 
 from hotloop._arrays import Output, Shape
+from hotloop._arrays.call import Description
 from hotloop.torch._common import Maybe, eager, refuse_tangents
 from hotloop.torch._transforms import Batch
 
@@ -137,14 +138,9 @@ def empty(outputs: Callable[..., Output | list[Output]], *arguments: Any) -> Any
     return tuple(make(*each) for each in wanted) if isinstance(wanted, list) else make(*wanted)
 
 
-class _Description(NamedTuple):
-    shape: Shape
-    dtype: str
-
-
 def _describe(argument: Any) -> Any:
     if isinstance(argument, Tensor):
-        return _Description(tuple(argument.shape), _describe(argument.dtype))
+        return Description(tuple(argument.shape), _describe(argument.dtype))
     return str(argument).removeprefix("torch.") if isinstance(argument, torch.dtype) else argument
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from hotloop.torch._common import save_arguments, saved_arguments
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -100,13 +102,12 @@ class _Forward(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], _: Any) -> None:
         ctx.job, *leaves = inputs
-        ctx.others = [None if isinstance(each, Tensor) else each for each in leaves]
-        ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in leaves))
+        save_arguments(ctx, leaves)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        leaves = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        leaves, _ = saved_arguments(ctx)
         needed = ctx.needs_input_grad[1:]
         wanted = frozenset(place for place, is_needed in enumerate(needed) if is_needed)
         found = iter(_Backward.apply(ctx.job, wanted, len(leaves), *leaves, *upstream))

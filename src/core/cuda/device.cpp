@@ -1,4 +1,4 @@
-// Finding GPUs, and making one current.
+// Finding GPUs, making one current, and setting up kernels on it.
 #include <cudaTypedefs.h>
 
 #include <algorithm>
@@ -125,12 +125,7 @@ class Driver {
 
   template <class Function>
   static Function find(const char* name) {
-    constexpr unsigned version = 12'000;  // Of the signatures below.
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, nullptr),
-          "loading the driver");
-    if (function == nullptr) throw DeviceError(text("the NVIDIA driver lacks ", name));
-    return reinterpret_cast<Function>(function);
+    return reinterpret_cast<Function>(driver_function(name));
   }
 
   PFN_cuCtxGetDevice_v2000 current_device_ = find<decltype(current_device_)>("cuCtxGetDevice");
@@ -210,6 +205,15 @@ Cuda Scope::backend(Stream stream) const {
           limit.resident_threads};
 }
 
+void* driver_function(const char* name) {
+  constexpr unsigned version = 12'000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, nullptr),
+        "loading the driver");
+  if (function == nullptr) throw DeviceError(text("the NVIDIA driver lacks ", name));
+  return function;
+}
+
 const void* load_kernel(const void* image, const char* name) {
   const OutsideCapture set_up;
   cudaLibrary_t library = nullptr;
@@ -231,11 +235,5 @@ void allow_shared(const Cuda& gpu, const void* kernel, std::size_t bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
         "raising a kernel's shared memory");
 }
-
-void clear(const Cuda& gpu, void* memory, std::size_t bytes) {
-  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
-}
-
-void wait(const Cuda& gpu) { check(cudaStreamSynchronize(gpu.stream), "waiting for a stream"); }
 
 }  // namespace hotloop::gpu

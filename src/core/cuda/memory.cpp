@@ -82,4 +82,10 @@ void copy(const Cuda& gpu, void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, gpu.stream), "copying memory");
 }
 
+void clear(const Cuda& gpu, void* memory, std::size_t bytes) {
+  check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "clearing memory");
+}
+
+void wait(const Cuda& gpu) { check(cudaStreamSynchronize(gpu.stream), "waiting for a stream"); }
+
 }  // namespace hotloop::gpu

@@ -14,6 +14,10 @@ inline constexpr int most_devices = 64;
 /// Throws DeviceError, saying what was being done, unless the status is success.
 void check(cudaError_t status, const char* action);
 
+/// A function of the driver's, with its signature in CUDA 12.0. They are found at run time, so that
+/// the library loads without a driver.
+void* driver_function(const char* name);
+
 /// A kernel must opt in to more than 48 KiB of shared memory. The limit is raised all the way, and
 /// never lowered, so that threads launching it with different sizes cannot undercut each other.
 void allow_shared(const Cuda& gpu, const void* kernel, std::size_t bytes);

@@ -18,14 +18,8 @@ struct TensorMap {
   /// The address and `row_bytes` are multiples of 16.
   static TensorMap of_bfloat16(const void* data, int64_t rows, int64_t columns, int64_t row_bytes,
                                int box_rows) {
-    // The driver is found at run time, so that the library loads without one.
-    static const auto encode = [] {
-      void* function = nullptr;
-      check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                             cudaEnableDefault),
-            "finding the driver's tensor maps");
-      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
+    static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+        driver_function("cuTensorMapEncodeTiled"));
     const cuuint64_t sizes[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
     const auto stride = static_cast<cuuint64_t>(row_bytes);
     const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_rows)};

@@ -205,18 +205,6 @@ class Islands {
 
 }  // namespace
 
-void check_rows(const Call& call, const char* name, const std::optional<Outages>& outages,
-                int32_t rows, const char* plural) {
-  for (std::size_t scenario = 0; outages && scenario < outages->size(); ++scenario) {
-    for (const int64_t row : (*outages)[scenario]) {
-      if (row < 0 || row >= rows) {
-        call.fail<IndexError>(name, "[", scenario, "] has row ", row, ", out of range for ", rows,
-                              " ", plural);
-      }
-    }
-  }
-}
-
 Changes changes_of(const Tables& tables, const HostNetwork& network, const Forest& forest,
                    const Scenarios& scenarios, Memory& memory) {
   constexpr int64_t grain = 1024;

@@ -43,10 +43,6 @@ struct Changes {
   }
 };
 
-/// Throws IndexError for a row that its table does not have.
-void check_rows(const Call& call, const char* name, const std::optional<Outages>& outages,
-                int32_t rows, const char* plural);
-
 /// For checked scenarios, by the rules that grid.hpp gives with Outages. An outage of one branch
 /// needs no search of the grid, but at most of its generators. Any other takes one pass over it.
 Changes changes_of(const Tables& tables, const HostNetwork& network, const Forest& forest,

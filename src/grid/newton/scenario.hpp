@@ -132,11 +132,13 @@ class Scenario {
     give(bus, role, role == Role::reference ? network().stored[bus] : start);
   }
 
-  // Of several generators at a bus, the last sets the voltage.
+  // Of several generators at a bus, the last that has a setpoint sets the voltage.
   HOTLOOP_INLINE void give(int32_t bus, Role role, Phasor start) const {
     if (role == Role::generator || role == Role::reference) {
       double setpoint = 0;
-      for_each_running(bus, [&](const Generator& generator) { setpoint = generator.setpoint; });
+      for_each_running(bus, [&](const Generator& generator) {
+        if (generator.setpoint > 0) setpoint = generator.setpoint;
+      });
       start = start.direction() * setpoint;
     }
     slot_.role[bus] = role;

@@ -6,10 +6,6 @@
 
 namespace hotloop::grid {
 
-/// Checks the scenarios and the options, as arguments of the call.
-void check_scenarios(Call& call, const Tables& tables, const Scenarios& scenarios,
-                     const Options& options);
-
 class Solver {
  public:
   Solver(const Call& call, const Tables& tables, const Scenarios& scenarios, const Options& options,

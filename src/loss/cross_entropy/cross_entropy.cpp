@@ -172,10 +172,9 @@ void mean_divisor(const View& targets, int64_t classes, const MutableView& out,
   Call call = call_for(Task::divisor);
   call.reads("targets", targets).indices();
   if (classes < 0) call.fail("classes must be 0 or more, got ", classes);
-  const bool wide =
-      options.weight && options.weight->dtype == DType::float64 && !targets.device.is_cuda();
-  CrossEntropy job{Task::divisor, site_of(Task::divisor), Indices(targets), classes,
-                   wide ? DType::float64 : DType::float32};
+  CrossEntropy job{
+      Task::divisor, site_of(Task::divisor), Indices(targets), classes,
+      options.weight ? real_on(targets.device, options.weight->dtype) : DType::float32};
   check_counting(call, job, options);
   job.loss = check_reals(call, "out", out, DType::float64, {});
   call.run(context, job);

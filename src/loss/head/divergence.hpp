@@ -224,7 +224,7 @@ struct DivergenceGradient : Divergence {
   template <class Team, class Real = typename Team::Real, class Value = typename Team::Value>
   HOTLOOP_INLINE void operator()(Team, int64_t token) const {
     const TypedRow<void> row{out.at<char>(token), out_dtype};
-    if (!counts(token)) return fill_row<Team>(row, count, 0);
+    if (!counts(token)) return clear_row<Team>(row, count);
 
     const auto own = static_cast<const DivergenceSums<Real>*>(sums)[token];
     const Normalized<Team> log_of(own, beta);

@@ -18,8 +18,7 @@ constexpr FaultSite conclude_site{"loss.conclude_tokens", "targets", "classes"};
 // For a call on tokens, whose type is that of their sums.
 Head check_tokens(Call& call, const View& sums, const View& targets, int64_t classes,
                   const HeadOptions& options) {
-  const bool wide = sums.dtype == DType::float64 && !sums.device.is_cuda();
-  return check_head(call, wide ? DType::float64 : DType::float32, targets, {0, classes}, classes,
+  return check_head(call, real_on(sums.device, sums.dtype), targets, {0, classes}, classes,
                     options);
 }
 

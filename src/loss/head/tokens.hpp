@@ -238,7 +238,7 @@ struct TileGradient : Head {
   HOTLOOP_INLINE void operator()(Team, int64_t token) const {
     const int64_t target = whole.targets[token];
     const TypedRow<void> out{whole.out.at<char>(token), out_dtype};
-    if (whole.is_ignored(target)) return fill_row<Team>(out, columns.count, 0);
+    if (whole.is_ignored(target)) return clear_row<Team>(out, columns.count);
 
     const Slopes<Real> own = static_cast<const Slopes<Real>*>(slopes)[token];
     const ShapedRow<Team> logits({out.data, whole.dtype}, Shaping::of(whole));

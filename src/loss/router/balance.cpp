@@ -136,9 +136,8 @@ void balance_of_tallies(const View& tallies, int64_t k, const Balance& result,
   if (k < 0) call.fail("k must be 0 or more, got ", k);
   if (!is_finite(options.alpha)) call.fail("alpha must be finite, got ", options.alpha);
   const Tokens tokens{0, tallies.shape[1], {}, no_indices({0}), &tallies_site};
-  const bool wide = result.loss.dtype == DType::float64 && !tallies.device.is_cuda();
   call.run(context,
-           FinishBalance{check_balance(call, tokens, wide ? DType::float64 : DType::float32, k,
+           FinishBalance{check_balance(call, tokens, real_on(tallies.device, result.loss.dtype), k,
                                        result, options, true),
                          static_cast<const double*>(tallies.data)});
 }

@@ -65,7 +65,7 @@ struct HoldingWarp : TokenWarp {
   // Each slot takes the best that is left, and strikes it out.
   __device__ static void choose(const void*, const Held& z, int count, int64_t* chosen, int slots) {
     uint32_t orders[Rounds];
-    each(count, [&](Place at) { orders[at.round] = at.inside() ? ranking(z(at), 0) >> 32 : 0; });
+    each(count, [&](Place at) { orders[at.round] = at.inside() ? key_of(z(at)) : 0; });
     for (int slot = 0; slot < slots; ++slot) {
       uint64_t mine = 0;
       each(count, [&](Place at) {

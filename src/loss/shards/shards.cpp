@@ -100,9 +100,8 @@ void merge_summaries(const View& summaries, const View& targets, int64_t classes
   call.reads("targets", targets).indices().rank(0, max_rank - 1, "of 7 axes or fewer");
   if (summaries.shape[0] == 0) call.fail("summaries must hold at least one rank's");
   if (classes < 0) call.fail("classes must be 0 or more, got ", classes);
-  const bool wide = merged.dtype == DType::float64 && !call.device().is_cuda();
   CrossEntropy whole{Task::loss, &merge_site, Indices(targets), classes,
-                     wide ? DType::float64 : DType::float32};
+                     real_on(call.device(), merged.dtype)};
   check_merged(call.writes("merged", merged), whole, targets.shape);
   all.shape({summaries.shape[0], summary_length(whole.rows(), whole.dtype)});
   check_options(call, whole, targets, options);

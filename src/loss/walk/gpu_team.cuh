@@ -128,8 +128,11 @@ void walk_rows(const Cuda& gpu, int64_t rows, int64_t count, const Job& job, Mor
     gpu::launch(gpu, walk<GpuTeam<Members>, Job, More...>, gpu::grid_for(rows * Members::size()),
                 job, rows, more...);
   };
-  // Each team takes rows up to the length at which the next would have half its threads busy.
-  count <= 192 ? by(gpu::Lanes<2>{}) : count <= 2048 ? by(gpu::Warp{}) : by(WalkingBlock{});
+  // A larger team reads a row sooner, but has idle threads on a short one, and longer reductions.
+  constexpr int64_t most_for_lanes = 192, most_for_warp = 2048;
+  count <= most_for_lanes  ? by(gpu::Lanes<2>{})
+  : count <= most_for_warp ? by(gpu::Warp{})
+                           : by(WalkingBlock{});
 }
 
 }  // namespace hotloop::loss

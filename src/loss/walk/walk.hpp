@@ -200,12 +200,8 @@ HOTLOOP_INLINE void write_row(TypedRow<void> out, int64_t count, bool narrows, G
 }
 
 template <class Team>
-HOTLOOP_INLINE void fill_row(TypedRow<void> out, int64_t count, typename Team::Real value) {
-  write_row<Team>(out, count, false, [&](auto at) {
-    auto values = at.inside();
-    for (auto& each : values.values) each = value - typename Team::Value{};
-    return values;
-  });
+HOTLOOP_INLINE void clear_row(TypedRow<void> out, int64_t count) {
+  write_row<Team>(out, count, false, [](auto at) { return decltype(at.inside()){}; });
 }
 
 /// Calls `body(T*)` with the row's data. Only a row whose Real is double holds doubles.

@@ -3,7 +3,7 @@
 // and bandwidth.
 #include "rows/move/move.hpp"
 
-#include "core/parallel.hpp"
+#include "core/each.hpp"
 #include "core/simd/cache.hpp"
 #include "rows/move/repeats.hpp"
 
@@ -17,10 +17,6 @@ constexpr int64_t most_inline_bytes = 2048;
 
 void find_repeats(int threads, const Lookup& lookup, const Repeats& repeats) {
   constexpr int64_t ahead = 16;
-  parallel_for(threads, repeats.bytes(), 16 * grain_for(16), [&](Piece piece) {
-    __builtin_memset(reinterpret_cast<char*>(repeats.slots) + piece.begin, 0,
-                     piece.end - piece.begin);
-  });
   const int64_t count = lookup.count();
   parallel_for(threads, count, grain_for(simd::cache_line), [&](Piece piece) {
     for (int64_t i = count - 1 - piece.begin; i >= count - piece.end; --i) {
@@ -133,7 +129,10 @@ void run(Cpu<simd::isa> cpu, const Move& job, Arena& arena) {
     return parallel_by_shares(cpu.threads, count, may_repeat ? count + 1 : grain_for(row_bytes),
                               [&](Piece piece) { copy_inline(job, piece.begin, piece.end); });
   }
-  if (repeats.slot_count > 0) find_repeats(cpu.threads, job.lookup, repeats);
+  if (repeats.slot_count > 0) {
+    clear(cpu, repeats.slots, repeats.bytes());
+    find_repeats(cpu.threads, job.lookup, repeats);
+  }
   const ConvertRow convert = converter(cpu, job.to.dtype, job.from.dtype);
   const bool batches = convert != nullptr && job.kind == Move::Kind::gather &&
                        job.dim * job.from.bytes < most_short_bytes &&

@@ -71,13 +71,12 @@ __global__ void __launch_bounds__(threads)
 }  // namespace
 
 void run(const Cuda& gpu, const Routing& job, Arena& arena) {
-  SortBuffers sorted =
-      job.count() > 0 ? take_sort_buffers(gpu, arena, job.count()) : SortBuffers(arena, 0);
+  SortBuffers sorted = take_sort_buffers(gpu, arena, job.count());
   auto* const runs = arena.take<int64_t>(job.stretches());
   if (arena.sizing()) return;
   gpu::launch(gpu, make_entries, gpu::grid_for(job.count()), job, sorted.words,
               gpu::fault_reporter(gpu, route_site));
-  if (job.count() > 0) sort(gpu, sorted, job.packing.key_bits);
+  sort(gpu, sorted, job.packing.key_bits);
   gpu::launch(gpu, count_runs, {job.stretches(), threads}, job, sorted.words, runs);
   gpu::launch(gpu, place_runs, {job.stretches(), threads}, job, sorted.words, runs);
   gpu::launch(gpu, count_shards, {1, threads}, job, sorted.words,

@@ -82,6 +82,10 @@ struct Pivots {
   /// The pattern of L and U together, if it is not that which a symmetric matrix would give.
   std::shared_ptr<const Graph> filled = {};
 
+  bool share_block(int32_t a, int32_t b) const {
+    return block_of.empty() || block_of[a] == block_of[b];
+  }
+
   bool operator==(const Pivots&) const = default;
 };
 
@@ -89,7 +93,7 @@ struct Pivots {
 template <class Visit>
 void for_each_in_block(const Pattern& pattern, const Pivots& pivots, int32_t pivot, Visit visit) {
   for (const int32_t column : pattern.columns_of(pivots.row_of[pivot])) {
-    if (pivots.block_of.empty() || pivots.block_of[column] == pivots.block_of[pivot]) visit(column);
+    if (pivots.share_block(column, pivot)) visit(column);
   }
 }
 
@@ -189,9 +193,9 @@ std::optional<Pivots> as_one_block(const Pattern& pattern, const Pivots& pivots,
 /// GPU's takes over what it can from the CPU's.
 Problem read_problem(const View& indptr, const View& indices, const View& values,
                      const AnalyzeOptions& options);
-Candidate analyze_for_cpu(const Problem& problem, std::optional<Engine> engine = {});
+Candidate analyze_for_cpu(const Problem& problem, std::optional<Engine> engine);
 std::shared_ptr<const Analysis> analyze_for_gpu(const Problem& problem, const Candidate& for_cpu,
-                                                std::optional<Engine> engine = {});
+                                                std::optional<Engine> engine);
 
 /// For one solve with one matrix, where analysis is most of the time. Its pivots are not tried
 /// first, and a GPU gets the frontal engine, which is the quicker to schedule.

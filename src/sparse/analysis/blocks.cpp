@@ -4,7 +4,6 @@
 // Tarjan, "Depth-first search and linear graph algorithms" (1972), finishes each one after all
 // those that it depends on.
 #include <algorithm>
-#include <numeric>
 
 #include "sparse/analysis/analysis.hpp"
 
@@ -58,8 +57,7 @@ std::vector<int32_t> find_blocks(const Pattern& pattern, const std::vector<int32
 // A block's new number is the length of the longest chain of blocks that it waits for.
 std::vector<int32_t> joined_blocks(const Pattern& pattern, const Pivots& pivots) {
   std::vector<int32_t> block_of = pivots.block_of;
-  std::vector<int32_t> unknowns(block_of.size());
-  std::iota(unknowns.begin(), unknowns.end(), 0);
+  std::vector<int32_t> unknowns = identity(static_cast<int32_t>(block_of.size()));
   std::ranges::sort(unknowns, {}, [&](int32_t unknown) { return block_of[unknown]; });
   std::vector<int32_t> chain(block_of.size());
   for (const int32_t unknown : unknowns) {

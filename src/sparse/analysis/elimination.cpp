@@ -1,7 +1,6 @@
 #include "sparse/analysis/elimination.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace hotloop::sparse {
@@ -81,8 +80,7 @@ void Elimination::count_columns(const std::vector<int32_t>& subtree_sizes) {
   std::vector<int32_t> last_leaf(size(), none);  // Of each row's subtree, so far.
   // Leads from a finished node to its lowest unfinished ancestor, which is where it meets the node
   // at hand.
-  std::vector<int32_t> link(size());
-  std::iota(link.begin(), link.end(), 0);
+  std::vector<int32_t> link = identity(size());
   for (int32_t column = 0; column < size(); ++column) {
     const int32_t first_descendant = column - subtree_sizes[column] + 1;
     for (const int32_t vertex : graph_.around(vertex_of_[column])) {

@@ -35,10 +35,11 @@ class Elimination {
   const std::vector<int32_t>& below() const { return below_; }
 
   int64_t off_diagonals() const { return off_diagonals_; }
-  double operations() const { return operations_; }  ///< The multiply-adds of an LU.
-  int32_t height() const {
-    return height_;
-  }  ///< The longest chain of pivots that wait for each other.
+  int64_t fill() const { return 2 * off_diagonals_ + size(); }  ///< The entries of L and U.
+  double operations() const { return operations_; }             ///< The multiply-adds of an LU.
+
+  /// The longest chain of pivots that wait for each other.
+  int32_t height() const { return height_; }
 
   /// Visits every (row, column) of L, row by row. A row's columns are the nodes on the tree's paths
   /// from each of its entries in A up to the row itself.

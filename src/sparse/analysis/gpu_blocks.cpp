@@ -20,8 +20,7 @@ constexpr double step_cost_alone = 1e6;
 constexpr double ordering_cost = 2e4;
 
 double cost_of(const Elimination& elimination) {
-  const int64_t fill = 2 * elimination.off_diagonals() + elimination.size();
-  return elimination.operations() + entry_cost * static_cast<double>(fill);
+  return elimination.operations() + entry_cost * static_cast<double>(elimination.fill());
 }
 
 }  // namespace

@@ -117,7 +117,7 @@ std::vector<int32_t> block_by_block(const Pivots& pivots) {
 }  // namespace
 
 bool is_heavy(const Elimination& elimination) {
-  const auto fill = static_cast<double>(2 * elimination.off_diagonals() + elimination.size());
+  const auto fill = static_cast<double>(elimination.fill());
   return elimination.operations() >=
          max_of(least_frontal_intensity * fill, least_frontal_operations);
 }
@@ -126,7 +126,7 @@ std::shared_ptr<const Analysis> lay_out(const Call& call, const Pattern& pattern
                                         const Pivots& pivots, const Graph& graph,
                                         std::optional<Engine> engine, Target target) {
   const Elimination elimination(graph, block_by_block(pivots));
-  const int64_t fill = 2 * elimination.off_diagonals() + pattern.n;
+  const int64_t fill = elimination.fill();
   double operations = elimination.operations();
   const Engine suited =
       is_heavy(elimination) || !pivots.partner.empty() ? Engine::frontal : Engine::lockstep;

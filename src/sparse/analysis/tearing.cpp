@@ -80,9 +80,8 @@ class Tearing {
       }
     }
     for (const int32_t torn : torn_) {
-      std::ranges::copy_if(torn_, std::back_inserter(fill[torn]), [&](int32_t other) {
-        return pivots_.block_of.empty() || pivots_.block_of[other] == pivots_.block_of[torn];
-      });
+      std::ranges::copy_if(torn_, std::back_inserter(fill[torn]),
+                           [&](int32_t other) { return pivots_.share_block(other, torn); });
     }
     Graph graph{.has_its_fill = true};
     for (int32_t unknown = 0; std::vector<int32_t>& around : fill) {
@@ -118,9 +117,7 @@ class Tearing {
       const auto columns = pattern_.columns_of(pivots_.row_of[unknown]);
       if (++steps_ > steps_per_unknown * pattern_.n) return none;
       const int32_t next = columns[scramble(steps_) % columns.size()];
-      const bool is_in_block =
-          pivots_.block_of.empty() || pivots_.block_of[next] == pivots_.block_of[unknown];
-      if (next != unknown && is_in_block && waits_[next] > 0) {
+      if (next != unknown && pivots_.share_block(next, unknown) && waits_[next] > 0) {
         unknown = next;
       } else {
         --visits[unknown];

@@ -80,7 +80,7 @@ class MatrixWorker {
     if (job_.task == Task::factor) return;
 
     const Alone first(job_, factors, {matrix, matrix + 1}, scratch_);
-    const R flaw = is_wanted ? CheckedSolve<Alone>(first, job_).flaw() : 0;
+    const R flaw = is_wanted && job_.sides > 0 ? CheckedSolve<Alone>(first, job_).flaw() : 0;
     const bool solves = is_wanted && flaw == 0;
     if (solves) uses_lanes() ? solve<Lanes<T>>(factors, matrix) : solve<T>(factors, matrix);
     for (int64_t i = 0; i < systems_; ++i) {

@@ -4,7 +4,6 @@
 // or passed up. This is the relaxed supernode of Ashcraft and Grimes, "The influence of relaxed
 // supernode partitions on the multifrontal method" (1989).
 #include <algorithm>
-#include <numeric>
 
 #include "sparse/frontal/planning.hpp"
 
@@ -21,8 +20,7 @@ std::vector<int32_t> merge(const Elimination& elimination, const std::vector<int
            partner[elimination.order()[step]] == elimination.order()[parents[step]];
   };
   std::vector<int32_t> pivots(elimination.size(), 1);
-  std::vector<int32_t> last_of(elimination.size());
-  std::iota(last_of.begin(), last_of.end(), 0);
+  std::vector<int32_t> last_of = identity(elimination.size());
   std::vector<int32_t> waiting;  // Finished subtrees. In postorder, a step's children are on top.
   for (int32_t step = 0; step < elimination.size(); ++step) {
     auto children = waiting.end();

@@ -10,7 +10,6 @@
 //
 // Time and memory follow the number of terms, which choose_listed limits.
 #include <algorithm>
-#include <numeric>
 
 #include "core/interrupt.hpp"
 #include "sparse/lockstep/planning.hpp"
@@ -150,8 +149,7 @@ std::vector<bool> choose_listed(const HostStructure& structure) {
     for (const RowEntry row_entry : row_entries_of(structure, j))
       terms[j] += structure.column_start[row_entry.column + 1] - row_entry.off_diagonal - 1;
   }
-  std::vector<int32_t> columns(structure.n);
-  std::iota(columns.begin(), columns.end(), 0);
+  std::vector<int32_t> columns = identity(structure.n);
   std::ranges::sort(columns, {}, [&](int32_t j) {
     return std::pair(
         terms[j] / max_of(structure.column_start[j + 1] - structure.column_start[j], 1), j);

@@ -11,9 +11,9 @@
 //   L(i, j) = A(i, j) - sum of L(i, k) U(k, j) / D(k)
 //   U(j, i) = A(j, i) - sum of L(j, k) U(k, i) / D(k)
 //
-// L(i, j) and its mirror image U(j, i) are therefore stored side by side, as the two halves of one
-// slot. Both sums read the same slots, so one set of indices serves two entries; neither sum waits
-// for D(j); and solving with the transpose only swaps the halves. For example:
+// L(i, j) and its mirror image U(j, i) therefore share a slot, whose two halves a GPU stores side
+// by side. Both sums read the same slots, so one set of indices serves two entries; neither sum
+// waits for D(j); and solving with the transpose only swaps the halves. For example:
 //
 //        A         D, L and U     slot numbers
 //     2  1  1       2  1  1         0  3  4        Slot 5 holds L(2, 1) = 9 - 6 * 1 / 2 = 6
@@ -25,7 +25,7 @@
 
 namespace hotloop::sparse {
 
-/// A system's storage is n diagonal slots and then the off-diagonal ones, column by column, so
+/// A system has n diagonal slots and then the off-diagonal ones, column by column, so
 /// off-diagonal number e is slot n + e. A diagonal has no mirror image, so on a GPU its spare half
 /// holds one element of the vector that starts as the right-hand side and ends as the solution.
 ///

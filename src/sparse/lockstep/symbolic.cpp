@@ -9,8 +9,7 @@ namespace hotloop::sparse {
 HostStructure find_slots(const Call& call, const Elimination& elimination) {
   HostStructure structure;
   structure.n = elimination.size();
-  if (const int64_t fill = 2 * elimination.off_diagonals() + structure.n;
-      fill + structure.n >= largest<int32_t>) {
+  if (const int64_t fill = elimination.fill(); fill + structure.n >= largest<int32_t>) {
     call.fail("the factors would have ", fill, " entries, and the lockstep engine's limit is 2^31");
   }
   structure.off_diagonals = static_cast<int32_t>(elimination.off_diagonals());

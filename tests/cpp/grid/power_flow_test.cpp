@@ -96,6 +96,9 @@ TEST_P(Grid, RefusesBadArguments) {
   flows.outages[1] = {8};
   EXPECT_THAT([&] { run_once({device()}, flows); },
               throws<IndexError>("outages[1] has row 8, out of range for 8 branches"));
+  const grid::StudyOptions options{.rating = static_cast<grid::Rating>(3), .device = device()};
+  EXPECT_THAT([&] { grid::contingencies(flows.star.tables(), {}, options); },
+              throws<ValueError>("rating must be a, b or c, got 3"));
 }
 
 TEST_P(Grid, GivesThePowerAtBothEndsOfEachBranch) {

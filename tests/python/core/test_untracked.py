@@ -6,7 +6,7 @@ import pytest
 from operations import CAPTURABLE, WAITING, Inputs, bits_of
 
 import hotloop
-from hotloop import lbfgs, loss, rows
+from hotloop import lbfgs, loss, match, rows
 
 pytestmark = pytest.mark.torch
 
@@ -50,6 +50,7 @@ def test_the_warning_names_the_form_to_use_and_points_at_the_caller(torch, devic
         (lambda: rows.scatter(a * 2, ids, a * 3), "index_copy"),
         (lambda: rows.scatter_add(torch.zeros_like(a), ids, a), "index_add"),
         (lambda: rows.gather(a.detach(), ids, out=a * 2), "tracks out"),
+        (lambda: match.warp(a[None], ids.new_zeros(1, 1, 2)), "hotloop.torch.warp"),
         (lambda: loss.cross_entropy(a, ids), "hotloop.torch.cross_entropy"),
     ):
         _, (warning,) = warnings_of(call)

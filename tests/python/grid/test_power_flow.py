@@ -5,7 +5,7 @@ import pytest
 from grids import after, by_pypower, made_of
 from pypower.idx_brch import BR_R, BR_STATUS, BR_X, SHIFT, T_BUS, TAP
 from pypower.idx_bus import BS, BUS_TYPE, GS, NONE, PD, PQ, PV, QD, REF, VA, VM
-from pypower.idx_gen import GEN_STATUS, PG, QG, QMAX, QMIN
+from pypower.idx_gen import GEN_STATUS, PG, QG, QMAX, QMIN, VG
 
 import hotloop
 from hotloop import grid
@@ -90,6 +90,14 @@ def test_islands_at_the_start_each_have_their_own_rules(device):
     dead = [np.flatnonzero(each == 0).tolist() for each in flow.voltage]
     assert dead == [[7, 8], [1, 2, 3, 7, 8], [2, 3, 7, 8], [4, 7, 8]]
     assert_close(flow.voltage[:, [0, 5]], 1)
+
+
+def test_an_island_is_led_at_a_setpoint_that_exists(device):
+    case = made_of([REF, PQ, PQ], [(0, 1), (1, 2)], [(0, 9), (1, 9), (1, 1)])
+    case.gen[1:, VG] = 1.02, 0
+    flow = grid.power_flow(case, outages=[[0]], device=device)
+    assert flow.ok.all()
+    assert_close(abs(flow.voltage[0, 1]), 1.02)
 
 
 def test_generator_outages_equal_units_out_of_service(device):

@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 import scipy.sparse.linalg
 
-from hotloop import sparse, to_host
+from hotloop import sparse, to_device, to_host
 
 KINDS = ["general", "definite", "symmetric", "hermitian"]
 
@@ -74,6 +74,13 @@ def test_answers_come_in_the_framework_of_the_values(kind):
         np.testing.assert_allclose(to_host(answer), values, rtol=1e-6)
     status = factors.solve(kind([[3, 3]], "f4")).status
     assert to_host(status).tolist() == [sparse.Status.solved, sparse.Status.not_definite]
+
+
+@pytest.mark.parametrize("batch", [1, 2, 40])
+def test_no_right_hand_side_has_one_status_at_any_batch(device, batch):
+    plan = sparse.analyze([0, 1], [0], [1.0], kind="definite")
+    values, rhs = (to_device(x, device) for x in (-np.ones((batch, 1)), np.ones((batch, 0, 1))))
+    assert to_host(plan.solve(values, rhs).ok).all()
 
 
 def test_an_inertia_is_true_or_withheld(call, random):

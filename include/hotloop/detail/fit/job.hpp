@@ -1,5 +1,5 @@
 // A checked call of curve_fit, as the kernels see it. Like its neighbours, this is not part of the
-// public interface, and includes no standard header, so that NVRTC can compile it.
+// public interface. All but functor.hpp include no standard header, so that NVRTC can compile them.
 //
 // A job runs in two passes over one algorithm. The *quick* pass takes every fit. It hands over
 // those that are ill-conditioned or whose numbers near the ends of the type's range, and the
@@ -85,14 +85,14 @@ struct Counters {
   unsigned long long handed_over;
 };
 
-/// How a pass shares out the points. Point k of a fit belongs to member k % members of its team.
+/// How a GPU shares out the points. Point k of a fit belongs to member k % members of its team.
 struct Plan {
-  int lanes;           ///< On a GPU: the lanes of a warp that share a fit,
+  int lanes;           ///< The lanes of a warp that share a fit,
   int crew;            ///< and the warps. If there are several, `lanes` is 32.
   int slots;           ///< The streams that are staged.
   long long depth;     ///< The most points that a member has.
-  char* staging;       ///< On a GPU, null for shared memory.
-  char* partials;      ///< The sums of each part of a fit.
+  char* staging;       ///< Null for shared memory.
+  char* partials;      ///< Two sets of sums for each warp of a crew.
   unsigned* arrivals;  ///< For each crew's barrier.
 };
 

@@ -2,7 +2,8 @@
 
 losses      the three functions; arguments has what they share
 whole       the way round the rest, for logits that are small
-autograd    what is done in which pass, eagerly and as operators
+operators   the two passes for compilers and transforms
+autograd    what is done in which pass
 targets, divergence     the two objectives: what a tile's logits are turned into
 engine      makes each tile, and multiplies its gradient out
 plan        chooses the tiles, and where they are kept

@@ -20,9 +20,10 @@ from hotloop.torch._head.arguments import (
     require_like,
     spread_out,
 )
-from hotloop.torch._head.autograd import define_objective, is_eager, run_with_weight_last
+from hotloop.torch._head.autograd import is_eager, run_with_weight_last
 from hotloop.torch._head.divergence import Divergence
 from hotloop.torch._head.engine import Layer
+from hotloop.torch._head.operators import define_objective
 from hotloop.torch._head.targets import Targets, is_ignored
 from hotloop.torch._loss_options import SCHEMA, as_operands, as_options
 from hotloop.torch._operator import define_former

@@ -11,6 +11,7 @@ from hotloop.loss._shards import gradient_of_shard, summary_output
 from hotloop.torch._common import (
     Maybe,
     eager,
+    refuse_higher_derivatives,
     refuse_tangents,
     require_tensors,
     with_contiguous_rows,
@@ -72,9 +73,7 @@ class _Merge(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Maybe, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("distributed.cross_entropy: it has no second derivative")
-        refuse_tangents("distributed.cross_entropy", upstream)
+        refuse_higher_derivatives("distributed.cross_entropy", upstream)
         logits, targets, merged, *tensors = ctx.saved_tensors
         options = as_options(*tensors, *ctx.scalars)
         scale = fold(upstream, options)

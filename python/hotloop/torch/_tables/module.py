@@ -7,7 +7,7 @@ which gives autograd a reason to run the backward pass, and lets the tables be f
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
@@ -33,7 +33,6 @@ from hotloop.torch._tables.step import Step
 from hotloop.torch._tables.store import Store, zeros
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_OPTIMIZERS = "sgd", "adagrad", "rowwise_adagrad", "adam"
 
 
 class EmbeddingTables(SavedModule):
@@ -67,8 +66,8 @@ class EmbeddingTables(SavedModule):
         checks = Call(self._operation)
         self.shapes = checked_shapes(checks, shapes)
         self.features = checked_features(checks, features, len(self.shapes))
-        checks.choice("mode", mode, ("sum", "mean"))
-        checks.choice("optimizer", optimizer, _OPTIMIZERS)
+        checks.choice("mode", mode, get_args(Mode))
+        checks.choice("optimizer", optimizer, get_args(Optimizer))
         checks.choice("dtype", dtype, _FLOATS)
         checks.choice("output_dtype", output_dtype, (None, *_FLOATS))
         self.mode, self._optimizer, self.output_dtype = mode, optimizer, output_dtype

@@ -7,7 +7,7 @@
 //   forward     Add up the right-hand side and what the children pass up, subtract the tiles to the
 //               left, and solve with the diagonal one. What is left of the border is passed up.
 //   backward    Divide by D, subtract the transposes of the tiles below, and solve with the
-//   diagonal.
+//               diagonal one.
 //
 // The crew meets at a barrier after each level of the tree. Within a front, a task waits only for
 // the elements that it needs next, on a counter of the front's finished tasks. A large batch is

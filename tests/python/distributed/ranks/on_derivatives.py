@@ -35,7 +35,7 @@ def test_what_one_rank_asks_of_a_backward_pass_is_refused_on_all(world):
     module, ids, upstream = distributed.ShardedEmbedding(8, 2), torch.arange(8), torch.ones(8, 2)
     with forward_ad.dual_level(), refused():
         module(ids).backward(dual(upstream) if world.last else upstream)
-    with pytest.raises(RuntimeError, match="no second derivative"):
+    with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(module(ids), module.weight, upstream, create_graph=world.last)
 
 
