@@ -33,6 +33,10 @@ class CaseFailedError(Exception):
     pass
 
 
+class NewCaseError(Exception):
+    """The other build cannot do the case, as an older one cannot do a newer operation."""
+
+
 @dataclass(frozen=True)
 class Pairs:
     """One case's seconds in each build, turn by turn."""
@@ -60,14 +64,14 @@ def serve(connection: Connection, device: str, only: str, matrices: Path | None)
 
 def measure(name: str, this: Worker, other: Worker, tolerance: float) -> Pairs:
     pairs, pause = Pairs(), _SPIN_SECONDS if tolerance == _CPU_TOLERANCE else 0
-    turns = [("the other build", other, pairs.other), ("this build", this, pairs.this)]
+    turns = [(this, pairs.this, CaseFailedError), (other, pairs.other, NewCaseError)]
     for count in range(1, _MOST_PAIRS + 1):
-        for build, worker, times in turns:
+        for worker, times, failure in turns:
             time.sleep(pause)
             worker.send(name)
             answer = worker.receive()
             if isinstance(answer, str):
-                raise CaseFailedError(f"in {build}: {answer}")
+                raise failure(answer)
             times.append(answer)
         turns.reverse()
         # With an odd count, a case passes only if most of its pairs do.
@@ -90,6 +94,8 @@ def judge(names: list[str], this: Worker, other: Worker, tolerance: float, repor
         except CaseFailedError as error:
             failed[name] = str(error)
             print(f"{name:<46} FAILED {error}", flush=True)
+        except NewCaseError as error:
+            print(f"{name:<46} not in the other build: {error}", flush=True)
         else:
             results[name] = asdict(pairs) | {"ratio": pairs.ratio}
             if pairs.ratio > 1 + tolerance:
@@ -97,7 +103,7 @@ def judge(names: list[str], this: Worker, other: Worker, tolerance: float, repor
             print(table_row(name, pairs) + ("  SLOWER" if name in slower else ""), flush=True)
         report.save(tolerance=tolerance, slower=slower, failed=failed, seconds=results)
 
-    print(f"\n{len(names)} cases: {len(slower)} over {tolerance:.0%} slower, {len(failed)} failed")
+    print(f"\n{len(slower)} of {len(results)} over {tolerance:.0%} slower, {len(failed)} failed")
     for name in (*slower, *failed):
         print(f"  {name}")
     return 1 if slower or failed else 0

@@ -33,7 +33,8 @@ Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, 
   partition.blocks = blocks_for(gpu, count, n);
   partition.segment = round_up(ceil_div(max_of<int64_t>(n, 1), partition.blocks), 4);
   if (history > most_compact_pairs) {
-    partition.threads = threads_for(partition.segment);
+    // A block mostly waits for one pair after another, so a large batch is quicker in smaller ones.
+    partition.threads = threads_for(partition.segment / (count >= 8 * gpu.multiprocessors ? 4 : 1));
     return partition;
   }
 

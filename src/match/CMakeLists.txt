@@ -5,6 +5,7 @@ hotloop_sources(
       search/exact/nearest.cpu.cpp search/index/index.cpu.cpp search/local.cpu.cpp
   CUDA fields/fields.cu fields/moves.cu histograms/histogram.cu histograms/ranks.cu
        search/exact/diagonals.cu search/exact/filter_refine.cu search/exact/nearest.cu
-       search/exact/prefilter.cu search/exact/tiles.cu search/index/index.cu
-       search/index/refine.cu search/index/sweep.cu search/local.cu
+       search/exact/prefilter.cu search/exact/tiles.cu search/exact/unfolded.cu
+       search/index/index.cu search/index/refine.cu search/index/survey.cu
+       search/index/sweep.cu search/local.cu
   HOPPER search/exact/prefilter_hopper.cu)

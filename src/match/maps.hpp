@@ -72,11 +72,13 @@ struct Planes : Extent {
     column_stride = stride(column);
   }
 
+  HOTLOOP_INLINE int64_t offset(Point p) const { return p.y * row_stride + p.x * column_stride; }
+
   template <class T>
   HOTLOOP_INLINE auto& at(int64_t channel, Point p) const {
     using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
-    return static_cast<Element*>(data)[batch_item() * batch_stride + channel * channel_stride +
-                                       p.y * row_stride + p.x * column_stride];
+    return static_cast<Element*>(
+        data)[batch_item() * batch_stride + channel * channel_stride + offset(p)];
   }
 
   /// Numbers something of this item, of which each has `count`, through the whole batch.

@@ -98,7 +98,9 @@ void launch_blocks(const Cuda& gpu, const Shift& job, Arena& arena) {
                              arena.take<unsigned long long>(shared_problems)};
   if (arena.sizing()) return;
   clear(gpu, groups.arrivals, shared_problems * sizeof(unsigned long long));
-  gpu::launch(gpu, shift_by_blocks<T>, {job.count * blocks, threads_for(job.n), 0, blocks > 1}, job,
+  // A block mostly waits for one pair after another, so a large batch is quicker in smaller blocks.
+  const int threads = threads_for(job.count >= 8 * gpu.multiprocessors ? job.n / 4 : job.n);
+  gpu::launch(gpu, shift_by_blocks<T>, {job.count * blocks, threads, 0, blocks > 1}, job,
               round_up(ceil_div(job.n, blocks), gpu::warp_size), groups);
 }
 

@@ -18,9 +18,11 @@ struct Layers {
   int channels;  // In a group.
 };
 
-// One thread's values.
-template <int Channels>
+// One thread's values. If the rows of every array follow on from each other, the maps are `Flat`:
+// they can be taken as one row, which spares a division and most of the work on addresses.
+template <int Channels, bool Flat>
 struct Share {
+  static constexpr int room = Channels;
   static constexpr int pixels = thread_values / Channels;
 
   int64_t tap;
@@ -35,7 +37,10 @@ struct Share {
         channels(static_cast<int>(min_of<int64_t>(out.channels - first_channel, layers.channels))),
         first_pixel(static_cast<int32_t>(blockIdx.x % layers.blocks * pixels * block_threads +
                                          threadIdx.x)) {
-    for_each_pixel([&](int n) { points[n] = out.point(min_of(pixel(n), out.pixels() - 1)); });
+    for_each_pixel([&](int n) {
+      const int32_t inside = min_of(pixel(n), out.pixels() - 1);
+      points[n] = Flat ? Point{inside, 0} : out.point(inside);
+    });
   }
 
   __device__ int32_t pixel(int n) const { return first_pixel + n * block_threads; }
@@ -61,20 +66,20 @@ struct Share {
   }
 };
 
-template <class T, int Channels>
-__device__ void move(const Fetch& job, const Share<Channels>& share) {
+template <class T, class Mine>
+__device__ void move(const Fetch& job, const Mine& share) {
   Point shift{};
   if (job.radius > 0) {
     shift = {static_cast<int32_t>(share.tap % job.side() - job.radius),
              static_cast<int32_t>(share.tap / job.side() - job.radius)};
   }
-  Point matches[Share<Channels>::pixels];
+  Point matches[Mine::pixels];
   if (job.field.dtype == DType::int32) {  // With the test outside the loop, its loads overlap.
     share.for_each_pixel([&](int n) { matches[n] = job.field.entry<int32_t>(share.points[n]); });
   } else {
     share.for_each_pixel([&](int n) { matches[n] = job.field.entry<int64_t>(share.points[n]); });
   }
-  T values[Share<Channels>::pixels][Channels] = {};
+  T values[Mine::pixels][Mine::room] = {};
   share.for_each_value([&](int n, int k) {
     const Point match = matches[n];
     const Point from =
@@ -86,13 +91,12 @@ __device__ void move(const Fetch& job, const Share<Channels>& share) {
                           [&](int n, int k) { return values[n][k]; });
 }
 
-template <class T, int Channels>
-__device__ void move(const Blend& job, const Share<Channels>& share) {
-  constexpr int pixels = Share<Channels>::pixels;
-  T a[pixels][Channels] = {}, b[pixels][Channels] = {};
+template <class T, class Mine>
+__device__ void move(const Blend& job, const Mine& share) {
+  T a[Mine::pixels][Mine::room] = {}, b[Mine::pixels][Mine::room] = {};
   share.for_each_value(
       [&](int n, int k) { b[n][k] = job.other.at<T>(share.first_channel + k, share.points[n]); });
-  bool mixes[pixels];
+  bool mixes[Mine::pixels];
   job.mask.with_test(
       [&](auto holds) { share.for_each_pixel([&](int n) { mixes[n] = holds(share.points[n]); }); });
   share.for_each_value([&](int n, int k) {
@@ -103,13 +107,13 @@ __device__ void move(const Blend& job, const Share<Channels>& share) {
   });
 }
 
-template <class T, int Channels, class Job>
+template <class T, int Channels, bool Flat, class Job>
 __global__ void move_shares(const __grid_constant__ Job job, Layers layers) {
-  move<T>(job, Share<Channels>(job.out, layers));
+  move<T>(job, Share<Channels, Flat>(job.out, layers));
 }
 
 // A group has at most `channels` channels.
-template <class Job>
+template <bool Flat, class Job>
 void launch(const Cuda& gpu, const Job& job, int64_t taps, int64_t channels) {
   const auto group = static_cast<int>(max_of(min_of(channels, job.map.channels), 1));
   const int room = group == 1 ? 1 : group <= 4 ? 4 : thread_values;
@@ -117,9 +121,9 @@ void launch(const Cuda& gpu, const Job& job, int64_t taps, int64_t channels) {
   const int64_t groups = ceil_div(job.map.channels, group);
   with_step_type(job, [&]<class T>(T) {
     gpu::launch(gpu,
-                room == 1   ? move_shares<T, 1, Job>
-                : room == 4 ? move_shares<T, 4, Job>
-                            : move_shares<T, thread_values, Job>,
+                room == 1   ? move_shares<T, 1, Flat, Job>
+                : room == 4 ? move_shares<T, 4, Flat, Job>
+                            : move_shares<T, thread_values, Flat, Job>,
                 {taps * groups * blocks, block_threads}, job,
                 Layers{static_cast<uint32_t>(blocks), static_cast<uint32_t>(groups), group});
   });
@@ -133,10 +137,17 @@ void move_values(const Cuda& gpu, const Fetch& job) {
   const Map& map = job.map;
   const int64_t fitting = cached_bytes / size_of(map.dtype) / max_of(map.pixels(), 1);
   const bool is_planar = magnitude(map.channel_stride) >= map.pixels();
-  launch(gpu, job, job.side() * job.side(),
-         is_planar ? min_of<int64_t>(fitting, thread_values) : thread_values);
+  launch<false>(gpu, job, job.side() * job.side(),
+                is_planar ? min_of<int64_t>(fitting, thread_values) : thread_values);
 }
 
-void move_values(const Cuda& gpu, const Blend& job) { launch(gpu, job, 1, thread_values); }
+void move_values(const Cuda& gpu, const Blend& job) {
+  const auto is_flat = [](const auto& map) {
+    return map.row_stride == map.width * map.column_stride;
+  };
+  const bool flat =
+      is_flat(job.map) && is_flat(job.other) && is_flat(job.mask.values) && is_flat(job.out);
+  (flat ? launch<true, Blend> : launch<false, Blend>)(gpu, job, 1, thread_values);
+}
 
 }  // namespace hotloop::match

@@ -60,8 +60,8 @@ struct WorkRange {
   int64_t first_channel = int64_t{blockIdx.x / launch.parts} * group;
   int channels = static_cast<int>(min_of<int64_t>(launch.job.map.channels - first_channel, group));
 
-  // Calls `body(k, value)` for this thread's values in each channel k of the group. Past the last
-  // pixel or channel the value is NaN, which both kernels ignore.
+  // Calls `body(k, values)` with a few of this thread's in each channel k of the group. Past the
+  // last pixel or channel the value is NaN, which both kernels ignore.
   template <class T, class Body>
   __device__ void for_each_value(Body body) const {
     const Map& map = launch.job.map;
@@ -70,7 +70,7 @@ struct WorkRange {
 #pragma unroll 1
     for (uint32_t first = blockIdx.x % launch.parts * block_threads + threadIdx.x; first < count;
          first += together<T> * stride) {
-      NumberOf<T> values[together<T>][group];
+      NumberOf<T> values[group][together<T>];
 #pragma unroll
       for (int n = 0; n < together<T>; ++n) {
         const uint32_t i = min_of(first + n * stride, count - 1);
@@ -79,13 +79,10 @@ struct WorkRange {
         const int present = first + n * stride < count ? channels : 0;
 #pragma unroll
         for (int k = 0; k < group; ++k, from += map.channel_stride)
-          values[n][k] = k < present ? number_of(*from) : not_a_number<NumberOf<T>>;
+          values[k][n] = k < present ? number_of(*from) : not_a_number<NumberOf<T>>;
       }
 #pragma unroll
-      for (int k = 0; k < group; ++k) {
-#pragma unroll
-        for (int n = 0; n < together<T>; ++n) body(k, values[n][k]);
-      }
+      for (int k = 0; k < group; ++k) body(k, values[k]);
     }
   }
 };
@@ -101,9 +98,12 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
   Real least[group];
   Real greatest[group];
   for (int k = 0; k < group; ++k) greatest[k] = -(least[k] = infinity<Real>);
-  work.for_each_value<T>([&](int k, Real value) {
-    least[k] = fmin(least[k], value + zero_if_finite(value));
-    greatest[k] = fmax(greatest[k], value + zero_if_finite(value));
+  work.for_each_value<T>([&](int k, const auto& values) {
+#pragma unroll
+    for (const Real value : values) {
+      least[k] = fmin(least[k], value + zero_if_finite(value));
+      greatest[k] = fmax(greatest[k], value + zero_if_finite(value));
+    }
   });
   const auto raise = [](Extremes& all, Extremes more) {
     atomic_raise(&all.inverted_least, more.inverted_least);
@@ -143,15 +143,27 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
     if (job.ends.are_bad(channel)) faults.report(job.map.in_batch(channel, job.map.channels), 0, 0);
   }
   __syncthreads();
-  work.for_each_value<T>([&](int k, Real value) {
-    int bin = binnings[k].estimate(value);
-    if (bin == uncounted) return;
-    if (bin == unsure) bin = settle(binnings[k], value, job.bins);
-    if (Shared) {
-      atomicAdd(table + k * job.bins + bin, 1);
-    } else {
-      const uint32_t alike = __match_any_sync(__activemask(), int64_t{bin} * group + k);
-      if (alike >> gpu::Warp::rank() == 1) atomic_add(counts(k) + bin, __popc(alike));
+  work.for_each_value<T>([&](int k, const auto& values) {
+    const Binning<Real> binning = binnings[k];
+    int bins[together<T>], least = 0;
+#pragma unroll
+    for (int n = 0; n < together<T>; ++n)
+      least = min_of(least, bins[n] = binning.estimate(values[n]));
+    if (least == unsure) {
+#pragma unroll
+      for (int n = 0; n < together<T>; ++n) {
+        if (bins[n] == unsure) bins[n] = settle(binning, values[n], job.bins);
+      }
+    }
+#pragma unroll
+    for (const int bin : bins) {
+      if (bin == uncounted) continue;
+      if (Shared) {
+        atomicAdd(table + k * job.bins + bin, 1);
+      } else {
+        const uint32_t alike = __match_any_sync(__activemask(), int64_t{bin} * group + k);
+        if (alike >> gpu::Warp::rank() == 1) atomic_add(counts(k) + bin, __popc(alike));
+      }
     }
   });
   __syncthreads();

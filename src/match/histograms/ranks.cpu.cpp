@@ -222,8 +222,9 @@ void run(Cpu<simd::isa> cpu, const Remap& job, Arena& arena) {
     for (int bin = 0; bin < job.bins; before += job.count(channel, bin++))
       bins[bin] = job.bin(channel, bin, before, total, ranked.count);
     parallel_for(cpu.threads, ranked.count, grain, [&](Piece piece) {
+      int found = 0;
       for (int64_t rank = piece.begin; rank < piece.end; ++rank)
-        assign(job.out, channel, ranked.words[rank], job.value(bins, rank));
+        assign(job.out, channel, ranked.words[rank], job.value(bins, rank, found));
     });
   }
 }

@@ -174,12 +174,14 @@ struct Remap {
     return bin;
   }
 
-  /// The new value of a rank. `all` are the channel's bins.
-  HOTLOOP_INLINE double value(const Bin* all, int64_t rank) const {
-    // Bisects for the last bin that starts at or before `rank`, which passes over empty ones.
-    int found = 0;
-    for (int left = bins; left > 1; left -= left / 2)
-      found += all[found + left / 2].first_rank <= rank ? left / 2 : 0;
+  /// The new value of a rank. `all` are the channel's bins, and `found` is that of a lower rank or
+  /// 0, which becomes this one's.
+  HOTLOOP_INLINE double value(const Bin* all, int64_t rank, int& found) const {
+    if (found + 1 < bins && all[found + 1].first_rank <= rank) {
+      // Bisects for the last bin that starts at or before `rank`, which passes over empty ones.
+      for (int left = bins - ++found; left > 1; left -= left / 2)
+        found += all[found + left / 2].first_rank <= rank ? left / 2 : 0;
+    }
     const Bin& bin = all[found];
     const double exact = bin.first_value + static_cast<double>(rank - bin.first_rank) * bin.slope;
     const double value = out.dtype > DType::uint64 ? exact : floor(exact);

@@ -113,6 +113,23 @@ def test_zero_tolerances_converge_at_the_limit_of_rounding(minimize, random):
     assert_allclose(result.x, unverified.x, rtol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_gpu_goes_back_to_the_callers_units_as_a_cpu_does(gpu, random, dtype):
+    stiffness = random.uniform(1, 30, 559).astype(dtype)
+    start = random.uniform(1, 3, (8, 559)).astype(dtype)
+
+    def evaluations_on(device):
+        def bowl(x):
+            x = to_host(x)
+            values = (x * x * (stiffness / 2 + x * x / 4)).sum(-1), x * (stiffness + x * x)
+            return tuple(to_device(each, device) for each in values)
+
+        result = lbfgs.minimize(bowl, to_device(start, device), history=6, gtol=1e-3, ftol=0)
+        return to_host(result.evaluations).sum()
+
+    assert evaluations_on("cuda") == pytest.approx(evaluations_on("cpu"), rel=0.04)
+
+
 def test_conditions_are_counted_as_numpy_counts_them(minimize):
     def counts(data):
         good = data > 0

@@ -99,13 +99,33 @@ def test_data_that_defeat_float16(search, random, name, metric):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize(("count", "k"), [(201, 1), (702, 3)])
 def test_many_wide_queries_among_near_ties_in_a_small_bank(search, random, metric, count, k):
-    """A GPU defers these queries to its sweep, which must give the bits that a few alone get."""
+    """A GPU sweeps for these queries, which must give the bits that a few alone get."""
     vectors = np.r_[clustered(random, 1e-3, count, 520), random.normal(size=(20, 520))].astype("f4")
     vectors[7::9] = vectors[0]
     queries = (random.choice(vectors, 2200) + random.normal(0, 1e-3, (2200, 520))).astype("f4")
     some = [each[::20] for each in search(vectors, queries, k, metric)]
     assert_exact(some, vectors, queries[::20], metric)
     assert_array_equal(some, search(vectors, queries[::20], k, metric))
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("width", "spread"), [(22, 0.03), (130, 0.04), (520, 0.05), (520, 0.004)])
+def test_clusters_that_need_twice_the_precision(search, random, metric, width, spread):
+    """Their spread is about float16's error, at which a GPU splits each value in two."""
+    vectors = clustered(random, spread, 6000, width).astype("f4")
+    queries = (vectors[::100] + random.normal(0, spread, (60, width))).astype("f4")
+    assert_exact(search(vectors, queries, 3, metric), vectors, queries, metric)
+
+
+@pytest.mark.parametrize("k", [1, 5, 256])
+def test_later_copies_win_once_the_earlier_are_not_allowed(search, random, k):
+    kinds = random.normal(size=(5, 33)).astype("f4")
+    kind_of = random.integers(5, size=6000)
+    for allowed in (None, np.arange(6000) > 3000):
+        is_open = np.ones(6000, bool) if allowed is None else allowed
+        _, ids = search(kinds[kind_of], np.repeat(kinds, 8, 0), k, allowed=allowed)
+        expected = [np.flatnonzero((kind_of == kind) & is_open)[:k] for kind in range(5)]
+        assert_array_equal(ids, np.repeat(expected, 8, 0))
 
 
 def with_rows(vectors, value):

@@ -79,6 +79,30 @@ def test_scores(call, case):
     np.testing.assert_allclose(got, table, 0, 1e-6 * np.nanmax(abs(table)))
 
 
+@pytest.mark.parametrize("metric", ["cosine", "l2"])
+@pytest.mark.parametrize(
+    ("channels", "patch", "step", "key_size"),
+    [(1, 5, 1, (1, 150)), (2, 9, 4, (31, 5)), (23, 1, 1, (9, 17)), (131, 1, 1, (141, 1))],
+)
+def test_scores_of_patches_with_few_terms_or_taps(
+    call, random, channels, patch, step, key_size, metric
+):
+    query, key = (
+        random.normal(size=(channels, *each)).astype("f4") for each in ((11, 13), key_size)
+    )
+    masks = [random.random(each.shape[1:]) < 0.9 for each in (query, key)]
+    options = {"patch": patch, "step": step, "query_mask": masks[0], "key_mask": masks[1]}
+    got = call(match.scores, query, key, metric=metric, fill=np.nan, **options)
+    table = exact_scores(query, key, patch, metric, "zero", step, *masks)
+    np.testing.assert_allclose(got, table, 5e-6, 1e-6)
+
+
+def test_a_large_table_of_single_values_is_their_products(call, random):
+    query, key = (random.normal(size=(1, *each)).astype("f4") for each in ((30, 41), (211, 199)))
+    got = call(match.scores, query, key, patch=1, metric="dot")
+    assert np.allclose(got, np.outer(query, key), rtol=3e-7, atol=0)
+
+
 @pytest.mark.parametrize(("metric", "border"), [("cosine", "overlap"), ("l2", "zero")])
 @pytest.mark.parametrize(("channels", "patch"), [(1, 7), (2, 9), (3, 3), (5, 1), (17, 3), (17, 5)])
 @pytest.mark.parametrize("shape", [(3, 71), (37, 5)])

@@ -332,7 +332,7 @@ bool sweep_diagonals(const Cuda& gpu, Nearest job) {
   const int patch = job.taps();
   if (job.query.map.channels >= least_tile_channels || job.scorer.step > 1 || patch > widest_patch)
     return false;
-  // Single pixels have no sums to share, and tiles.cu is better at narrow maps and at tables.
+  // Single pixels have no sums to share, and other kernels suit narrow maps and tables better.
   if (patch == 1 && (job.fills_table || job.window.width < queries_in_run)) return false;
   const auto kernel = patch == 1   ? kernel_for<1>(job)
                       : patch == 3 ? kernel_for<3>(job)

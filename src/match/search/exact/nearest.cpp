@@ -28,9 +28,13 @@ struct Ranking {
 };
 
 // For more places than this, one pass that fills a table is quicker than a search for each. A GPU's
-// search has the tensor cores, which the table cannot use.
+// search has the tensor cores, which the table cannot use. On a CPU, a second search is cheaper
+// than the table only if the products are few.
 template <class Backend>
-constexpr int most_searches = std::is_same_v<Backend, Cuda> ? 4 : 2;
+int most_searches(const Nearest& job) {
+  constexpr int64_t many_channels = 64;
+  return std::is_same_v<Backend, Cuda> ? 4 : job.query.map.channels < many_channels ? 2 : 1;
+}
 
 // The searches run one after another, and so share their workspace.
 template <class Backend>
@@ -46,7 +50,7 @@ void run(const Backend& backend, const Ranking& job, Arena& arena) {
   };
 
   Nearest next = job.first;
-  next.fills_table = next.ranks = next.score.channels > most_searches<Backend>;
+  next.fills_table = next.ranks = next.score.channels > most_searches<Backend>(next);
   do {
     search(next);
   } while (!next.ranks && !arena.sizing() && ++next.earlier.count < next.score.channels);
@@ -106,7 +110,7 @@ bool Packed::can_hold(const Extent& map, int radius) {
 }
 
 void Packed::lay_out(Arena& arena, int alignment, int longest_run, int panel_width) {
-  pitch = round_up(max_of(map.width + radius, 1), alignment);
+  descent = pitch = round_up(max_of(map.width + radius, 1), alignment);
   cycle_rows = max_of(map.height + radius, 1);
   length = cycle_rows * pitch;
   stored = round_up(length + longest_run, max_of(panel_width, group));
@@ -116,6 +120,12 @@ void Packed::lay_out(Arena& arena, int alignment, int longest_run, int panel_wid
   energy = take_each<double>(arena, length);
   norms = take_each<float>(arena, stored);
   busy = take_each<uint8_t>(arena, stored / group);
+}
+
+void Packed::close_gaps(int alignment) {
+  pitch = max_of(map.width, 1);
+  descent = 0;
+  length = round_up(max_of(map.pixels(), 1), alignment);
 }
 
 Nearest::Nearest(const PatchScorer& scorer)

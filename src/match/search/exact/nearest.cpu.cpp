@@ -193,22 +193,32 @@ class Sweeper {
   void offer(Point q, float max, int32_t start) const {
     uint64_t* const best = job_.best + job_.query.map.pixel(q);
     const uint64_t seen = __atomic_load_n(best, __ATOMIC_RELAXED);
-    if (Nearest::candidate(max, 0) <= seen) return;
     // Ties go to the lowest position. If the run wraps around the cycle, that is just after the
     // wrap.
-    int j = job_.key.length - start < job_.key_run ? job_.key.length - start : 0;
-    while (similarities_[j] != max) j = j + 1 < job_.key_run ? j + 1 : 0;
-    if (job_.is_barred(q, start + j)) return offer_unbarred(q, seen, start);
-    atomic_raise(best, Nearest::candidate(max, (start + j) % job_.key.length));
+    const int wrap = job_.key.length - start;
+    while (Nearest::candidate(max, 0) > seen) {
+      int j = first_with(max, wrap);
+      if (j >= job_.key_run) j = first_with(max, 0);
+      if (!job_.is_barred(q, start + j)) {
+        atomic_raise(best, Nearest::candidate(max, (start + j) % job_.key.length));
+        return;
+      }
+      similarities_[j] = -infinity<float>;
+      Floats maxima = simd::broadcast(-infinity<float>);
+      for (j = 0; j < job_.key_run; j += lanes)
+        maxima = max_of(maxima, simd::load(similarities_ + j));
+      max = simd::max(maxima);
+    }
   }
 
-  void offer_unbarred(Point q, uint64_t best, int32_t start) const {
-    for (int j = 0; j < job_.key_run; ++j) {
-      if (best != 0 && !(similarities_[j] >= value_of(best))) continue;
-      const uint64_t next = Nearest::candidate(similarities_[j], (start + j) % job_.key.length);
-      if (next > best && !job_.is_barred(q, start + j)) best = next;
+  // The first key from `from` on that has this similarity, or else the run's length.
+  int first_with(float similarity, int from) const {
+    uint32_t wanted = ~0U << from % lanes;
+    for (int j = from / lanes * lanes; j < job_.key_run; j += lanes, wanted = ~0U) {
+      const uint32_t found = simd::lane_bits(simd::load(similarities_ + j) == similarity) & wanted;
+      if (found != 0) return j + __builtin_ctz(found);
     }
-    atomic_raise(job_.best + job_.query.map.pixel(q), best);
+    return job_.key_run;
   }
 
   // Writes a query's scores to the table, for each stretch of the run that has no gap.

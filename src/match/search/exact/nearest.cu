@@ -41,10 +41,20 @@ __device__ double fill(const Packed& packed, int32_t position) {
   const float factor = packed.scale();
   float* const to = packed.values_at(position);
   double sum = 0;
-  for (int64_t channel = gpu::Block::warp(); channel < map.channels; channel += block_warps) {
-    const float value = map.holds(p) ? factor * widen(map.at<T>(channel, p)) : 0;
-    to[channel * packed.panel] = value;
-    sum += double{value} * value;
+  constexpr int together = 4;  // So that their loads overlap.
+  for (int64_t first = gpu::Block::warp(); first < map.channels; first += together * block_warps) {
+    T values[together] = {};
+#pragma unroll
+    for (int i = 0; i < together; ++i) {
+      const int64_t channel = first + i * block_warps;
+      if (map.holds(p) && channel < map.channels) values[i] = map.at<T>(channel, p);
+    }
+#pragma unroll
+    for (int i = 0; i < together && first + i * block_warps < map.channels; ++i) {
+      const float value = factor * widen(values[i]);
+      to[(first + i * block_warps) * packed.panel] = value;
+      sum += double{value} * value;
+    }
   }
   return sum;
 }
@@ -98,7 +108,7 @@ __global__ void pick_best(const __grid_constant__ Nearest job,
 }
 
 void sweep(const Cuda& gpu, const Nearest& job) {
-  if (!sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
+  if (!fill_unfolded(gpu, job) && !sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
 }
 
 }  // namespace
@@ -109,6 +119,7 @@ void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
   const Selection selection(job, arena, table_bytes);
   job.query.lay_out(arena, run_alignment, longest_run, 0);
   job.key.lay_out(arena, run_alignment, longest_run, 0);
+  if (job.scorer.radius == 0) job.key.close_gaps(run_alignment);
   const std::optional<FilterRefine> filter = FilterRefine::plan(gpu, job, arena);
   if (arena.sizing()) return;
 

@@ -53,6 +53,7 @@ struct Packed {
   int32_t most_scaling;
 
   int32_t pitch = 0;
+  int32_t descent = 0;  ///< How far a sweep's run moves for each row. It is the pitch, or 0.
   int32_t cycle_rows = 0;
   int32_t length = 0;  ///< Positions in one cycle.
   int32_t stored = 0;  ///< Positions in memory, the repeated ones included.
@@ -73,6 +74,10 @@ struct Packed {
   /// Rows start on multiples of `alignment`. A `panel_width` of 0 makes each channel one plane.
   void lay_out(Arena& arena, int alignment, int longest_run, int panel_width);
 
+  /// For keys of one pixel, once they are laid out. Those need no rows above or below, so their
+  /// runs can stay where they are as a sweep goes down, and their rows need no gaps to be aligned.
+  void close_gaps(int alignment);
+
   HOTLOOP_INLINE float scale() const { return scale_for(*peak, 48, least_scaling, most_scaling); }
   HOTLOOP_INLINE int32_t position(Point p) const { return p.y * pitch + p.x; }
   HOTLOOP_INLINE Point point(int32_t position) const {
@@ -81,12 +86,12 @@ struct Packed {
 
   /// The position that is some rows below another, wrapping around the cycle.
   HOTLOOP_INLINE int32_t below(int32_t position, uint32_t rows) const {
-    const int32_t further = position + static_cast<int32_t>(rows % cycle_rows) * pitch;
+    const int32_t further = position + static_cast<int32_t>(rows % cycle_rows) * descent;
     return further < length ? further : further - length;
   }
 
   HOTLOOP_INLINE int32_t next_row(int32_t position) const {
-    return position + pitch - (position + pitch >= length ? length : 0);
+    return position + descent - (position + descent >= length ? length : 0);
   }
 
   /// False only if no patch of a run is open.

@@ -17,6 +17,10 @@ void sweep_tiles(const Cuda& gpu, Nearest job);
 /// other search it does nothing and returns false.
 bool sweep_diagonals(const Cuda& gpu, Nearest job);
 
+/// Fills a table with no sweeps, if its patches have few terms and are not cut. For any
+/// other job it does nothing and returns false.
+bool fill_unfolded(const Cuda& gpu, const Nearest& job);
+
 /// The product if both taps are inside their maps, or else 0. The flags are words of
 /// Packed::inside. Masking the bits also clears a NaN, which multiplying by 0 would not.
 __device__ inline float if_both_inside(float product, float query_flag, float key_flag) {

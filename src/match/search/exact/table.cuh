@@ -1,4 +1,4 @@
-// How a GPU's sweeps write a table of scores. With few channels that is most of their work, so a
+// How a GPU's kernels write a table of scores. With few channels that is most of their work, so a
 // pair first takes one formula for all the metrics, with no branch. All that it cannot handle, such
 // as a closed or cut patch or an overflow, comes out as NaN or infinite, and is done again with
 // care.
@@ -33,7 +33,11 @@ class TableWriter {
   __device__ Patch key(int32_t position, float norm) const {
     const Point k = job_.key.point(position);
     if (!job_.key.map.holds(k)) return {};
-    return {job_.key.map.pixel(k) * job_.table.column_stride * sizeof(float), uncut(norm), 1};
+    return key_at(job_.key.map.pixel(k), norm, true);
+  }
+
+  __device__ Patch key_at(int32_t pixel, float norm, bool exists) const {
+    return {pixel * job_.table.column_stride * sizeof(float), uncut(norm), exists ? 1 : 0};
   }
 
   /// Returns what it wrote, or 0 if the key does not exist. The query must. A result that is not

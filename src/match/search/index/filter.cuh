@@ -12,10 +12,8 @@
 //   refine      rescores the most promising first, until none can win, and raises the bar
 //
 // A pair costs the sweep far less than it costs refining, which reads a key for each. So a round
-// that is short beside k is *dense*: all its queries go straight to the sweep.
-//
-// The first round has no bar, so its prefilter lists every key, and near ties show only once the
-// refining has made one. It may then *defer* the query to a sweep and a second refining.
+// that is short beside k is *dense*: all its queries go straight to the sweep. So, unless the
+// vectors are very wide, is the first, which has no bar yet to filter by.
 //
 // Refining takes a block for each query, so a few queries would leave the GPU idle. For those, all
 // of it first rescores their whole lists, and the first round lists every key with no prefilter.
@@ -31,6 +29,7 @@
 // For dot the query is not centred. The second form follows from fx fy <= (fx^2 + fy^2) / 2. Both
 // are `sum + weight * term >= height`, with a term for each key, and a Bar for each query.
 //
+//   survey.cu        what a bank learns of its ties, when it is made
 //   index.cu         the copies, and the order of the work
 //   bank_tiles.cuh   the prefilter's tiles, and their test
 //   sweep.cu         the sweep
@@ -96,14 +95,12 @@ struct BankFilter {
   int32_t end = 0;
   bool is_spread = false;  ///< The lists are rescored before they are refined.
   bool is_dense = false;
-  uint32_t most_listed = 0;     ///< A query for which the prefilter lists more is swept,
-  int32_t most_rescored = 0;    ///< and one that has more left after a first batch is deferred.
-  bool takes_deferred = false;  ///< This is the second refining.
+  uint32_t most_listed = 0;  ///< A query for which the prefilter lists more is swept.
 
   HOTLOOP_INLINE bool lists_all() const { return is_spread && round == 0; }
 
   __device__ bool is_swept(const QueryInfo& info) const {
-    return is_dense || takes_deferred || info.listed > most_listed;
+    return is_dense || info.listed > most_listed;
   }
   __device__ int32_t swept_count() const { return is_dense ? count : overflow_counts[round]; }
   __device__ int32_t swept_query(int32_t i) const { return is_dense ? i : __ldg(overflowed + i); }
@@ -122,7 +119,7 @@ struct BankFilter {
 template <bool Distance>
 __device__ void add_quad(float& sum, float4 query, float4 key) {
   const auto one = [&](float a, float b) {
-    sum = Distance ? fmaf(b - a, a - b, sum) : fmaf(a, b, sum);
+    sum = Distance ? fmaf(-(a - b), a - b, sum) : fmaf(a, b, sum);
   };
   one(query.x, key.x);
   one(query.y, key.y);
@@ -131,6 +128,11 @@ __device__ void add_quad(float& sum, float4 query, float4 key) {
 }
 
 inline constexpr int most_refining_threads = 512;
+
+/// Both take a bank whose keys are stored, and wait for the GPU. The first sets `most_copies`, and
+/// fills `earlier_copies`. The second takes the relative error that splitting would leave.
+void count_copies(const Cuda& gpu, Bank& bank);
+bool has_tight_clusters(const Cuda& gpu, const Bank& bank, float split_rounding);
 
 void sweep(const Cuda& gpu, const BankFilter& filter);
 void refine(const Cuda& gpu, const BankFilter& filter, int threads);

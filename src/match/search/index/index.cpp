@@ -65,6 +65,7 @@ struct Index::State {
   Bank bank;
   Device device;
   Buffer memory = {};
+  Buffer halves = {};
 };
 
 Index::Index(const View& vectors, Metric metric, const Context& context) {
@@ -81,7 +82,7 @@ Index::Index(const View& vectors, Metric metric, const Context& context) {
                   round_up(max_of(size, 1), slot_group), shuffle_for(size)};
   const auto state =
       call.on_heap([&] { return std::make_shared<State>(State{bank, call.device()}); });
-  const Build job{given, &state->bank};
+  const Build job{given, &state->bank, &state->halves};
   state->memory = Buffer(call.device(), call.workspace_bytes(job));
   call.run({.stream = context.stream, .workspace = state->memory.workspace()}, job);
   state_ = state;

@@ -2,7 +2,7 @@
 //
 // A thread takes a block of queries, which stays in its cache, through a part of the bank. Each
 // tile of sums is compared with its queries' k-th best so far while it is in L1, and the few that
-// pass go into heaps. The bank has several parts only if there are too few blocks for the threads.
+// pass are kept. The bank has several parts only if there are too few blocks for the threads.
 //
 // The multiply-add units are the bound, or for a few queries the reading of the bank.
 #include "match/search/index/index.hpp"
@@ -10,6 +10,7 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "match/search/exact/products.hpp"
+#include "match/search/index/reservoir.hpp"
 #include "match/search/index/screen.hpp"
 #include "match/search/one_thread.hpp"
 
@@ -30,39 +31,12 @@ constexpr int tile_keys = tile_vectors * lanes;
 constexpr int64_t block_bytes = int64_t{256} * 1024;
 constexpr int64_t least_block = 48, most_block = 192;
 
-// The k greatest rankings so far, with the least at the root. It starts as zeros.
-struct Heap {
-  uint64_t* at;
-  int size;
-
-  void offer(uint64_t ranking) const {
-    if (ranking > at[0]) replace_root(ranking);
-  }
-
-  uint64_t pop() {
-    const uint64_t least = at[0];
-    replace_root(at[--size]);
-    return least;
-  }
-
-  void replace_root(uint64_t ranking) const {
-    int hole = 0;
-    for (int child = 1; child < size; child = 2 * hole + 1) {
-      child += child + 1 < size && at[child + 1] < at[child] ? 1 : 0;
-      if (at[child] >= ranking) break;
-      at[hole] = at[child];
-      hole = child;
-    }
-    at[hole] = ranking;
-  }
-};
-
 // One block of queries on its way through the bank.
 struct Scan {
   const IndexSearch& job;
   int64_t count;
   float* queries;
-  uint64_t* heaps;  // [count, k]
+  Reservoir* best;
   float* centred;
   Screen* screens;  // Null if there is no screening.
 
@@ -109,8 +83,7 @@ struct Scan {
     const float sign = distance ? -1 : 1;
     int passing = 0;
     for (int i = 0; i < Queries; ++i) {
-      const Heap heap{heaps + (first + i) * job.k, job.k};
-      const float least = IndexSearch::to_beat(heap.at[0]);
+      const float least = IndexSearch::to_beat(best[first + i].bar());
       uint64_t passed = 0;
       for (int j = 0; j < tile_keys; j += lanes) {
         const simd::Vec<float> sums = simd::load(tile[i] + j);
@@ -125,7 +98,7 @@ struct Scan {
       if (screened) take<1>(first + i, slot, passed, false);
       for (; !screened && passed != 0; passed &= passed - 1) {
         const int j = __builtin_ctzll(passed);
-        heap.offer(Nearest::candidate(sign * tile[i][j], job.bank.ids[slot + j]));
+        best[first + i].offer(Nearest::candidate(sign * tile[i][j], job.bank.ids[slot + j]));
       }
     }
     return passing;
@@ -217,35 +190,46 @@ void run(Cpu<simd::isa> cpu, const IndexSearch& job, Arena& arena) {
   auto* const centred = arena.take<float>(screening ? in_hand * bank.width : 0);
   auto* const screens = arena.take<Screen>(screening ? in_hand : 0);
   auto* const ratios = arena.take<double>(queries);
-  auto* const heaps = arena.take<uint64_t>(parts * queries * job.k);
+  auto* const reservoirs = arena.take<Reservoir>(in_hand);
+  auto* const rankings = arena.take<uint64_t>(in_hand * 2 * job.k);
+  auto* const found = arena.take<uint64_t>(parts > 1 ? queries * parts * job.k : 0);
   if (arena.sizing()) return;
 
+  const auto report = [&](int64_t query, const Reservoir& best) {
+    uint64_t sorted[most_neighbours];
+    best.write(sorted);
+    for (int place = 0; place < job.k; ++place)
+      job.write(query, place, sorted[place], ratios[query]);
+  };
   interruptible_for(cpu.threads, blocks * parts, 1, [&](Piece piece) {
     const int64_t first = piece.begin / parts * block, own_part = piece.begin % parts;
     const int64_t own = piece.worker * block;
     const Scan scan{.job = job,
                     .count = min_of(block, queries - first),
                     .queries = prepared + own * bank.width,
-                    .heaps = heaps + (own_part * queries + first) * job.k,
+                    .best = reservoirs + own,
                     .centred = screening ? centred + own * bank.width : nullptr,
                     .screens = screening ? screens + own : nullptr};
     for (int64_t i = 0; i < scan.count; ++i) {
       float* const query = scan.queries + i * bank.width;
       const double ratio = bank.prepare<OneThread>(job.queries, first + i, query);
       if (own_part == 0) ratios[first + i] = ratio;
+      scan.best[i] = Reservoir(rankings + (own + i) * 2 * job.k, job.k);
       if (screening) scan.screens[i] = Screen(bank, query, scan.centred + i * bank.width);
     }
-    __builtin_memset(scan.heaps, 0, scan.count * job.k * sizeof(uint64_t));
     scan.over(own_part * part, min_of((own_part + 1) * part, bank.size));
+    for (int64_t i = 0; i < scan.count; ++i) {
+      parts == 1 ? report(first + i, scan.best[i])
+                 : scan.best[i].write(found + ((first + i) * parts + own_part) * job.k);
+    }
   });
+  if (parts == 1) return;
   parallel_for(cpu.threads, queries, grain_for(parts * job.k * 64), [&](Piece piece) {
     for (int64_t query = piece.begin; query < piece.end; ++query) {
-      Heap heap{heaps + query * job.k, job.k};
-      for (int64_t other = 1; other < parts; ++other) {
-        for (int i = 0; i < job.k; ++i) heap.offer(heap.at[other * queries * job.k + i]);
-      }
-      for (int place = job.k - 1; place >= 0; --place)
-        job.write(query, place, heap.pop(), ratios[query]);
+      uint64_t memory[2 * most_neighbours];
+      Reservoir best(memory, job.k);
+      for (int64_t i = 0; i < parts * job.k; ++i) best.offer(found[query * parts * job.k + i]);
+      report(query, best);
     }
   });
 }

@@ -27,30 +27,33 @@ constexpr int64_t unfiltered_terms = int64_t{1} << 23;
 constexpr int32_t swept_for_one = 32;
 constexpr int64_t few_results = 24'000;
 
-// The first round may defer its near ties if it is a fair part of the bank, and has so many terms
-// that two more launches cost little.
-constexpr int32_t small_bank = 16 * slot_group;
-constexpr int64_t deferring_terms = int64_t{1} << 28;
+// Up to this width, sweeping the first round is quicker than listing all of its keys.
+constexpr int32_t widest_swept_first = 640;
+
+// Rescoring so many spare copies of a key costs less than a launch to close them.
+constexpr int32_t few_copies = 8;
 
 // From this width up a block prepares each query, since one warp's loop would be too long a wait.
 // With many queries there are other warps to run meanwhile.
 constexpr int32_t wide = 384;
 constexpr int32_t many_queries = 2048;
 
-// Few channels put keys too close together for float16 to tell apart. But they also leave room in
-// a channel block to split each value into a high and a low half, for twice the precision:
+// Few channels, or tight clusters, put keys too close together for float16 to tell apart. Each
+// value is then split into a high and a low half, for twice the precision. The three products lie
+// end to end along the channels:
 //
-//   query   high  low   high
-//   key     high  high  low      The product of the lows is left to the error factors.
-HOTLOOP_INLINE bool is_split(const Bank& bank) { return 3 * bank.width <= channel_block_width; }
-
+//   query   low   high  high
+//   key     high  low   high     The product of the lows is left to the error factors.
 HOTLOOP_INLINE int32_t channel_blocks_of(const Bank& bank) {
-  return ceil_div(bank.width, channel_block_width);
+  return ceil_div(bank.width * (bank.is_split ? 3 : 1), channel_block_width);
 }
 
 float rounding_for(const Cuda& gpu, const Bank& bank) {
-  return rounding_bound(config::hopper && gpu.hopper,
-                        channel_blocks_of(bank) * int64_t{channel_block_width}) +
+  // Tensor cores err in proportion to the sum so far. The products with a low half come first, and
+  // are under 2^-9 of the others, so their channel blocks count for that much.
+  const int32_t before = bank.is_split ? 2 * bank.width / channel_block_width : 0;
+  const int64_t blocks = channel_blocks_of(bank) - before + ceil_div(before, 1 << 9);
+  return rounding_bound(config::hopper && gpu.hopper, blocks * channel_block_width) +
          bank.float32_error();
 }
 
@@ -72,7 +75,7 @@ __device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_ke
   const auto nearest = [](float x) {
     return Float16{static_cast<std::uint16_t>(gpu::pack_float16(x, 0))};
   };
-  const bool split = is_split(bank);
+  const bool split = bank.is_split;
   double energy = 0;
   float residue = 0, lows = 0;
   for (int place = Team::rank(); place < channel_blocks_of(bank) * channel_block_width;
@@ -83,7 +86,7 @@ __device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_ke
     const Float16 high = nearest(finite), low = split ? nearest(finite - widen(high)) : Float16{};
     static_cast<Float16*>(
         halves)[(place / channel_block_width * positions + position) * channel_block_width +
-                place % channel_block_width] = part == (is_key ? 2 : 1) ? low : high;
+                place % channel_block_width] = split && part == (is_key ? 1 : 0) ? low : high;
     if (part > 0) continue;
     const float lost = finite - widen(high) - widen(low);
     energy += double{exact} * exact;
@@ -135,7 +138,11 @@ __global__ void round_keys(const __grid_constant__ Bank bank, float rounding) {
 
 __global__ void close_keys(const __grid_constant__ IndexSearch job, float* terms) {
   const int64_t slot = gpu::thread_number();
-  terms[slot] = job.allows(job.bank.ids[slot]) ? job.bank.terms[slot] : not_a_number<float>;
+  const Bank& bank = job.bank;
+  // A key cannot win once k copies of it come first, unless those may not be allowed.
+  const bool is_open =
+      job.allowed.data != nullptr ? job.allows(bank.ids[slot]) : bank.earlier_copies[slot] < job.k;
+  terms[slot] = is_open ? bank.terms[slot] : not_a_number<float>;
 }
 
 // Makes both copies of a query, and its first bar. The last tile is padded with closed queries.
@@ -197,7 +204,7 @@ void run(const Cuda& gpu, const Build& job, Arena& arena) {
   bank.ids = arena.take<int32_t>(bank.slots);
   bank.peak = arena.take<uint32_t>(1);
   bank.centre = arena.take<float>(bank.pitch);
-  bank.halves = arena.take<uint4>(int64_t{channel_blocks_of(bank)} * bank.slots * 8);
+  bank.earlier_copies = arena.take<std::uint16_t>(bank.slots);
   bank.terms = arena.take<float>(bank.slots);
   if (arena.sizing()) return;
 
@@ -207,6 +214,13 @@ void run(const Cuda& gpu, const Build& job, Arena& arena) {
     gpu::launch(gpu, find_peak, warps_for(bank.size), job.vectors, bank.peak);
   gpu::launch(gpu, store_keys, warps_for(bank.slots), job.vectors, bank);
   gpu::launch(gpu, find_centre, warps_for(bank.width), bank);
+  count_copies(gpu, bank);
+  bank.is_split = true;
+  if (channel_blocks_of(bank) > 1)  // In a single block, splitting costs nothing.
+    bank.is_split = has_tight_clusters(gpu, bank, rounding_for(gpu, bank));
+  *job.halves = Buffer(Device::cuda(gpu.device), sizeof(Float16) * channel_block_width *
+                                                     channel_blocks_of(bank) * bank.slots);
+  bank.halves = job.halves->data();
   gpu::launch(gpu, round_keys, warps_for(bank.slots), bank, rounding_for(gpu, bank));
   gpu::wait(gpu);  // Any stream may search it.
 }
@@ -218,11 +232,9 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   // A round is to fill at most half of a list, which leaves the rest for near ties.
   const int32_t longest_list = job.k > 64 ? 4096 : 2048;
   const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
-  filter.list_capacity = min_of(longest_list, bank.slots);
   filter.is_spread = job.queries.count <= spread_queries;
+  filter.list_capacity = min_of(longest_list, bank.slots);
   const bool may_be_dense = job.queries.count * job.k > few_results;
-  const bool may_defer = !few && bank.slots <= small_bank &&
-                         job.queries.count * bank.width * slot_group > deferring_terms;
   const int64_t sample = filter.is_spread
                              ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
                              : max_of(few ? 2 * slot_group : 0, may_be_dense ? 6 * job.k : 0);
@@ -236,8 +248,10 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   const int64_t group = round_up(ceil_div(job.queries.count, groups), tile_side);
   filter.group_size = static_cast<int32_t>(group);
 
-  auto* const terms = arena.take<float>(job.allowed.data != nullptr ? bank.slots : 0);
-  filter.terms = job.allowed.data != nullptr ? terms : bank.terms;
+  const bool closes = job.allowed.data != nullptr ||
+                      bank.most_copies >= min_of(job.k + few_copies, most_neighbours);
+  auto* const terms = arena.take<float>(closes ? bank.slots : 0);
+  filter.terms = closes ? terms : bank.terms;
   filter.queries = arena.take<float>(group * bank.pitch);
   filter.halves = arena.take<uint4>(group * filter.channel_blocks * 8);
   filter.bars = arena.take<Bar>(group);
@@ -248,8 +262,7 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   filter.overflow_counts = arena.take<uint32_t>(BankFilter::most_rounds);
   if (arena.sizing()) return;
 
-  if (job.allowed.data != nullptr)
-    gpu::launch(gpu, close_keys, gpu::grid_for(bank.slots, slot_group), job, terms);
+  if (closes) gpu::launch(gpu, close_keys, gpu::grid_for(bank.slots, slot_group), job, terms);
   for (; filter.first_query < job.queries.count; filter.first_query += group) {
     filter.count = static_cast<int32_t>(min_of(group, job.queries.count - filter.first_query));
     const int64_t padded = round_up(filter.count, tile_side);
@@ -267,18 +280,12 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
       const int32_t usual = filter.round == 0 ? slots : ceil_div(slots, filter.begin) * job.k;
       const int32_t most_listed = filter.is_spread ? slots : 2 * usual + slots / swept_for_one + 32;
       filter.most_listed = min_of(most_listed, filter.list_capacity);
-      filter.is_dense = may_be_dense && slots < swept_for_one * job.k;
+      filter.is_dense =
+          (may_be_dense && slots < swept_for_one * job.k) ||
+          (filter.round == 0 && !filter.is_spread && bank.width <= widest_swept_first);
       if (!filter.lists_all() && !filter.is_dense) prefilter(gpu, filter);
       if (filter.is_dense || slots > static_cast<int32_t>(filter.most_listed)) sweep(gpu, filter);
-      const int threads = few ? most_refining_threads : gpu::small_block;
-      const bool defers = filter.round == 0 && !filter.is_dense && may_defer;
-      filter.most_rescored = defers ? 2 * job.k + slots / swept_for_one : slots;
-      refine(gpu, filter, threads);
-      if (!defers) continue;
-      BankFilter rest = filter;
-      rest.takes_deferred = true;
-      sweep(gpu, rest);
-      refine(gpu, rest, threads);
+      refine(gpu, filter, few ? most_refining_threads : gpu::small_block);
     }
   }
 }

@@ -9,12 +9,14 @@
 // however it was sorted. So a query's k-th best so far rises early, and few later keys beat it.
 //
 //   index.cpu.cpp   the search on a CPU, which multiplies every pair
+//   reservoir.hpp   how it keeps the best
 //   screen.hpp      how it spares most of them the differences of l2
 //   filter.cuh      how a GPU scores only a few, by filter and refine
 #pragma once
 
 #include "core/each.hpp"
 #include "core/strided.hpp"
+#include "hotloop/core/buffer.hpp"
 #include "hotloop/match/index.hpp"
 #include "match/reals.hpp"
 #include "match/search/exact/nearest.hpp"
@@ -86,7 +88,12 @@ struct Bank {
   // For ruling keys out: see filter.cuh for a GPU, and screen.hpp for a CPU.
   float* centre = nullptr;  ///< [pitch]
   float* terms = nullptr;   ///< [slots]
-  void* halves = nullptr;   ///< On a GPU only.
+
+  // On a GPU only.
+  void* halves = nullptr;
+  bool is_split = false;  ///< Whether `halves` has two parts of each value; see index.cu.
+  std::uint16_t* earlier_copies = nullptr;  ///< [slots] Keys with the same bits and lower ids,
+  int32_t most_copies = 0;  ///< and the greatest of those counts. Neither exceeds most_neighbours.
 
   HOTLOOP_INLINE float* key(int64_t slot) const {
     return keys + slot / panel * panel * pitch + slot % panel;
@@ -135,10 +142,12 @@ struct Bank {
   }
 };
 
-/// The job that makes a bank. Its workspace is the bank's memory.
+/// The job that makes a bank. Its workspace is the bank's memory, but for `halves`, whose size
+/// depends on the data.
 struct Build {
   Vectors vectors;
   Bank* bank;
+  Buffer* halves;
 };
 
 struct IndexSearch {

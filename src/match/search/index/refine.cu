@@ -6,8 +6,6 @@
 namespace hotloop::match {
 namespace {
 
-static_assert(block_depth == channel_block_width);
-
 HOTLOOP_INLINE int power_of_two_from(int least) {
   int power = 1;
   while (power < least) power *= 2;
@@ -109,7 +107,7 @@ __device__ float similarity(const BankFilter& filter, const float* query, int32_
 }
 
 HOTLOOP_INLINE int lanes_for(const BankFilter& filter) {
-  return min_of(power_of_two_from(filter.channel_blocks), gpu::warp_size);
+  return min_of(power_of_two_from(ceil_div(filter.job.bank.width, block_depth)), gpu::warp_size);
 }
 
 // `parts` blocks share each list.
@@ -142,8 +140,7 @@ __global__ void __launch_bounds__(most_refining_threads, 2)
   __shared__ uint64_t kept[most_neighbours + most_batch];
   auto* const list = gpu::dynamic_shared<uint64_t>();
   const IndexSearch& job = filter.job;
-  if (filter.takes_deferred && static_cast<int32_t>(blockIdx.x) >= filter.swept_count()) return;
-  const int64_t query = filter.takes_deferred ? filter.swept_query(blockIdx.x) : blockIdx.x;
+  const int64_t query = blockIdx.x;
   const int rank = gpu::Block::rank(), threads = gpu::Block::size(), k = job.k;
   const QueryInfo info = filter.infos[query];
   const uint32_t listed = filter.length_of(info);
@@ -173,13 +170,6 @@ __global__ void __launch_bounds__(most_refining_threads, 2)
       return value_of(list[done + i]) < height;
     }));
     if (batch == 0) break;
-    if (!takes_all && done > 0 && batch > filter.most_rescored && kept[k - 1] != 0) {
-      if (rank != 0) return;
-      // The sweep starts afresh, so its bar must let the present k-th best through.
-      filter.best[query * k + k - 1] = kept[k - 1] - 1;
-      filter.overflowed[atomicAdd(filter.overflow_counts + filter.round, 1)] = query;
-      return;
-    }
     for (int first = 0; first < batch; first += threads / lanes) {
       const int i = first + rank / lanes;
       int32_t slot = -1;

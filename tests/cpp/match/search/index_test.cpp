@@ -35,9 +35,8 @@ TEST_P(Index, Search) {
   }
 }
 
-// So many wide queries with so many ties are deferred, on a GPU.
 TEST_P(Index, FindsTheFirstOfManyCopies) {
-  constexpr std::int64_t count = 100, width = 512, asked = 2100;
+  constexpr std::int64_t count = 100, width = 400, asked = 40;
   const Array ones({count, width}, std::vector<float>(count * width, 1));
   const Buffer there(device(), ones.size() * sizeof(float));
   copy(ones.view(), there.view(DType::float32, {count, width}));
