@@ -94,9 +94,10 @@ def histogram(
     if lo is not None or hi is not None:
         options |= {"lo": _bound(call, "lo", lo), "hi": _bound(call, "hi", hi)}
         ends = _ends(options["lo"], options["hi"])
-    batch = batch_of((values, 3), mask_of(call, "mask", mask), *ends)
-    is_grey = len(call.first.shape) == 2
-    out, view = call.empty((*batch, *(() if is_grey else values.shape[-3:-2]), int(bins)), "int64")
+    shape, is_grey = values.shape, values is not call.first and len(call.first.shape) == 2
+    if mask is not None or ends:
+        shape = (*batch_of((values, 3), mask_of(call, "mask", mask), *ends), *shape[-3:])
+    out, view = call.empty((*shape[: -3 if is_grey else -2], int(bins)), "int64")
     _core.histogram(values, _with_one_channel(view) if is_grey else view, options, call)
     return out
 

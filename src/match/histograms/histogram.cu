@@ -8,8 +8,8 @@
 //   count          finds the bins (see Binning), and counts
 //
 // The list keeps every lane busy and the blocks equally loaded, whatever the mask's shape. A block
-// takes a share of it in a group of eight channels, whose loads overlap. The cost is one read and
-// one increment for each value in the mask, and a second read if the extremes are needed.
+// takes a share of it in a group of up to eight channels, whose loads overlap. The cost is one read
+// and one increment for each value in the mask, and a second read if the extremes are needed.
 #include "core/cuda/fault.hpp"
 #include "core/cuda/team.cuh"
 #include "match/histograms/histogram.hpp"
@@ -27,16 +27,18 @@ constexpr int together = sizeof(NumberOf<T>) == 4 ? 3 : 1;
 // More hide more latency, but each has a table of counts to add to the result.
 constexpr int blocks_per_multiprocessor = 2;
 
-// For all of a block's channels. Beyond this, clearing and adding up a table in shared memory costs
-// more than it saves.
-constexpr int most_shared_counts = 8192;
+// For all of a block's channels. A larger table in shared memory is worth clearing and adding up
+// only if it takes at least so many values for each count.
+constexpr int small_table = 8192;
+constexpr int least_values_per_count = 2;
 
 struct Launch {
   Histogram job;
   PerItem<uint32_t> masked;  // The pixels in the mask, or null if there is no mask.
   PerItem<uint32_t> masked_count;
   PerItem<Extremes> extremes;
-  uint32_t parts;  // How many blocks share a group of channels.
+  int channels;    // In a group: fewer than the most, if their table would not fit otherwise.
+  uint32_t parts;  // How many blocks share a group.
 };
 
 // Thread i clears count i, and lists pixel i.
@@ -57,8 +59,9 @@ __global__ void __launch_bounds__(gpu::largest_block)
 // A block's part of the work.
 struct WorkRange {
   const Launch& launch;
-  int64_t first_channel = int64_t{blockIdx.x / launch.parts} * group;
-  int channels = static_cast<int>(min_of<int64_t>(launch.job.map.channels - first_channel, group));
+  int64_t first_channel = int64_t{blockIdx.x / launch.parts} * launch.channels;
+  int channels =
+      static_cast<int>(min_of<int64_t>(launch.job.map.channels - first_channel, launch.channels));
 
   // Calls `body(k, values)` with a few of this thread's in each channel k of the group. Past the
   // last pixel or channel the value is NaN, which both kernels ignore.
@@ -177,16 +180,25 @@ __global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
 void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
   const int64_t channels = job.map.channels;
   const int32_t pixels = job.map.pixels();
-  const int64_t groups = ceil_div(channels, group);
-  const int64_t parts = min_of<int64_t>(
-      blocks_per_multiprocessor * gpu.multiprocessors / max_of<int64_t>(groups * gpu.batch, 1),
-      ceil_div(pixels, block_threads));
+  const auto parts_for = [&](int64_t each) {
+    const int64_t groups = max_of<int64_t>(ceil_div(channels, each) * gpu.batch, 1);
+    return max_of<int64_t>(min_of<int64_t>(blocks_per_multiprocessor * gpu.multiprocessors / groups,
+                                           ceil_div(pixels, block_threads)),
+                           1);
+  };
+  constexpr int64_t other_bytes = 2048;  // A block's static shared memory, and the driver's.
+  const int64_t room =
+      (static_cast<int64_t>(gpu.shared_bytes) / blocks_per_multiprocessor - other_bytes) /
+      int64_t{sizeof(uint32_t)};
+  const int64_t fitting = min_of(min_of<int64_t>(channels, group), room / job.bins);
+  const bool shared =
+      min_of<int64_t>(channels, group) * job.bins <= small_table ||
+      (fitting > 0 && pixels / parts_for(fitting) >= int64_t{least_values_per_count} * job.bins);
+  const auto each = static_cast<int>(shared ? max_of(fitting, 1) : group);
   const bool lists = job.mask.values.data != nullptr;
-  Launch launch{job,
-                lists ? take_each<uint32_t>(arena, pixels) : PerItem<uint32_t>{},
-                {},
-                take_each<Extremes>(arena, channels + 1),
-                static_cast<uint32_t>(max_of<int64_t>(parts, 1))};
+  Launch launch{job,  lists ? take_each<uint32_t>(arena, pixels) : PerItem<uint32_t>{},
+                {},   take_each<Extremes>(arena, channels + 1),
+                each, static_cast<uint32_t>(parts_for(each))};
   if (arena.sizing() || channels == 0) return;
   launch.masked_count =
       launch.extremes.part<uint32_t>(channels);  // So that one clearing serves both.
@@ -195,15 +207,13 @@ void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
       gpu, prepare,
       gpu::grid_for(max_of<int64_t>(channels * job.bins, lists ? pixels : 0), gpu::largest_block),
       launch);
-  const int64_t blocks = groups * launch.parts;
+  const int64_t blocks = ceil_div(channels, each) * launch.parts;
   with_real_type(job.map.dtype, [&]<class T>(T) {
     if (job.needs_extremes()) {
       gpu::launch(gpu, find_extremes<T>, {blocks, block_threads}, launch);
     }
-    const int64_t counts = min_of<int64_t>(channels, group) * job.bins;
-    const bool shared = counts <= most_shared_counts;
     gpu::launch(gpu, shared ? count<T, true> : count<T, false>,
-                {blocks, block_threads, shared ? sizeof(uint32_t) * counts : 0}, launch,
+                {blocks, block_threads, shared ? sizeof(uint32_t) * each * job.bins : 0}, launch,
                 gpu::fault_reporter(gpu, histogram_site));
   });
 }

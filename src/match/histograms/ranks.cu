@@ -118,7 +118,6 @@ struct Band {
   __device__ void for_each_word(bool copies, Body body) const {
     const Map& map = listing.values.map;
     const int32_t end = min_of((number + 1) * listing.band, map.pixels());
-    // Finding these once leaves enough registers for all of a run's loads.
     const T* const in = &map.at<T>(first_channel, {});
     T* const out = copies ? &listing.out.at<T>(first_channel, {}) : nullptr;
 #pragma unroll 1
@@ -200,8 +199,9 @@ __global__ void __launch_bounds__(gpu::largest_block)
   listing.lists.lengths[listing.list(blockIdx.x)] = all.nonzeros;
 }
 
-template <class T, int B>
-__global__ void __launch_bounds__(block_threads, B)
+// With a fourth block there would be too few registers.
+template <class T>
+__global__ void __launch_bounds__(block_threads, 3)
     list_values(const __grid_constant__ Listing listing) {
   const Band band{listing};
   if (band.channels <= 0) return;
@@ -248,7 +248,7 @@ void sort_values(const Cuda& gpu, const Listing& listing) {
     gpu::launch(gpu, add_up_bands,
                 {map.channels, listing.bands > block_threads ? gpu::largest_block : block_threads},
                 listing);
-    gpu::launch(gpu, getenv("B3") ? list_values<T, 3> : list_values<T, 4>, bands, listing);
+    gpu::launch(gpu, list_values<T>, bands, listing);
   });
   Cuda once = gpu;
   once.batch = 1;
@@ -297,21 +297,12 @@ __global__ void make_bins(const __grid_constant__ Remap job, const __grid_consta
 template <class Value>
 __device__ void assign_ranks(const MutableMap& out, const Ranked& ranked, uint32_t parts,
                              Value value) {
-  constexpr int together = 4;  // So that the loads of their words overlap.
   const auto count = static_cast<uint32_t>(ranked.count);
-  const uint32_t length = round_up(ceil_div(count, parts), together * block_threads);
-  const uint32_t begin = blockIdx.x % parts * length, end = min_of(begin + length, count);
-  for (uint32_t first = begin + threadIdx.x; first < end; first += together * block_threads) {
-    uint32_t pixels[together];
-#pragma unroll
-    for (int n = 0; n < together; ++n)
-      pixels[n] = static_cast<uint32_t>(ranked.word(min_of(first + n * block_threads, end - 1)));
-#pragma unroll
-    for (int n = 0; n < together; ++n) {
-      const uint32_t rank = first + n * block_threads;
-      if (rank < end) assign(out, blockIdx.x / parts, pixels[n], value(rank));
-    }
-  }
+  const uint32_t length = round_up(ceil_div(count, parts), block_threads);
+  const uint32_t begin = blockIdx.x % parts * length;
+  for (uint32_t rank = begin + threadIdx.x; rank < min_of(begin + length, count);
+       rank += block_threads)
+    assign(out, blockIdx.x / parts, ranked.word(rank), value(rank));
 }
 
 __global__ void assign_bins(const __grid_constant__ Remap job,
@@ -342,7 +333,9 @@ __global__ void assign_quantiles(const __grid_constant__ Listing source,
 
 // How many blocks share a channel. With many, few channels are in progress at once, so their
 // scattered writes merge in L2.
-uint32_t parts_for(const Map& map) { return max_of(map.pixels() / (8 * block_threads), 1); }
+uint32_t parts_for(const Map& map) {
+  return max_of(map.pixels() / (atoi(getenv("PP") ? getenv("PP") : "8") * block_threads), 1);
+}
 
 }  // namespace
 

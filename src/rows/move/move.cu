@@ -143,18 +143,22 @@ __global__ void __maxnreg__(65536 / (block_threads * Carrier::resident_blocks) /
   __shared__ TileRoutes routes;
   const Tile tile(tiles);
   if (threadIdx.x == 0) routes.words = tile.rows * tile.width;
+  const auto place = [&](uint32_t row, const char* from, char* to, int64_t shift) {
+    routes.from[row] =
+        from != nullptr ? from + shift * Carrier::word_bytes(tiles.job.from) : nullptr;
+    routes.to[row] = to != nullptr ? to + shift * Carrier::word_bytes(tiles.job.to) : nullptr;
+  };
   bool plain = true;
 #pragma unroll 1
   for (uint32_t row = threadIdx.x; row < tile.rows; row += block_threads) {
     const Route route = tile.route(tiles, row);
-    const int64_t shift = tile.first_word - row * tiles.width;
-    routes.from[row] =
-        route.from != nullptr ? route.from + shift * Carrier::word_bytes(tiles.job.from) : nullptr;
-    routes.to[row] =
-        route.to != nullptr ? route.to + shift * Carrier::word_bytes(tiles.job.to) : nullptr;
+    place(row, route.from, route.to, -int64_t{row * tiles.width});
     routes.fill[row] = route.fill;
     plain &= route.from != nullptr;
   }
+  // Only a tile of one row can start within it. In the loop, this would cost a spilled register.
+  if (tiles.pieces > 1 && threadIdx.x == 0)
+    place(0, routes.from[0], routes.to[0], int64_t{blockIdx.x % tiles.pieces} * tiles.width);
   if (__syncthreads_and(plain) != 0) return move_words<Carrier, true>(tiles, routes);
   move_words<Carrier, false>(tiles, routes);
 }

@@ -69,6 +69,14 @@ def test_histogram_of_extreme_values(call):
     assert call(match.histogram, x, 3).tolist() == [[1, 1, 1], [0, 3, 0], [0, 1, 0], [0, 0, 0]]
 
 
+@pytest.mark.parametrize("bins", [3000, 10_000, 40_000])
+def test_many_bins_of_many_values(call, random, bins):
+    """A GPU then gives each block fewer channels, so that their counts fit on the chip."""
+    x = random.integers(bins, size=(11, 1100, 1000), dtype="u2")
+    expected = [np.bincount(channel.ravel(), minlength=bins) for channel in x]
+    np.testing.assert_array_equal(call(match.histogram, x, bins, lo=0, hi=bins), expected)
+
+
 def test_a_bin_counts_past_float32s_integers(call):
     assert call(match.histogram, np.zeros((1, 4099, 4097), "f2"), 3).tolist() == [
         [0, 4099 * 4097, 0]

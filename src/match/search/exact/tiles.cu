@@ -370,16 +370,29 @@ auto kernel_for(const Nearest& job) {
   return job.fills_table ? search<Folded, Distance, true> : search<Folded, Distance, false>;
 }
 
+// Folding 3 x 3 patches triples their products. But it lets a tile take several rows of the query,
+// where a narrow one would leave most of it empty.
+bool is_too_narrow(const Nearest& job) {
+  constexpr int64_t overhead = 40;  // What else a tile costs, in multiply-adds for each pair.
+  const Map& map = job.query.map;
+  const int64_t each = job.scorer.metric == Metric::l2 ? 2 : 1;
+  const int64_t by_rows = ceil_div(map.width, job.query_run) * (map.height + int64_t{2}) *
+                          (each * round_up(map.channels, stage_depth) + overhead);
+  const int64_t folded = ceil_div(int64_t{job.query.pitch} * map.height, job.query_run) *
+                         (each * 3 * map.channels + overhead);
+  return folded < by_rows;
+}
+
 }  // namespace
 
 void sweep_tiles(const Cuda& gpu, Nearest job) {
-  const bool folded = job.taps() != 3 || job.scorer.step != 1;
+  job.query_run = (tile_queries - job.span()) / run_alignment * run_alignment;
+  job.key_run = (tile_keys - job.span()) / run_alignment * run_alignment;
+  const bool folded = job.taps() != 3 || job.scorer.step != 1 || is_too_narrow(job);
   const bool distance = job.scorer.metric == Metric::l2;
   const auto kernel = folded ? distance ? kernel_for<true, true>(job) : kernel_for<true, false>(job)
                       : distance ? kernel_for<false, true>(job)
                                  : kernel_for<false, false>(job);
-  job.query_run = (tile_queries - job.span()) / run_alignment * run_alignment;
-  job.key_run = (tile_keys - job.span()) / run_alignment * run_alignment;
   if (folded) job.reflow_window();
   job.choose_bands(
       ceil_div(gpu::resident_blocks(gpu, kernel, block_threads, sizeof(Shared)), gpu.batch),
