@@ -19,6 +19,8 @@
 
 namespace hotloop::lbfgs {
 
+using detail::each_apart;
+
 enum class Method : std::uint8_t {
   plain,     ///< Blocks, or a CPU's thread, read the pairs where they lie.
   lanes,     ///< A few lanes copy the pairs to shared memory.

@@ -10,6 +10,8 @@
 
 namespace hotloop::lbfgs {
 
+using detail::each_apart;
+
 /// One of the caller's S, Y and rho: a row, or a single value, for each pair of each problem.
 struct Buffers {
   detail::Table table;
@@ -79,12 +81,12 @@ struct Shift {
     };
     detail::Sum<Team> sy;
     detail::Sum<Team> yy;
-    team.each([&](auto at) {
+    const auto measure = [&](auto at, detail::Sum<Team>& of_both, detail::Sum<Team>& of_y) {
       const auto pair = newest(at);
-      sy.add(pair.s * pair.y);
-      yy.add(pair.y * pair.y);
-    });
-    team.reduce(sy, yy);
+      of_both.add(pair.s * pair.y);
+      of_y.add(pair.y * pair.y);
+    };
+    each_apart(team, measure, sy, yy);
 
     if (shifts()) {
       pairs.append(newest, stable && sy.total == 0 ? 0 : 1 / sy.total);
@@ -106,7 +108,7 @@ struct Shift {
   template <class Team, class Vector, class T>
   HOTLOOP_INLINE static void copy(const Team& team, const Vector& from, T* row) {
     auto to = team.blank(row);
-    team.each([&](auto at) { at.store(to.values, at.load(from.values)); });
+    each_apart(team, [&](auto at) { at.store(to.values, at.load(from.values)); });
     team.close(to, row);
   }
 };
@@ -123,7 +125,7 @@ class PlainBuffers : public detail::PlainPairs<Team> {
   HOTLOOP_INLINE void append(MakeDifference difference, T rho) {
     const detail::PairRows<T>& rows = this->rows_;
     for (int slot = 1; slot < rows.history; ++slot) {
-      this->team_.each([&](auto at) {
+      each_apart(this->team_, [&](auto at) {
         const auto s = at.load(rows.s[slot]);
         const auto y = at.load(rows.y[slot]);
         at.store(rows.s[slot - 1], s);

@@ -54,7 +54,7 @@ struct Step {
               at.load(gradient.values) - at.load(old_g.values)};
         },
         static_cast<T>(min_curvature));
-    team.each([&](auto at) {
+    each_apart(team, [&](auto at) {
       const auto new_x = at.load(point.values);
       const auto new_g = at.load(gradient.values);
       at.store(old_x.values, new_x);

@@ -2,7 +2,7 @@
 // pairs are contiguous, so the two-loop recursion's second loop finds them in the cache. Small
 // problems are bound by the latency of each pass's reduction, and large ones by bandwidth. When
 // there are fewer large problems than threads, they go one at a time, and all the threads share
-// each pass of the recursion.
+// most of the passes.
 #include "core/parallel.hpp"
 #include "core/simd/cache.hpp"
 #include "core/simd/row.hpp"
@@ -37,7 +37,9 @@ struct VectorTeam {
 
   template <class Body>
   HOTLOOP_INLINE T sum_over(Body body) const {
-    return n <= shortest_piece ? sum_between(0, n, body) : sum_in_pieces(body);
+    detail::Sum<VectorTeam> sum;
+    each_apart(*this, [&](auto at, auto& own) { own.add(body(at)); }, sum);
+    return sum.total;
   }
 
   static detail::InPlace<T> open(T* row) { return {row}; }
@@ -47,27 +49,33 @@ struct VectorTeam {
   static void close(detail::InPlace<T>, Row) {}
   static bool leads() { return true; }
 
- private:
-  template <class Body>
-  HOTLOOP_INLINE static T sum_between(int64_t begin, int64_t end, const Body& body) {
-    Pack sum{};
-    simd::for_each_vector<T>(end - begin, [&](auto at) {
-      at.index += begin;
-      sum += body(at);
-    });
-    return simd::sum(sum);
+  template <class Body, class... Totals>
+  HOTLOOP_INLINE friend void each_apart(const VectorTeam& team, Body body, Totals&... totals) {
+    if (team.n > shortest_piece) return team.in_pieces(body, totals...);
+    team.each([&](auto at) { body(at, totals...); });
+    reduce(totals...);
   }
 
-  template <class Body>
-  [[gnu::noinline]] T sum_in_pieces(Body body) const {
+ private:
+  template <class Body, class... Totals>
+  [[gnu::noinline]] void in_pieces(Body body, Totals&... totals) const {
     const int64_t grain = round_up(ceil_div(n, most_pieces), shortest_piece);
-    T parts[most_pieces];
+    T parts[most_pieces][sizeof...(Totals) + 1];
     parallel_for(helpers, n, grain, [&](Piece piece) {
-      parts[piece.begin / grain] = sum_between(piece.begin, piece.end, body);
+      [&, body](Totals... own) {
+        simd::for_each_vector<T>(piece.end - piece.begin, [&, begin = piece.begin](auto at) {
+          at.index += begin;
+          body(at, own...);
+        });
+        reduce(own...);
+        [[maybe_unused]] T* part = parts[piece.begin / grain];
+        ((*part++ = own.total), ...);
+      }(Totals{}...);
     });
-    T sum = 0;
-    for (int64_t i = 0; i < ceil_div(n, grain); ++i) sum += parts[i];
-    return sum;
+    for (int64_t i = 0; i < ceil_div(n, grain); ++i) {
+      [[maybe_unused]] const T* part = parts[i];
+      ((totals.total = Totals::combine(totals.total, *part++)), ...);
+    }
   }
 };
 
@@ -81,7 +89,7 @@ struct ShortTeam : Base {
 
   Vector open(const T* row) const {
     Vector vector{};
-    simd::for_each_vector<T>(this->n, [&](auto at) {
+    simd::for_each_vector<T>(row != nullptr ? this->n : 0, [&](auto at) {
       const simd::Vec<T> values = at.load(row);
       __builtin_memcpy(vector.values + at.index, &values, sizeof(typename Base::Pack));
     });
@@ -100,17 +108,84 @@ struct ShortTeam : Base {
   static void close(detail::InPlace<T>, detail::InPlace<T>) {}
 };
 
+// A padded copy of the caller's short rows, with the oldest pair already dropped for a shift.
+template <class Team>
+class CopiedBuffers : public detail::PlainPairs<Team> {
+ public:
+  using T = typename Team::Scalar;
+  using Vector = typename Team::Vector;
+
+  CopiedBuffers(const Team& team, const detail::PairRows<T>& given, int shift)
+      : detail::PlainPairs<Team>(
+            team,
+            {{s_[0].values, Team::count}, {y_[0].values, Team::count}, given.rho, given.history}),
+        given_(given) {
+    for (int slot = shift; slot < given.history; ++slot) {
+      s_[slot - shift] = team.open(given.s[slot]);
+      y_[slot - shift] = team.open(given.y[slot]);
+    }
+  }
+
+  template <class MakeDifference>
+  void append(MakeDifference difference, T rho) {
+    Shift::push(given_.rho, given_.history, rho);
+    this->put(given_.history - 1, difference, rho);
+    for (int slot = 0; slot < given_.history; ++slot) {
+      this->team_.close(s_[slot], given_.s[slot]);
+      this->team_.close(y_[slot], given_.y[slot]);
+    }
+  }
+
+ private:
+  const detail::PairRows<T> given_;
+  Vector s_[detail::longest_history];
+  Vector y_[detail::longest_history];
+};
+
+template <class T, int Count>
+[[gnu::flatten]] void shift_short_problems(const Shift& job, Piece piece) {
+  const ShortTeam<T, Count> team{{static_cast<int>(job.n)}};
+  for (int64_t problem = piece.begin; problem < piece.end; ++problem) {
+    // There are too many streams for the processor to follow.
+    const detail::PairRows<T> ahead = job.rows<T>(min_of(problem + 2, piece.end - 1));
+    for (int slot = 0; Count * sizeof(T) >= 32 && slot < job.history; ++slot) {
+      for (int64_t i = 0; i < job.n; i += simd::cache_line / sizeof(T))
+        simd::prefetch(ahead.s[slot] + i), simd::prefetch(ahead.y[slot] + i);
+    }
+    CopiedBuffers buffers(team, job.rows<T>(problem), job.shifts() ? 1 : 0);
+    job(team, buffers, problem);
+  }
+}
+
+// The recursion reads a problem's rows out of order, which the processor does not foresee. Long
+// rows it follows by itself.
+template <class T, class Job>
+void prefetch(const Job& job, int64_t problem) {
+  constexpr int64_t most_bytes = 32 << 10;
+  const Problems& problems = job.problems;
+  const int64_t bytes = problems.problem_stride * int64_t{sizeof(T)};
+  if (bytes > most_bytes || !job.template is_due<T>(problem)) return;
+  const char* const rows = reinterpret_cast<const char*>(problems.pairs<T>(problem).s[0]);
+  const int64_t row_bytes = problems.row_stride * int64_t{sizeof(T)};
+  const int64_t filled = 2 * job.template slots<T>(problem) * row_bytes;
+  for (int64_t at = 0; at < filled; at += simd::cache_line) simd::prefetch(rows + at);
+  for (int64_t at = 2 * problems.history * row_bytes; at < bytes; at += simd::cache_line)
+    simd::prefetch(rows + at);
+}
+
 template <class T, int Count, class Job>
 [[gnu::flatten]] void take_short_problems(const Job& job, Piece piece) {
   for (int64_t problem = piece.begin; problem < piece.end; ++problem) {
     if (!job.template is_due<T>(problem)) continue;
+    if (problem + 1 < piece.end) prefetch<T>(job, problem + 1);
     const ShortTeam<T, Count> team{{static_cast<int>(job.size(problem))}};
     detail::PlainPairs<ShortTeam<T, Count>> pairs(team, job.problems.template pairs<T>(problem));
     job(team, pairs, problem);
   }
 }
 
-// Calls body(helpers, problem) for each problem.
+// Calls body(helpers, problem, is_last) for each problem. Unless it is the last, the same thread
+// takes the next.
 template <class T, class Body>
 void for_each_problem(int threads, int64_t count, int64_t n, int history, Body body) {
   const int helpers = count < threads && n > 2 * shortest_piece ? threads : 1;
@@ -118,7 +193,7 @@ void for_each_problem(int threads, int64_t count, int64_t n, int history, Body b
   parallel_for(threads / helpers, count, grain_for((2 * history + 4) * row_bytes),
                [&](Piece piece) {
                  for (int64_t problem = piece.begin; problem < piece.end; ++problem)
-                   body(helpers, problem);
+                   body(helpers, problem, problem + 1 == piece.end);
                });
 }
 
@@ -139,8 +214,9 @@ void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
                                 [&](Piece piece) { take(job, piece); });
     }
     for_each_problem<T>(cpu.threads, problems.count, problems.n, problems.history,
-                        [&](int helpers, int64_t problem) {
+                        [&](int helpers, int64_t problem, bool is_last) {
                           if (!job.template is_due<T>(problem)) return;
+                          if (!is_last) prefetch<T>(job, problem + 1);
                           const VectorTeam<T> team{job.size(problem), helpers};
                           detail::PlainPairs<VectorTeam<T>> pairs(team, problems.pairs<T>(problem));
                           job(team, pairs, problem);
@@ -155,8 +231,17 @@ template <>
 void run(Cpu<simd::isa> cpu, const Shift& job, Arena& arena) {
   if (arena.sizing()) return;
   with_dtype<float, double>(job.dtype, [&]<class T>(T) {
+    if (job.n <= most_short_variables && job.task != Shift::Task::push_rho) {
+      const auto take = job.n <= 4    ? shift_short_problems<T, 4>
+                        : job.n <= 8  ? shift_short_problems<T, 8>
+                        : job.n <= 16 ? shift_short_problems<T, 16>
+                                      : shift_short_problems<T, 32>;
+      return parallel_by_shares(cpu.threads, job.count,
+                                grain_for((2 * job.history + 4) * simd::cache_line),
+                                [&](Piece piece) { take(job, piece); });
+    }
     for_each_problem<T>(cpu.threads, job.count, job.n, job.history,
-                        [&](int helpers, int64_t problem) {
+                        [&](int helpers, int64_t problem, bool) {
                           shift_in_place(job, VectorTeam<T>{job.n, helpers}, problem);
                         });
   });

@@ -24,11 +24,12 @@ void with_layout(const Uploaded& plan, int64_t matrices, InLanes in_lanes, OneBy
 template <class T>
 class FactorsOfOne {
  public:
-  /// In numbers of type T, and a whole number of cache lines.
+  /// In numbers of type T, and a whole number of cache lines. The first holds `flaw`.
   static int64_t size(const Uploaded& plan) {
     return round_up(plan.engine == Engine::frontal ? FrontalFactors<T>::size(plan)
                                                    : LockstepFactors<T, T>::size(plan.structure),
-                    line);
+                    line) +
+           line;
   }
 
   static int64_t factoring_size(const Uploaded& plan, int threads) {
@@ -40,11 +41,14 @@ class FactorsOfOne {
 
   FactorsOfOne(const Solve& job, const Values<T, T>& values, T* memory)
       : value(values),
+        flaw(real_part(*memory)),
         is_frontal_(job.plan.engine == Engine::frontal),
-        lockstep_(job, values, memory),
-        frontal_(job, values, memory) {}
+        lockstep_(job, values, memory + line),
+        frontal_(job, values, memory + line) {}
 
   const Values<T, T> value;
+  /// Equations::flaw(), which takes longer than a solve, and so is kept with the factors.
+  RealOf<T>& flaw;
 
   T inverse_pivot(int32_t j) const {
     return is_frontal_ ? frontal_.inverse_pivot(j) : lockstep_.inverse_pivot(j);

@@ -76,11 +76,14 @@ class MatrixWorker {
                         : static_cast<T*>(job_.kept) + matrix * FactorsOfOne<T>::size(job_.plan));
     bool is_wanted = false;
     for (int64_t i = 0; i < systems_ && !is_wanted; ++i) is_wanted = job_.is_active(matrix + i);
-    if (is_wanted && job_.task != Task::solve) factors.factor(threads_, scratch_);
+    if (is_wanted && job_.task != Task::solve) {
+      factors.factor(threads_, scratch_);
+      const Alone first(job_, factors, {matrix, matrix + 1}, scratch_);
+      factors.flaw = CheckedSolve<Alone>(first, job_).flaw();
+    }
     if (job_.task == Task::factor) return;
 
-    const Alone first(job_, factors, {matrix, matrix + 1}, scratch_);
-    const R flaw = is_wanted && job_.sides > 0 ? CheckedSolve<Alone>(first, job_).flaw() : 0;
+    const R flaw = is_wanted && job_.sides > 0 ? factors.flaw : 0;
     const bool solves = is_wanted && flaw == 0;
     if (solves) uses_lanes() ? solve<Lanes<T>>(factors, matrix) : solve<T>(factors, matrix);
     for (int64_t i = 0; i < systems_; ++i) {

@@ -84,7 +84,7 @@ class CpuTeam {
              value);
   }
 
-  void solve(bool = false) const {
+  void solve(bool) const {
     factors_.substitute(vector_, job_.transposed(), gathered_);
     poller_.did(job_.plan.fill);
   }

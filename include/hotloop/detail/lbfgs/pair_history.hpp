@@ -59,13 +59,13 @@ class PairHistory {
     Sum<Team> ss;
     Sum<Team> sy;
     Sum<Team> yy;
-    team_.each([&](auto at) {
+    const auto measure = [&](auto at, Sum<Team>& of_s, Sum<Team>& of_both, Sum<Team>& of_y) {
       const Difference<Pack> pair = difference(at);
-      ss.add(pair.s * pair.s);
-      sy.add(pair.s * pair.y);
-      yy.add(pair.y * pair.y);
-    });
-    team_.reduce(ss, sy, yy);
+      of_s.add(pair.s * pair.s);
+      of_both.add(pair.s * pair.y);
+      of_y.add(pair.y * pair.y);
+    };
+    each_apart(team_, measure, ss, sy, yy);
     const T rounding = epsilon<T> * square_root(ss.total) * square_root(yy.total);
     const T rho = 1 / sy.total;
     const T gamma = sy.total / yy.total;

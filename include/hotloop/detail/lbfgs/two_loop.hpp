@@ -95,7 +95,7 @@ class PlainPairs {
   /// before any member reads it.
   template <class MakeDifference>
   HOTLOOP_INLINE void put(int slot, MakeDifference difference, T rho) {
-    team_.each([&](auto at) {
+    each_apart(team_, [&](auto at) {
       const auto pair = difference(at);
       at.store(rows_.s[slot], pair.s);
       at.store(rows_.y[slot], pair.y);
