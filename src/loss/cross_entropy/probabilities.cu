@@ -1,6 +1,6 @@
 // A team walks each row of logits and probabilities twice, the second time mostly from the cache.
 #include "loss/cross_entropy/probabilities.hpp"
-#include "loss/cross_entropy/rows.cuh"
+#include "loss/cross_entropy/totals.cuh"
 #include "loss/walk/gpu_team.cuh"
 
 namespace hotloop::loss {

@@ -101,11 +101,12 @@ class RowWorker {
       const T* const block = logits + start;
       const int64_t length = min_of(block_length, job_.classes - start);
       Real* const kept = exponentials_ + (job_.task == Task::gradient ? start : 0);
+      // The scratch is padded, and takes whole vectors: a masked store would stall the next load.
       Vec maxima = simd::broadcast(max);
       simd::for_each_vector<Real>(length, [&](auto at) {
         const Vec z = at.or_else(cap(at.load(block)), -infinity<Real>);
         maxima = max_of(maxima, z);
-        at.store(kept, z);
+        simd::store(kept + at.index, z);
       });
       if (const Real raised = simd::max(maxima); start == 0) {
         max = raised;
@@ -133,9 +134,9 @@ class RowWorker {
       simd::for_each_vector<Real>(length, [&](auto at) {
         // Memory would otherwise stand idle through the arithmetic.
         simd::prefetch(reinterpret_cast<const char*>(block + at.index) + simd::prefetch_bytes);
-        const Vec below = at.or_else(at.load(kept), -infinity<Real>) - max;
+        const Vec below = simd::load(kept + at.index) - max;
         const Vec exponentials = simd::exp(below);
-        at.store(kept, exponentials);
+        simd::store(kept + at.index, exponentials);
         sums += exponentials;
         if (for_entropy) spreads -= weighted(exponentials, below);
       });

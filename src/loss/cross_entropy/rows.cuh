@@ -18,10 +18,9 @@
 #include "core/cuda/fault.hpp"
 #include "loss/cross_entropy/cross_entropy.hpp"
 #include "loss/cross_entropy/slice.cuh"
+#include "loss/cross_entropy/totals.cuh"
 
 namespace hotloop::loss {
-
-inline constexpr int most_threads = 1024;
 
 /// Up to here a warp takes the row, and needs no barriers.
 inline constexpr int64_t most_warp_row_bytes = 4096;
@@ -265,43 +264,6 @@ __global__ void __launch_bounds__(most_holding_threads, 2)
   for (int64_t row = Team::number(); row < launch.job.rows(); row += launch.teams)
     process_row<Team, T, true, General>(launch, row);
 }
-
-/// The sum of term(i) for i in [0, count). The block must have most_threads threads.
-template <class Sum = double, class Term>
-__device__ Sum block_sum(int64_t count, Term term) {
-  Sum sum = 0;
-#pragma unroll 8
-  for (int64_t i = threadIdx.x; i < count; i += most_threads) sum += term(i);
-  return gpu::Block::reduce(sum, gpu::Sum{});
-}
-
-/// The sum of term(row, its target). One block is bound by latency, so it loads several targets
-/// before it looks at any, which the general layout's loop would prevent.
-template <class Sum = double, class Term>
-__device__ Sum sum_over_targets(const Indices& targets, Term term) {
-  constexpr int in_flight = 8;
-  if (!targets.source.layout.is_even() || targets.count <= most_threads)
-    return block_sum<Sum>(targets.count, [&](int64_t row) { return term(row, targets[row]); });
-  Sum sum = 0;
-  for (int64_t first = threadIdx.x; first < targets.count; first += in_flight * most_threads) {
-    int64_t loaded[in_flight];
-#pragma unroll
-    for (int k = 0; k < in_flight; ++k)
-      loaded[k] = targets.listed(min_of(first + k * most_threads, targets.count - 1));
-#pragma unroll
-    for (int k = 0; k < in_flight; ++k) {
-      if (first + k * most_threads < targets.count)
-        sum += term(first + k * most_threads, loaded[k]);
-    }
-  }
-  return gpu::Block::reduce(sum, gpu::Sum{});
-}
-
-/// Defined in cross_entropy.cu. Each launches one block: the first computes Totals before the rows
-/// are processed, and the second reduces their losses afterwards.
-void launch_totals(const Cuda& gpu, const CrossEntropy& job, Totals* totals);
-void launch_reduction(const Cuda& gpu, const CrossEntropy& job, const Totals* totals,
-                      const float* losses);
 
 /// cross_entropy_hopper.cu. False if the rows are too long even for a cluster.
 bool launch_on_clusters(const Cuda& gpu, RowsLaunch launch);
