@@ -37,17 +37,13 @@ step_test() {
   "$python" -m hotloop info
   "$python" -c 'import sys, cupy, hotloop; sys.exit(hotloop.info().why_no_gpu or None)'
 
-  # The checks spend most of their time on the host, so they all run at once.
-  local pytest=("$python" -m pytest --quiet --tb=short -p no:cacheprovider) running=() failed=0
+  # The checks spend most of their time on the host, so many run at once.
+  local pytest=("$python" -m pytest --quiet --tb=short -p no:cacheprovider) failed=0
   local alone=tests/python/core/test_stress.py # It measures the GPU's free memory.
   check ctest ctest --test-dir build/gpu/cmake --parallel 4 --output-on-failure --no-tests=error &
-  running+=($!)
-  for tests in tests/released $(find tests/python -name 'test_*.py' ! -path $alone | sort); do
-    check "$(tr / - <<<"${tests#tests/}")" "${pytest[@]}" "$tests" &
-    running+=($!)
-  done
-  for job in "${running[@]}"; do wait "$job" || failed=1; done
-  check stress "${pytest[@]}" $alone
+  check pytest "${pytest[@]}" --numprocesses "$(nproc)" --dist worksteal --ignore $alone || failed=1
+  wait $! || failed=1
+  check stress "${pytest[@]}" $alone || failed=1
   return $failed
 }
 

@@ -41,13 +41,14 @@ struct Launch {
   uint32_t parts;  // How many blocks share a group.
 };
 
-// Thread i clears count i, and lists pixel i.
+// Thread i clears count i and the extremes of channel i, and lists pixel i.
 __global__ void __launch_bounds__(gpu::largest_block)
     prepare(const __grid_constant__ Launch launch) {
   __shared__ uint32_t start;
   const Histogram& job = launch.job;
   const int64_t i = gpu::thread_number();
   if (i < job.map.channels * job.bins) job.counts_of(i / job.bins)[i % job.bins] = 0;
+  if (i < job.map.channels) launch.extremes[i] = {};
   if (launch.masked == nullptr) return;
   const bool masked = i < job.map.pixels() && job.mask(job.map.point(i));
   const auto [before, all] = gpu::Block::running_sum(masked ? 1U : 0);
@@ -196,13 +197,14 @@ void run(const Cuda& gpu, const Histogram& job, Arena& arena) {
       (fitting > 0 && pixels / parts_for(fitting) >= int64_t{least_values_per_count} * job.bins);
   const auto each = static_cast<int>(shared ? max_of(fitting, 1) : group);
   const bool lists = job.mask.values.data != nullptr;
-  Launch launch{job,  lists ? take_each<uint32_t>(arena, pixels) : PerItem<uint32_t>{},
-                {},   take_each<Extremes>(arena, channels + 1),
-                each, static_cast<uint32_t>(parts_for(each))};
+  Launch launch{job,
+                lists ? take_each<uint32_t>(arena, pixels) : PerItem<uint32_t>{},
+                take_each<uint32_t>(arena, 1),
+                take_each<Extremes>(arena, channels),
+                each,
+                static_cast<uint32_t>(parts_for(each))};
   if (arena.sizing() || channels == 0) return;
-  launch.masked_count =
-      launch.extremes.part<uint32_t>(channels);  // So that one clearing serves both.
-  clear_each(gpu, launch.extremes);
+  if (lists) clear_each(gpu, launch.masked_count);
   gpu::launch(
       gpu, prepare,
       gpu::grid_for(max_of<int64_t>(channels * job.bins, lists ? pixels : 0), gpu::largest_block),

@@ -333,9 +333,7 @@ __global__ void assign_quantiles(const __grid_constant__ Listing source,
 
 // How many blocks share a channel. With many, few channels are in progress at once, so their
 // scattered writes merge in L2.
-uint32_t parts_for(const Map& map) {
-  return max_of(map.pixels() / (atoi(getenv("PP") ? getenv("PP") : "8") * block_threads), 1);
-}
+uint32_t parts_for(const Map& map) { return max_of(map.pixels() / (4 * block_threads), 1); }
 
 }  // namespace
 

@@ -229,10 +229,10 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   const Bank& bank = job.bank;
   const bool few = job.queries.count <= few_queries;
   BankFilter filter{job, channel_blocks_of(bank), rounding_for(gpu, bank)};
-  // A round is to fill at most half of a list, which leaves the rest for near ties.
-  const int32_t longest_list = job.k > 64 ? 4096 : 2048;
-  const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
   filter.is_spread = job.queries.count <= spread_queries;
+  // A round is to fill at most half of a list, which leaves the rest for near ties.
+  const int32_t longest_list = job.k > (filter.is_spread ? 16 : 64) ? 4096 : 2048;
+  const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
   filter.list_capacity = min_of(longest_list, bank.slots);
   const bool may_be_dense = job.queries.count * job.k > few_results;
   const int64_t sample = filter.is_spread
