@@ -22,17 +22,19 @@ unset PYTHONPATH CUDA_HOME CUDA_PATH LIBRARY_PATH
 # The build is not isolated, since auditwheel must afterwards find the METIS that was linked.
 python -m pip install --quiet --upgrade pip
 python -m pip install --quiet --group wheel
-rm -rf build/wheel/raw build/wheel/licenses
-mkdir build/wheel/licenses
+rm -rf build/wheel/raw
+# The wheel keeps its licences under the path that they have here.
+mkdir third-party
+trap 'rm -r third-party' EXIT
 packages=$tools/lib/python3.12/site-packages
 cp THIRD_PARTY.md /usr/share/common-licenses/{Apache-2.0,GPL-3,MPL-2.0} \
-  "$tools/share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION" build/wheel/licenses
-cp "$packages"/nanobind-*.dist-info/licenses/LICENSE build/wheel/licenses/nanobind
+  "$tools/share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION" third-party
+cp "$packages"/nanobind-*.dist-info/licenses/LICENSE third-party/nanobind
 # These two have their licences only as their headers' first comments.
-sed '/\*\//q' "$packages/nanobind/ext/robin_map/include/tsl/robin_map.h" >build/wheel/licenses/robin-map
-sed '/\*\//q' "$tools/targets/x86_64-linux/include/cub/cub.cuh" >build/wheel/licenses/cub
+sed '/\*\//q' "$packages/nanobind/ext/robin_map/include/tsl/robin_map.h" >third-party/robin-map
+sed '/\*\//q' "$tools/targets/x86_64-linux/include/cub/cub.cuh" >third-party/cub
 python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel/raw . \
   -C build-dir=build/wheel/cmake -C wheel.py-api=cp312 -C cmake.define.HOTLOOP_WHEEL=ON \
-  -C 'wheel.license-files=build/wheel/licenses/*' \
+  -C 'wheel.license-files=third-party/*' \
   -C cmake.define.HOTLOOP_CUDA=ON -C 'cmake.define.HOTLOOP_CUDA_TARGETS=80;86;89;90;100;120'
 auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
