@@ -78,6 +78,7 @@ HARD_BANKS = {
     "sorted clusters": lambda random: clustered(random, 0.02),
     "near ties": lambda random: clustered(random, 1e-4),
     "offset": lambda random: 1000 + random.normal(size=(9000, 40)),
+    "wide offset": lambda random: 100 + random.normal(size=(2600, 700)),
     "unlike norms": lambda random: clustered(random, 1) * random.lognormal(0, 4, (9000, 1)),
     "a no-data row": lambda random: np.r_[clustered(random, 1), np.full((1, 40), -1e15)],
     "sparse": lambda random: random.random((9000, 40)) * (random.random((9000, 40)) < 0.01),
@@ -92,7 +93,8 @@ HARD_BANKS = {
 @pytest.mark.parametrize("name", HARD_BANKS)
 def test_data_that_defeat_float16(search, random, name, metric):
     vectors = HARD_BANKS[name](random).astype("f4")
-    queries = vectors[::130] * random.normal(1, 1e-4, vectors[::130].shape)
+    some = vectors[:: len(vectors) // 69]
+    queries = some * random.normal(1, 1e-4, some.shape)
     assert_exact(search(vectors, queries, 12, metric), vectors, queries, metric)
 
 

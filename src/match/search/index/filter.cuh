@@ -12,8 +12,8 @@
 //   refine      rescores the most promising first, until none can win, and raises the bar
 //
 // A pair costs the sweep far less than it costs refining, which reads a key for each. So a round
-// that is short beside k is *dense*: all its queries go straight to the sweep. So, unless the
-// vectors are very wide, is the first, which has no bar yet to filter by.
+// that is short beside k is *dense*: all its queries go straight to the sweep. So, as a rule,
+// is the first, which has no bar yet to filter by.
 //
 // Refining takes a block for each query, so a few queries would leave the GPU idle. For those, all
 // of it first rescores their whole lists, and the first round lists every key with no prefilter.

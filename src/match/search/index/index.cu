@@ -27,7 +27,8 @@ constexpr int64_t unfiltered_terms = int64_t{1} << 23;
 constexpr int32_t swept_for_one = 32;
 constexpr int64_t few_results = 24'000;
 
-// Up to this width, sweeping the first round is quicker than listing all of its keys.
+// Sweeping the first round is about as quick as listing all of its keys, or quicker, and does not
+// suffer from ties. But l2 takes it twice as long, and so is swept only up to this width.
 constexpr int32_t widest_swept_first = 640;
 
 // Rescoring so many spare copies of a key costs less than a launch to close them.
@@ -235,6 +236,8 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   const int32_t growth = min_of(longest_list / (2 * job.k + 32), few ? 32 : 8);
   filter.list_capacity = min_of(longest_list, bank.slots);
   const bool may_be_dense = job.queries.count * job.k > few_results;
+  const bool sweeps_first =
+      !filter.is_spread && (bank.metric != Metric::l2 || bank.width <= widest_swept_first);
   const int64_t sample = filter.is_spread
                              ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
                              : max_of(few ? 2 * slot_group : 0, may_be_dense ? 6 * job.k : 0);
@@ -281,8 +284,7 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
       const int32_t most_listed = filter.is_spread ? slots : 2 * usual + slots / swept_for_one + 32;
       filter.most_listed = min_of(most_listed, filter.list_capacity);
       filter.is_dense =
-          (may_be_dense && slots < swept_for_one * job.k) ||
-          (filter.round == 0 && !filter.is_spread && bank.width <= widest_swept_first);
+          (may_be_dense && slots < swept_for_one * job.k) || (filter.round == 0 && sweeps_first);
       if (!filter.lists_all() && !filter.is_dense) prefilter(gpu, filter);
       if (filter.is_dense || slots > static_cast<int32_t>(filter.most_listed)) sweep(gpu, filter);
       refine(gpu, filter, few ? most_refining_threads : gpu::small_block);

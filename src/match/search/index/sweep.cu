@@ -5,6 +5,8 @@
 // of its lanes four of the keys. The channels pass through a ring in shared memory, 32 to a step,
 // and the ring runs on from one tile into the next, so that even narrow vectors hide the wait.
 //
+// If such tiles would leave most of the GPU idle, a warp has only two queries.
+//
 // The multiply-add units are the bound. A warp with no query only copies, so for a few queries it
 // is the reading of the keys.
 #include "match/search/index/filter.cuh"
@@ -12,7 +14,7 @@
 namespace hotloop::match {
 namespace {
 
-constexpr int warps = 8, warp_queries = 8, lane_keys = 4;
+constexpr int warps = 8, warp_queries = 8, fewest_queries = 2, lane_keys = 4;
 constexpr int tile_queries = warps * warp_queries, tile_keys = lane_keys * gpu::warp_size;
 constexpr int step_quads = 8, steps_to_a_block = block_depth / 4 / step_quads;
 constexpr int ring_length = 3;
@@ -31,12 +33,13 @@ using TileSums = float[warp_queries][lane_keys];
 // Where a block is among its tiles and their steps.
 class Cursor {
  public:
-  __device__ Cursor(const BankFilter& filter, int32_t swept)
-      : down_(ceil_div(swept, tile_queries)), quads_(filter.job.bank.pitch / 4) {
+  __device__ Cursor(const BankFilter& filter, int32_t swept, int height)
+      : height(height), down_(ceil_div(swept, height)), quads_(filter.job.bank.pitch / 4) {
     slot = filter.begin;
     skip(blockIdx.x);
   }
 
+  int height;       ///< How many queries a tile has.
   int32_t row = 0;  ///< The tile's first, among the swept queries.
   int32_t slot;
   int32_t quad = 0;
@@ -51,8 +54,8 @@ class Cursor {
 
  private:
   __device__ void skip(uint32_t tiles) {
-    const uint32_t below = row / tile_queries + tiles;
-    row = below % down_ * tile_queries;
+    const uint32_t below = row / height + tiles;
+    row = below % down_ * height;
     slot += below / down_ * tile_keys;
   }
 
@@ -71,7 +74,7 @@ __device__ void copy_step(const BankFilter& filter, int32_t swept, const Cursor&
       const int row = first + rank / step_quads;
       gpu::copy_async(&to.keys[row][quad],
                       bank.keys + int64_t{at.slot + row} * bank.pitch + channel);
-      if (first < tile_queries && at.row + row < swept) {
+      if (first < tile_queries && row < at.height && at.row + row < swept) {
         gpu::copy_async(&to.queries[row][quad],
                         filter.query_at(filter.swept_query(at.row + row)) + channel);
       }
@@ -85,7 +88,7 @@ __device__ void copy_step(const BankFilter& filter, int32_t swept, const Cursor&
 
 // For the first `Queries` of this warp's.
 template <bool Distance, int Queries>
-__device__ void multiply(const SweepStage& stage, int quads, TileSums& sums) {
+__device__ void multiply(const SweepStage& stage, int first_query, int quads, TileSums& sums) {
 #pragma unroll 2
   for (int c = 0; c < quads; ++c) {
     float4 keys[lane_keys];
@@ -94,7 +97,7 @@ __device__ void multiply(const SweepStage& stage, int quads, TileSums& sums) {
       keys[j] = stage.keys[j * gpu::warp_size + gpu::Warp::rank()][c];
 #pragma unroll
     for (int i = 0; i < Queries; ++i) {
-      const float4 query = stage.queries[gpu::Block::warp() * warp_queries + i][c];
+      const float4 query = stage.queries[first_query + i][c];
 #pragma unroll
       for (int j = 0; j < lane_keys; ++j) add_quad<Distance>(sums[i][j], query, keys[j]);
     }
@@ -145,14 +148,14 @@ __device__ void list_winners(const BankFilter& filter, const SweepStage& stage,
   }
 }
 
-template <bool Distance>
+template <bool Distance, int Each>
 __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
     sweep_tiles(const __grid_constant__ BankFilter filter) {
   SweepStage* const ring = gpu::dynamic_shared<SweepStage>();
   const int32_t swept = filter.swept_count();
   if (swept == 0) return;
   const int32_t end = min_of(filter.end, filter.job.bank.size);
-  Cursor at(filter, swept), ahead = at;
+  Cursor at(filter, swept, warps * Each), ahead = at;
   const auto copy_next = [&](int stage) {
     if (ahead.slot < end) {
       copy_step(filter, swept, ahead, ring[stage]);
@@ -166,8 +169,9 @@ __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
   int32_t query = 0;
   uint64_t kth = 0;
   for (int stage = 0; at.slot < end; at.advance(), stage = (stage + 1) % ring_length) {
-    const int32_t row = at.row + gpu::Block::warp() * warp_queries;
-    const int queries = min_of(swept - row, warp_queries);
+    const int first_query = gpu::Block::warp() * Each;
+    const int32_t row = at.row + first_query;
+    const int queries = min_of(swept - row, Each);
     if (at.quad == 0 && gpu::Warp::rank() < queries) {
       query = filter.swept_query(row + gpu::Warp::rank());
       kth = __ldg(filter.best + (int64_t{query} + 1) * filter.job.k - 1);
@@ -177,10 +181,10 @@ __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
     copy_next((stage + ring_length - 1) % ring_length);
     if (queries <= 0) continue;
 
-    if (queries <= 2) {
-      multiply<Distance, 2>(ring[stage], at.quads(), sums);
+    if (queries <= fewest_queries) {
+      multiply<Distance, fewest_queries>(ring[stage], first_query, at.quads(), sums);
     } else {
-      multiply<Distance, warp_queries>(ring[stage], at.quads(), sums);
+      multiply<Distance, Each>(ring[stage], first_query, at.quads(), sums);
     }
     const auto for_each_pair = [](auto body) {
 #pragma unroll
@@ -197,13 +201,22 @@ __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
 }  // namespace
 
 void sweep(const Cuda& gpu, const BankFilter& filter) {
-  // Spare blocks would crowd the others on to fewer multiprocessors.
-  const int64_t tiles =
-      int64_t{ceil_div(filter.count, tile_queries)} * ((filter.end - filter.begin) / tile_keys);
-  gpu::launch(gpu, filter.job.bank.metric == Metric::l2 ? sweep_tiles<true> : sweep_tiles<false>,
-              {min_of(tiles, 2 * gpu.multiprocessors), warps * gpu::warp_size,
-               ring_length * sizeof(SweepStage)},
-              filter);
+  const auto tiles_of = [&](int each) {
+    return int64_t{ceil_div(filter.count, warps * each)} *
+           ((filter.end - filter.begin) / tile_keys);
+  };
+  const auto launch = [&]<int Each>(std::integral_constant<int, Each>) {
+    // Spare blocks would crowd the others on to fewer multiprocessors.
+    gpu::launch(
+        gpu,
+        filter.job.bank.metric == Metric::l2 ? sweep_tiles<true, Each> : sweep_tiles<false, Each>,
+        {min_of(tiles_of(Each), 2 * gpu.multiprocessors), warps * gpu::warp_size,
+         ring_length * sizeof(SweepStage)},
+        filter);
+  };
+  tiles_of(fewest_queries) <= gpu.multiprocessors
+      ? launch(std::integral_constant<int, fewest_queries>{})
+      : launch(std::integral_constant<int, warp_queries>{});
 }
 
 }  // namespace hotloop::match
