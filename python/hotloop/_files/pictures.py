@@ -73,7 +73,8 @@ def read_picture(path: Path, notes: list[str]) -> Picture:
         try:
             picture = _decode(content, lost)
         except pyvips.Error as error:
-            if not rare.DECLINED.search(error.detail):
+            only_warned = not error.detail and rare.has_strict_decoder(rare.tags(content))
+            if not (only_warned or rare.DECLINED.search(error.detail)):
                 cause = (error.detail or error.message).strip().partition("\n")[0]
                 raise ValueError(f"it is truncated or damaged ({cause})") from None
             picture = _decode(rare.as_plain_tiff(content, lost), lost)
@@ -147,10 +148,15 @@ def _decode(content: bytes, lost: list[str]) -> Picture:
     kind = next((kind for kind in FORMATS.values() if re.match(kind.start, content)), None)
     if kind is None:
         raise ValueError("it is not a PNG, JPEG, TIFF or WebP")
-    # Some decoders only warn as they pad a short file. libvips's own limits refuse sound files.
-    options = {} if kind is _WEBP else {"unlimited": True}
+    # Some decoders only warn as they pad a short file, and so does the reader of tiles. Other
+    # warnings about a TIFF are harmless, as of tags that are out of order.
+    layout = rare.tags(content) if kind is _TIFF else {}
+    fail_on = (
+        "error" if rare.has_strict_decoder(layout) and not rare.is_tiled(layout) else "warning"
+    )
+    options = {} if kind is _WEBP else {"unlimited": True}  # Its own limits refuse sound files.
     load = getattr(pyvips.Image, f"{kind.name.lower()}load_buffer")
-    image = load(content, access="sequential", fail_on="warning", **options)
+    image = load(content, access="sequential", fail_on=fail_on, **options)
     check_pixels("it", image.width, image.height)
     if image.format not in ("uchar", "ushort"):
         raise ValueError("its samples are signed, floating or 32-bit; save it with 8 or 16 bits")

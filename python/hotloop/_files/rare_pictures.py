@@ -18,6 +18,7 @@ DECLINED = re.compile(
     "|extraneous bytes|JFIF revision|Invalid SOS|Adobe color|Inconsistent progression"
 )
 _YCBCR, _JPEG_COMPRESSION, _PLANES, _UNSPECIFIED = 6, 7, 2, 0  # Values of TIFF's tags.
+_STRICT_COMPRESSIONS = 1, 5, 8, 32773, 32946  # None, LZW, deflate, PackBits and the older deflate.
 
 
 def tags(content: bytes) -> dict[int, Any]:
@@ -51,6 +52,15 @@ def is_plain_ycbcr(tags: dict[int, Any]) -> bool:
     """Whether a TIFF has luma and chroma that libvips would take for red, green and blue."""
     kind = tags.get(Tag.PhotometricInterpretation)
     return kind == _YCBCR and tags.get(Tag.Compression) != _JPEG_COMPRESSION
+
+
+def has_strict_decoder(tags: dict[int, Any]) -> bool:
+    """Whether a TIFF's compression is one for which missing data is an error."""
+    return tags.get(Tag.Compression) in _STRICT_COMPRESSIONS
+
+
+def is_tiled(tags: dict[int, Any]) -> bool:
+    return Tag.TileWidth in tags
 
 
 def refuse_grey_planes(tags: dict[int, Any]) -> None:

@@ -60,7 +60,9 @@ def load(source: Source) -> Case:
         )
     path = Path(source)
     if isinstance(source, str) and re.fullmatch(r"case\d\w*", source) and not path.is_file():
-        from pypower import api as pypower
+        # Unless its installer has compiled it, Python warns of its sources.
+        with warnings.catch_warnings(action="ignore"):
+            from pypower import api as pypower
 
         if hasattr(pypower, source):
             return load(getattr(pypower, source)())

@@ -255,6 +255,10 @@ UNUSUAL = {
     "lzma, white is zero": (tiff(~DEEP, compression="lzma", photometric="miniswhite"), DEEP, 0),
     "no orientation": (encoded("TIFF", tiffinfo={274: 0}), RGB, 0),
     "ycbcr": (encoded("TIFF", mode="YCbCr", compression="tiff_lzw"), RGB, 3),
+    "plain ycbcr": (encoded("TIFF", mode="YCbCr"), RGB, 3),
+    "two descriptions": (tiff(RGB, description="A scan"), RGB, 0),
+    "two descriptions, packed": (tiff(DEEP, description="A scan", compression="zlib"), DEEP, 0),
+    "two descriptions, tiled": (tiff(RGB, description="A scan", tile=(16, 16)), RGB, 0),
     "lab": (encoded("TIFF", np.dstack([GREY] * 3), mode="LAB"), np.dstack([GREY] * 3), 3),
     "padded jpeg": (JPEG.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1), load(io.BytesIO(JPEG)), 0),
 }
@@ -335,6 +339,14 @@ BROKEN = {
     "short jpeg": (encoded("JPEG")[:-50], "truncated"),
     "short tiff": (encoded("TIFF")[:300], "truncated"),
     "short tiles": (tiff(np.tile(RGB, (3, 3, 1)), tile=(16, 16))[:-900], "truncated"),
+    "short tiles, described": (
+        tiff(np.tile(RGB, (3, 3, 1)), tile=(16, 16), description="A scan")[:-900],
+        "damaged",
+    ),
+    "short strips, described": (
+        tiff(RGB, description="A scan", compression="zlib")[:-9],
+        "damaged",
+    ),
     "short webp": (encoded("WEBP")[:100], "damaged"),
     "changed png": (overwritten(encoded("PNG"), 200), "damaged"),
     "changed tiff": (overwritten(encoded("TIFF", compression="tiff_adobe_deflate"), 8), "damaged"),

@@ -1,15 +1,19 @@
 """Solves the IEEE 118-bus grid after each line outage, and checks the voltages against PYPOWER."""
 
 import time
+import warnings
 
 import numpy as np
 from numpy.typing import NDArray
-from pypower import api as pypower
 from pypower.idx_brch import BR_STATUS
 from pypower.idx_bus import BUS_TYPE, NONE, VA, VM
 
 from hotloop import grid
 from hotloop.cli.demo.report import Report
+
+# Unless its installer has compiled it, Python warns of its sources.
+with warnings.catch_warnings(action="ignore"):
+    from pypower import api as pypower
 
 
 def by_pypower(row: int, dead: NDArray[np.bool_]) -> NDArray[np.complex128]:
