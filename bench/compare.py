@@ -19,14 +19,12 @@ import torch
 
 import hotloop
 from bench import fixed
-from bench.harness import Bench
+from bench.harness import SPIN_SECONDS, Bench
 from bench.report import Report, duration
 from bench.worker import Worker, WorkerDiedError, explain
 
 _GPU_TOLERANCE, _CPU_TOLERANCE = 0.03, 0.10
 _MOST_PAIRS = 7
-# The idle build's OpenMP threads spin for up to this long, on cores that the other needs.
-_SPIN_SECONDS = 0.25
 
 
 class CaseFailedError(Exception):
@@ -63,7 +61,7 @@ def serve(connection: Connection, device: str, only: str, matrices: Path | None)
 
 
 def measure(name: str, this: Worker, other: Worker, tolerance: float) -> Pairs:
-    pairs, pause = Pairs(), _SPIN_SECONDS if tolerance == _CPU_TOLERANCE else 0
+    pairs, pause = Pairs(), SPIN_SECONDS if tolerance == _CPU_TOLERANCE else 0
     turns = [(this, pairs.this, CaseFailedError), (other, pairs.other, NewCaseError)]
     for count in range(1, _MOST_PAIRS + 1):
         for worker, times, failure in turns:

@@ -12,6 +12,8 @@ import hotloop
 
 Work = Callable[[], object]
 
+# Another library's idle threads spin for up to this long, on cores that hotloop needs.
+SPIN_SECONDS = 0.25
 # Below this, a launch costs as much as the work, so calls are timed in a graph.
 _SHORTEST_DIRECT_SECONDS = 50e-6
 _CALLS_IN_A_GRAPH = 32

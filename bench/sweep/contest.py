@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 import hotloop
-from bench.harness import Bench, Work, require
+from bench.harness import SPIN_SECONDS, Bench, Work, require
 from bench.worker import explain
 
 # Beyond this, one call's time is a good enough figure, and what a first call adds is lost in it.
@@ -105,6 +105,8 @@ class SweepBench(Bench):
             self._wall_time(work)
             peers[name] = self._sample(work, contest.waits)
 
+        if contest.timed and not self.on_gpu:
+            time.sleep(SPIN_SECONDS)
         results = []
         with self.limited(peers):
             seconds = self._wall_time(lambda: results.append(contest.ours()))

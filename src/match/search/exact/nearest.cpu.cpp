@@ -42,9 +42,12 @@ constexpr int batch = batch_vectors * lanes;
 constexpr int64_t table_bytes = int64_t{32} << 20;
 
 // The tile's size, as queries by keys. A larger one wastes fewer products on its edges, which
-// counts with many channels or a wide patch. The ring of a smaller one stays in L2.
+// counts with many channels or a wide patch. The ring of a smaller one stays in L2. A table of
+// short pixels is bound by its stores, which the processor foresees only along long rows.
 Extent tile_for(const Nearest& job) {
-  return job.query.map.channels >= 16 || job.span() > 12 ? Extent{96, 512} : Extent{48, 256};
+  const bool is_deep = job.query.map.channels >= 16;
+  if (job.fills_table && job.span() == 0 && !is_deep) return {kernel_queries, 4096};
+  return is_deep || job.span() > 12 ? Extent{96, 512} : Extent{48, 256};
 }
 
 // Runs one sweep, in a thread's scratch memory.
