@@ -4,7 +4,7 @@
 //
 //   method      suits                            team                   computes H g by
 //   lanes       n <= 32, pairs fit on chip       1, 2 or 4 lanes        the two-loop recursion
-//   reading     n <= 128, m > 32 or n <= 32      up to 32 lanes         the two-loop recursion
+//   reading     n <= 32; or n <= 128 and m > 32  up to 32 lanes         the two-loop recursion
 //   resident    n <= 1024, m <= 32, pairs fit    one block              teams/compact.cuh
 //   streamed    m <= 32                          one or more blocks     teams/compact.cuh
 //   plain       anything                         one or more blocks     the two-loop recursion
@@ -60,7 +60,7 @@ struct Partition {
   }
 };
 
-/// The variables that each thread keeps in registers, in those two methods.
+/// The variables that each thread keeps in registers, for `resident` and for `reading`.
 inline constexpr int resident_run = 2;
 inline constexpr int reading_run = 4;
 

@@ -31,8 +31,8 @@ struct SearchOptions {
 class Index {
  public:
   /// Copies `vectors`, [M, C], with M up to 2^30 and C up to 2^18. That takes 4 bytes for each
-  /// value on the CPU. A GPU takes 2 more, with C rounded up to a multiple of 64, and is waited
-  /// for.
+  /// value on the CPU. A GPU takes 2 more, or 6 if the vectors are narrow or tightly clustered,
+  /// rounded up to a multiple of 128 bytes for each vector. It is waited for.
   ///
   /// The metric is l2, dot or cosine. This cosine has no epsilon, and a zero vector scores 0.
   explicit Index(const View& vectors, Metric metric = Metric::l2, const Context& context = {});
@@ -49,8 +49,10 @@ class Index {
   void search(const View& queries, const Neighbours& out, const SearchOptions& options = {},
               const Context& context = {}) const;
 
-  /// On the CPU this is about 8 bytes for each result. A GPU takes the queries in groups: it needs
-  /// up to 256 MiB for their candidates, 6 bytes for each of their values, and 8 for each result.
+  /// Each of the CPU's threads takes up to 192 queries at a time, and needs up to 8 bytes for each
+  /// of their values and 24 for each result. A GPU takes the queries in groups: it needs up to
+  /// 256 MiB for their candidates, about 6 or 10 bytes for each of their values, and 8 for each
+  /// result.
   std::size_t search_workspace(const View& queries, const Neighbours& out,
                                const SearchOptions& options = {}) const;
 

@@ -73,7 +73,7 @@ class _Dispatch:
             return recording.apply(name, *args)
         if name in ROUTINES and not (name.endswith("_like") and isinstance(self, np.ndarray)):
             return ROUTINES[name](*args, **options)
-        if name in _COUNTING and isinstance(self, Symbols) and args:
+        if name in _COUNTING and args and isinstance(args[0], Symbols):
             args = (+args[0], *args[1:])
         if name in ("size", "shape") and isinstance(self, Column):
             raise refusal(ACROSS_POINTS, about_points=True)
