@@ -106,11 +106,11 @@ void bind_sparse(nb::module_& module) {
         call.perform(&sparse::Factors::solve, factors, rhs, result_of(out),
                      solve_options(call, given));
       });
-  module.def("solve_as_band",
+  module.def("solve_without_plan",
              [](const Array& indptr, const Array& indices, const Array& values, const Array& rhs,
                 const Arrays& out, const Named& given, Call& call) {
-               return call.perform(sparse::Internals::solve_as_band, indptr, indices, values, rhs,
-                                   result_of(out), solve_options(call, given));
+               return call.perform(sparse::Internals::solve_without_plan, indptr, indices, values,
+                                   rhs, result_of(out), solve_options(call, given));
              });
   module.def("analyze", [](const Array& indptr, const Array& indices, const Array& values,
                            const Named& given, Call& call) {

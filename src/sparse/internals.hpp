@@ -17,11 +17,11 @@ struct Internals {
   static Plan make(const View& indptr, const View& indices, const View& values,
                    const AnalyzeOptions& options, const Method& method);
 
-  /// Solves one system with no plan, if it is a narrow band that this suits (see band/band.hpp).
-  /// Otherwise it returns false, and the result is unspecified.
-  static bool solve_as_band(const View& indptr, const View& indices, const View& values,
-                            const View& rhs, const Result& result, const SolveOptions& options,
-                            const Context& context);
+  /// Solves one system with no plan, if it is a band or a triangle that this suits (see
+  /// planless/planless.hpp). Otherwise it returns false, and the result is unspecified. It waits.
+  static bool solve_without_plan(const View& indptr, const View& indices, const View& values,
+                                 const View& rhs, const Result& result, const SolveOptions& options,
+                                 const Context& context);
 
   /// Factors in an array of the caller's, which autograd can save and free like any other. It is
   /// uint8 [factors_bytes] or longer, aligned to 64 bytes. The solve must be given the same values.

@@ -1,5 +1,6 @@
 #include "sparse/plan.hpp"
 
+#include <cstring>
 #include <utility>
 
 #include "sparse/frontal/planning.hpp"
@@ -8,6 +9,9 @@
 
 namespace hotloop::sparse {
 namespace {
+
+// A plan is dozens of arrays. Up to this size, it is quicker to gather them for one copy.
+constexpr std::size_t most_staged_bytes = std::size_t{1} << 19;
 
 // What a GPU needs beyond the analysis. It is dropped once it has been uploaded.
 struct Schedules {
@@ -77,10 +81,10 @@ const Uploaded& Plan::State::on_device(Device device, Stream stream) {
   const Call call("sparse.Plan");
   refuse_huge(call, host.stats, device);
   const Schedules scheduled = call.on_heap([&] { return Schedules(host); });
-  const auto upload = [&](Arena& arena) {
+  const auto upload = [&](Arena& arena, auto copy) {
     const auto place = [&]<class T>(const std::vector<T>& array) {
       T* memory = arena.take<T>(std::ssize(array));
-      if (!arena.sizing()) gpu::copy(gpu, memory, array.data(), array.size() * sizeof(T));
+      if (!arena.sizing() && !array.empty()) copy(memory, array.data(), array.size() * sizeof(T));
       return memory;
     };
     return Uploaded{.engine = host.stats.engine,
@@ -94,10 +98,16 @@ const Uploaded& Plan::State::on_device(Device device, Stream stream) {
                     .column_slices = placed(scheduled.columns, place)};
   };
   Arena sizer;
-  upload(sizer);
-  Buffer memory(device, sizer.bytes());
+  upload(sizer, [](void*, const void*, std::size_t) {});
+  // A plan for one solve ends on the stream that it began on, which spares it the driver's waits.
+  Buffer memory(device, sizer.bytes(), method.once_on ? std::optional(stream) : std::nullopt);
+  std::vector<char> staged(sizer.bytes() <= most_staged_bytes ? sizer.bytes() : 0);
   Arena arena(memory.data());
-  const Uploaded plan = upload(arena);
+  const Uploaded plan = upload(arena, [&](void* to, const void* from, std::size_t bytes) {
+    if (staged.empty()) return gpu::copy(gpu, to, from, bytes);
+    std::memcpy(&staged[static_cast<char*>(to) - static_cast<char*>(memory.data())], from, bytes);
+  });
+  if (!staged.empty()) gpu::copy(gpu, memory.data(), staged.data(), staged.size());
   gpu::wait(gpu);  // Other streams may use it from now on.
   return uploads_.emplace(device.index, Upload{std::move(memory), plan}).first->second.plan;
 }

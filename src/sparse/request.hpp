@@ -18,6 +18,7 @@ class Request {
   Request(const Stats& stats, const View& values, const View& rhs, const Result& result,
           const SolveOptions& options, std::optional<void*> kept = {});
 
+  const Call& call() const { return call_; }
   Device device() const { return call_.device(); }
   const Solve& job() const { return job_; }
 

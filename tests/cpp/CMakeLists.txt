@@ -19,7 +19,7 @@ add_executable(hotloop_tests
   loss/cross_entropy/cross_entropy_test.cpp loss/head/head_test.cpp
   loss/router/router_test.cpp loss/shards/shards_test.cpp
   sparse/analysis/pivots_test.cpp sparse/checking/inspection_test.cpp
-  sparse/frontal/tiles_test.cpp sparse/kinds_test.cpp
+  sparse/frontal/tiles_test.cpp sparse/kinds_test.cpp sparse/planless/planless_test.cpp
   sparse/lockstep/program_test.cpp sparse/number_test.cpp sparse/options_test.cpp sparse/solve_test.cpp
   lbfgs/history/history_test.cpp lbfgs/shifted/shifted_test.cpp lbfgs/solver/minimize_test.cpp
   lbfgs/solver/solver_test.cpp lbfgs/whole/functor_test.cu

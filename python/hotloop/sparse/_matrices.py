@@ -121,9 +121,9 @@ def solve(
 
     def attempt(once_on: int | None, chosen: SolveOptions) -> Result:
         def work(*arguments: Any) -> None:
-            may_be_band = once_on == -1 and kind == "general" and triangle is None
+            is_plain = once_on is not None and kind == "general" and triangle is None
             pattern = NUMPY.read(given["indptr"]), NUMPY.read(given["indices"])
-            if not (may_be_band and _core.solve_as_band(*pattern, batch, *arguments)):
+            if not (is_plain and _core.solve_without_plan(*pattern, batch, *arguments)):
                 core_plan(given, once_on).solve(batch, *arguments)
 
         return run_solve(call, work, batch.shape[:1], sides, chosen, alone=alone, column=column)

@@ -124,16 +124,31 @@ class PlainBuffers : public detail::PlainPairs<Team> {
   template <class MakeDifference>
   HOTLOOP_INLINE void append(MakeDifference difference, T rho) {
     const detail::PairRows<T>& rows = this->rows_;
-    for (int slot = 1; slot < rows.history; ++slot) {
-      each_apart(this->team_, [&](auto at) {
-        const auto s = at.load(rows.s[slot]);
-        const auto y = at.load(rows.y[slot]);
-        at.store(rows.s[slot - 1], s);
-        at.store(rows.y[slot - 1], y);
-      });
-    }
+    int slot = 1;
+    for (; slot + moved_together <= rows.history; slot += moved_together)
+      move_down<moved_together>(slot);
+    for (; slot < rows.history; ++slot) move_down<1>(slot);
     if (this->team_.leads()) Shift::push(rows.rho, rows.history, rho);
     this->put(rows.history - 1, difference, rho);
+  }
+
+ private:
+  /// With more pairs in a pass, a GPU has more loads in flight, and a CPU writes to lines that it
+  /// has just read. Each pair takes registers, and two of the streams that a CPU can prefetch.
+  static constexpr int moved_together = 3;
+
+  template <int Count>
+  HOTLOOP_INLINE void move_down(int first) const {
+    const detail::PairRows<T>& rows = this->rows_;
+    each_apart(this->team_, [&](auto at) {
+      detail::Difference<typename Team::Pack> pairs[Count];
+      for (int k = 0; k < Count; ++k)
+        pairs[k] = {at.load(rows.s[first + k]), at.load(rows.y[first + k])};
+      for (int k = 0; k < Count; ++k) {
+        at.store(rows.s[first + k - 1], pairs[k].s);
+        at.store(rows.y[first + k - 1], pairs[k].y);
+      }
+    });
   }
 };
 

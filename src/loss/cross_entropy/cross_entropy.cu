@@ -1,7 +1,7 @@
 // Launches the row kernel of rows.cuh. Which team takes a row depends on the row's length:
 //
 //   tiny          four lanes
-//   short         a warp, which needs no block barrier
+//   short         eight lanes or a warp, which need no block barrier
 //   medium        a block that holds the row on chip, so memory sees one read and one write
 //   long          on Hopper, a cluster of such blocks (cross_entropy_hopper.cu)
 //   any other     a block that reads the row twice, the second time partly from L2
@@ -11,7 +11,6 @@
 // reduce their losses (totals.cu).
 #include "core/config.hpp"
 #include "loss/cross_entropy/rows.cuh"
-#include "loss/walk/gpu_team.cuh"
 
 namespace hotloop::loss {
 namespace {
@@ -20,6 +19,9 @@ using Task = CrossEntropy::Task;
 
 // A block's static shared memory, and what the driver keeps for it.
 constexpr int64_t block_overhead = 2048;
+
+// On longer rows an octet would read in several rounds, and a small batch would wait for them.
+constexpr int64_t most_octet_row_bytes = 1024;
 
 // With more rows, counting the targets again for each would take longer than a launch does.
 constexpr int64_t most_rows_counted_in_warps = 512;
@@ -77,26 +79,68 @@ __global__ void __launch_bounds__(most_threads)
   if (bad) launch.faults.report(row, target, job.classes);
 }
 
-// nll_backward needs nothing of a whole row, so short ones are cut into runs that take a thread
-// each.
-using Run = GpuTeam<gpu::Lanes<1>>::At;
-
-__global__ void exponentiate_runs(const __grid_constant__ RowsLaunch launch, int runs_per_row) {
+// nll_backward needs nothing of a whole row. So where rows follow each other with no gap, each
+// thread takes one aligned vector of the whole array, which may span several rows.
+template <class T>
+__global__ void exponentiate_vectors(const __grid_constant__ RowsLaunch launch) {
+  constexpr int width = vector_length<T>;
   const CrossEntropy& job = launch.job;
-  const int64_t row = gpu::thread_number() / runs_per_row;
-  if (row >= job.rows()) return;
-  const auto first =
-      static_cast<int>(gpu::thread_number() - row * runs_per_row) * Run::Values::count;
-  const Run run{first, static_cast<int>(job.classes) - first};
-  const int64_t target = job.targets[row];
-  Run::Values values = run.load({job.logits.at<char>(row), job.dtype}, 0);
-  const bool bad = job.is_bad(target);
-  if (bad && first == 0 && job.site != nullptr) launch.faults.report(row, target, job.classes);
-  const float scale = bad ? not_a_number<float> : static_cast<float>(job.scale.get());
+  const int64_t first = gpu::thread_number() * width;
+  const auto count = static_cast<int>(min_of<int64_t>(job.rows() * job.classes - first, width));
+  if (count <= 0) return;
+  const T* const in = static_cast<const T*>(job.logits.data) + first;
+  T* const out = static_cast<T*>(job.out.data) + first;
+  Logits<width> some;
+  if (count == width) {
+    some = unpack<T>(__ldcs(reinterpret_cast<const uint4*>(in)));
+  } else {
 #pragma unroll
-  for (int i = 0; i < values.count; ++i)
-    values[i] = scale * gpu::fast_exp(values[i]) - (target == first + i ? scale : 0);
-  if (!(bad && job.in_place)) run.store({job.out.at<char>(row), job.dtype}, values);
+    for (int k = 0; k < width; ++k) some.values[k] = k < count ? widen(in[k]) : 0;
+  }
+
+  // Places in this vector: where the current row ends, and where its target is.
+  int end = 0;
+  int hot = 0;
+  bool bad = false;
+  bool any_bad = false;
+  const int64_t first_row = first / job.classes;
+  int64_t next_row = first_row;
+  const auto enter_row = [&](int64_t start) {
+    const int64_t target = job.targets.listed(next_row++);
+    any_bad |= bad = job.is_bad(target);
+    end = static_cast<int>(min_of<int64_t>(start + job.classes, width));
+    hot = bad || start + target < 0 ? -1 : static_cast<int>(min_of<int64_t>(start + target, width));
+  };
+  enter_row(first_row * job.classes - first);
+  const auto scale = static_cast<float>(job.scale.get());
+#pragma unroll
+  for (int k = 0; k < width; ++k) {
+    if (k > 0 && k == end && k < count) enter_row(k);
+    float& z = some.values[k];
+    z = !bad           ? scale * gpu::fast_exp(z) - (k == hot ? scale : 0)
+        : job.in_place ? z
+                       : not_a_number<float>;
+  }
+
+  if (count == width) {
+    *reinterpret_cast<uint4*>(out) = pack<T>(some);
+  } else {
+#pragma unroll
+    for (int k = 0; k < width; ++k) {
+      if (k < count) out[k] = narrow<T>(some.values[k]);
+    }
+  }
+  for (int64_t row = first_row; any_bad && job.site != nullptr && row < next_row; ++row) {
+    const int64_t target = job.targets.listed(row);
+    if (job.is_bad(target) && row * job.classes >= first)
+      launch.faults.report(row, target, job.classes);
+  }
+}
+
+template <class Void>
+bool is_flat(const Strided<Void>& rows, int64_t row_bytes) {
+  return rows.layout.is_even() && rows.layout.even_stride() == row_bytes &&
+         reinterpret_cast<uintptr_t>(rows.data) % sizeof(uint4) == 0;
 }
 
 template <class Team, class T>
@@ -111,12 +155,17 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
   const CrossEntropy& job = launch.job;
   launch.part_vectors = vectors_per_part<T>(job.classes, 1);
   const int64_t bytes = launch.part_vectors * sizeof(uint4);
-  if (!job.sums() && job.classes > 0 && bytes <= most_warp_row_bytes / 4) {
-    const auto runs = static_cast<int>(ceil_div(job.classes, Run::Values::count));
-    return gpu::launch(gpu, exponentiate_runs, gpu::grid_for(job.rows() * runs), launch, runs);
+  const int64_t row_bytes = job.classes * sizeof(T);
+  if (!job.sums() && job.classes > 0 && job.targets.source.layout.is_even() &&
+      is_flat(job.logits, row_bytes) && is_flat(job.out, row_bytes)) {
+    const int64_t vectors = ceil_div(job.rows() * job.classes, vector_length<T>);
+    return gpu::launch(gpu, exponentiate_vectors<T>, gpu::grid_for(vectors), launch);
   }
   if (job.classes <= most_quad_classes)
     return gpu::launch(gpu, reader_for<RowQuad, T>(job), gpu::grid_for(job.rows() * Quad::size()),
+                       launch);
+  if (bytes <= most_octet_row_bytes)
+    return gpu::launch(gpu, reader_for<RowOctet, T>(job), gpu::grid_for(job.rows() * Octet::size()),
                        launch);
   if (bytes <= most_warp_row_bytes)
     return gpu::launch(gpu, reader_for<RowWarp, T>(job), gpu::grid_for(job.rows() * gpu::warp_size),

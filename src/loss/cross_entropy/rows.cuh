@@ -74,7 +74,8 @@ struct Partial : Sums<float> {
 
 /// The part of a team that is in one warp.
 template <class Team>
-using LanesOf = std::conditional_t<IsQuad<Team>, Quad, gpu::Warp>;
+using LanesOf =
+    std::conditional_t<IsQuad<Team>, Quad, std::conditional_t<IsOctet<Team>, Octet, gpu::Warp>>;
 
 /// The sums of a team's lanes in this warp together, given to all of them.
 template <bool Spread, class Team = gpu::Warp>
@@ -120,6 +121,7 @@ struct RowLanes : Lanes {
 };
 
 using RowWarp = RowLanes<gpu::Warp>;
+using RowOctet = RowLanes<Octet>;
 using RowQuad = RowLanes<Quad>;
 
 struct RowBlock : gpu::Block {

@@ -52,12 +52,26 @@ HOTLOOP_INLINE int64_t vectors_per_part(int64_t length, int parts) {
   return ceil_div(length / vector_length<T>, parts);
 }
 
+/// Teams for short rows. The work that is done once for a row costs a warp the same however many
+/// rows it has, and with a few hundred logits that is most of the work.
+using Quad = gpu::Lanes<4>;
+using Octet = gpu::Lanes<8>;
+
+template <class Team>
+concept IsQuad = std::is_base_of_v<Quad, Team>;
+
+template <class Team>
+concept IsOctet = std::is_base_of_v<Octet, Team>;
+
 /// Where a team's part of a row lies. The loose elements go with the first part.
 template <class Team, class T>
 struct Peeling {
+  /// A row can have 14 loose elements, so an octet's lanes may have two each.
+  static constexpr int most_loose = IsOctet<Team> && vector_length<T> > 4 ? 2 : 1;
+
   int64_t first;  ///< The column of its first vector.
   int vectors;
-  int64_t loose;  ///< The column of this thread's loose element, or -1.
+  int64_t loose[most_loose];  ///< The columns of this thread's loose elements, or -1.
 
   __device__ Peeling(const T* row, int64_t length, int64_t part_vectors) {
     constexpr int width = vector_length<T>;
@@ -67,14 +81,26 @@ struct Peeling {
     const int64_t before = Team::part() * part_vectors;
     first = head + before * width;
     vectors = static_cast<int>(max_of<int64_t>(min_of(all - before, part_vectors), 0));
-    const bool has_loose = Team::part() == 0 && Team::rank() < length - all * width;
-    loose = !has_loose ? -1 : Team::rank() < head ? Team::rank() : Team::rank() + all * width;
+#pragma unroll
+    for (int k = 0; k < most_loose; ++k) {
+      const int number = Team::rank() + k * Team::size();
+      const bool is_mine = Team::part() == 0 && number < length - all * width;
+      loose[k] = !is_mine ? -1 : number < head ? number : number + all * width;
+    }
+  }
+
+  /// Calls body(k) for each of `loose` that is a column.
+  __device__ void each_loose(auto body) const {
+#pragma unroll
+    for (int k = 0; k < most_loose; ++k) {
+      if (loose[k] >= 0) body(k);
+    }
   }
 
   /// Whether this thread has that column.
   __device__ bool owns(int64_t column) const {
     const int64_t i = (column - first) / vector_length<T>;
-    return column == loose ||
+    return column == loose[0] || column == loose[most_loose - 1] ||
            (column >= first && i < vectors && static_cast<int>(i) % Team::size() == Team::rank());
   }
 
@@ -83,7 +109,7 @@ struct Peeling {
     for (float& each : values.values) each = value;
     for (int i = Team::rank(); i < vectors; i += Team::size())
       __stcs(reinterpret_cast<uint4*>(row + first) + i, pack<T>(values));
-    if (loose >= 0) row[loose] = narrow<T>(value);
+    each_loose([&](int k) { row[loose[k]] = narrow<T>(value); });
   }
 };
 
@@ -104,20 +130,21 @@ class Slice {
         gpu::copy_async(gpu::dynamic_shared<uint4>() + i, body() + i);
       gpu::commit_copies();
     }
-    loose_ = place.loose >= 0 ? widen(row[place.loose]) : 0;
+    place.each_loose([&](int k) { loose_[k] = widen(row[place.loose[k]]); });
   }
 
   /// Calls visit(logits, column) on all of this thread's.
   template <class Visit>
   __device__ void read(Visit visit) const {
-    if (place.loose >= 0) visit(Logits<1>{loose_}, place.loose);
+    place.each_loose([&](int k) { visit(Logits<1>{loose_[k]}, place.loose[k]); });
     for_each_vector<false>([&](int i, uint4 bits) { visit(unpack<T>(bits), column_of(i)); });
   }
 
   /// out[column] = value(logit, column), for all of this thread's. `out` may be the row itself.
   template <class Value>
   __device__ void write(T* out, Value value) const {
-    if (place.loose >= 0) out[place.loose] = narrow<T>(value(loose_, place.loose));
+    place.each_loose(
+        [&](int k) { out[place.loose[k]] = narrow<T>(value(loose_[k], place.loose[k])); });
     T* const to = out + place.first;
     const bool aligned = reinterpret_cast<uintptr_t>(to) % sizeof(uint4) == 0;
     for_each_vector<true>([&](int i, uint4 bits) {
@@ -174,16 +201,12 @@ class Slice {
   }
 
   const T* const row_;
-  float loose_;
+  float loose_[Peeling<Team, T>::most_loose] = {};
 };
 
-/// A row of a few dozen logits has too few vectors to be worth peeling, or to occupy a warp. Four
+/// A row of a few dozen logits has too few vectors to be worth peeling, so a quad's
 /// lanes take its elements in turn, and L1 holds them between the passes.
-using Quad = gpu::Lanes<4>;
 inline constexpr int64_t most_quad_classes = 96;
-
-template <class Team>
-concept IsQuad = std::is_base_of_v<Quad, Team>;
 
 template <IsQuad Team, class T>
 struct Peeling<Team, T> {

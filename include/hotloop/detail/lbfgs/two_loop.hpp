@@ -21,12 +21,14 @@ namespace hotloop::lbfgs::detail {
 template <class Team, class Pairs, class T, class Gradient, class Finish>
 HOTLOOP_INLINE void two_loop(const Team& team, Pairs& pairs, const HistoryState<T>& state, T* v,
                              Gradient gradient, Finish finish) {
-  // v = (v + factor * row) * scale; returns next . v.
+  // v = (v + factor * row) * scale; returns next . v. The store comes last, since the compiler
+  // could not move a load before it.
   const auto pass = [&](T factor, auto row, T scale, auto next) {
     return team.sum_over([&](auto at) {
       const auto value = (at.load(v) + factor * at.load(row)) * scale;
+      const auto product = at.load(next) * value;
       at.store(v, value);
-      return at.load(next) * value;
+      return product;
     });
   };
 

@@ -112,7 +112,7 @@ TEST_P(CrossEntropy, MatchesAWorkedExample) {
 
 TEST_P(CrossEntropy, IsRightAtEveryWidth) {
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
-    for (const int64_t classes : {1, 3, 17, 96, 97, 1000, 2049, 50257}) {
+    for (const int64_t classes : {1, 3, 17, 96, 97, 255, 519, 1000, 2049, 50257}) {
       if (dtype == DType::float16 && classes != 17 && classes != 50257) continue;
       const int64_t rows = classes < 5000 ? 37 : 3;
       expect_right(device(), normal(dtype, {rows, classes}, 1, 3),
@@ -308,7 +308,7 @@ TEST_P(CrossEntropy, SmoothsRightBesideAnOutlier) {
 }
 
 TEST_P(CrossEntropy, DescribesEachToken) {
-  for (const int64_t classes : {5, 3001}) {
+  for (const int64_t classes : {5, 111, 3001}) {
     Array logits = normal(DType::bfloat16, {4, classes}, 1, 3);
     for (const int64_t row : {0, 1, 2}) logits.set(row * classes + 1, masked);
     logits.set(classes + 2, 20);
@@ -389,6 +389,49 @@ TEST_P(CrossEntropy, SplitsIntoLogSoftmaxAndItsBackward) {
       for (int64_t i = 0; i < 3 * classes; ++i)
         ASSERT_NEAR(out[2][i], reference.gradient[i], 1e-5 * std::abs(reference.gradient[i]));
     });
+  }
+}
+
+// In a dense array, a GPU's vectors run on from one row into the next.
+TEST_P(CrossEntropy, TurnsLogProbabilitiesIntoGradientsAtEveryWidth) {
+  for (const DType dtype : {DType::float32, DType::bfloat16}) {
+    for (const int64_t classes : {1, 3, 8, 13, 370}) {
+      const Array log_probs = normal(dtype, {37, classes}, 1);
+      const Array targets = integers(DType::int64, {37}, 2, 0, classes);
+      const Scenario scenario = [&](Trial& trial) {
+        const View at = trial.input(targets, Strides::any);
+        const MutableView both = trial.in_place(log_probs);
+        trial.run(loss::cross_entropy_workspace(both), [&](const Context& context) { loss::nll_backward(both, at, both, 2, context); });
+      };
+      hold_to_promises(device(), scenario, [&](const Outputs& out) {
+        for (int64_t i = 0; i < log_probs.size(); ++i) {
+          const double hot = targets[i / classes] == static_cast<double>(i % classes) ? 1 : 0;
+          const double exact = 2 * (std::exp(log_probs[i]) - hot);
+          ASSERT_NEAR(out[0][i], exact,
+                      std::abs(exact) * (dtype == DType::float32 ? 1e-6 : 4e-3) + 1e-6);
+        }
+      });
+    }
+  }
+}
+
+TEST_P(CrossEntropy, ItsBackwardSpoilsOnlyABadTargetsRow) {
+  const Array log_probs = normal(DType::bfloat16, {4, 5}, 1);
+  for (const bool in_place : {false, true}) {
+    const Scenario scenario = [&](Trial& trial) {
+      const View at = trial.input(targets_of({0, 5, -1, 3}), Strides::any);
+      const MutableView out =
+          in_place ? trial.in_place(log_probs) : trial.output(log_probs.dtype, log_probs.shape);
+      const View in = in_place ? View(out) : trial.input(log_probs);
+      trial.run(loss::cross_entropy_workspace(in), [&](const Context& context) { loss::nll_backward(in, at, out, 1, context); });
+    };
+    const auto check = [&](const Outputs& out) {
+      for (int64_t i = 5; i < 15; ++i)
+        EXPECT_TRUE(in_place ? out[0][i] == log_probs[i] : std::isnan(out[0][i]));
+      for (const int64_t i : {4, 15}) EXPECT_NEAR(out[0][i] / std::exp(log_probs[i]), 1, 4e-3);
+    };
+    hold_to_fault(device(), "loss.nll_backward: targets[1] is 5, out of range for 5 classes",
+                  scenario, check);
   }
 }
 
