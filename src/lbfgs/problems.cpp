@@ -78,8 +78,10 @@ Problems::Problems(Arena& arena, const View& x0, int history, int vectors)
   // Every row starts on 16 bytes.
   int64_t pitch = partition.method == Method::lanes ? partition.threads * partition.run
                                                     : round_up(max_of<int64_t>(n, 1), 4);
-  if (!x0.device.is_cuda() && n <= most_short_variables)
-    pitch = static_cast<int64_t>(std::bit_ceil<uint64_t>(pitch));
+  if (!x0.device.is_cuda()) {
+    pitch = n <= most_short_variables ? static_cast<int64_t>(std::bit_ceil<uint64_t>(pitch))
+                                      : round_up(n, 64 / value_bytes);
+  }
   row_stride = by_row ? count * pitch : pitch;
   problem_stride = by_row ? pitch : row_count * pitch;
   scalar_count = partition.is_compact() ? compact_products(history) : history;

@@ -29,7 +29,9 @@ enum class Method : std::uint8_t {
   streamed,  ///< Blocks pass the pairs through shared memory a tile at a time.
 };
 
-/// On the CPU, rows of up to this many variables are padded to a power of two.
+/// On the CPU, rows of up to this many variables are padded with zeros, so that no store is masked.
+/// Short ones are padded to a power of two, and the others to a whole number of cache lines.
+inline constexpr int most_padded_variables = 256;
 inline constexpr int most_short_variables = 32;
 
 /// The compact form's triangular solves give each pair one lane of a warp.

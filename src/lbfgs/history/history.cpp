@@ -36,7 +36,7 @@ History::History(const View& x0, const View& g0, const HistoryOptions& options,
   Arena sizer;
   lay_out(sizer);
   Buffer memory(x0.device, sizer.bytes());
-  call.run(context, ZeroFill{memory.data(), memory.bytes(), x0.shape[1] <= most_short_variables});
+  call.run(context, ZeroFill{memory.data(), memory.bytes(), x0.shape[1] <= most_padded_variables});
   Arena arena(memory.data());
   state_ = std::make_shared<State>(State{std::move(memory), lay_out(arena), options.min_curvature});
   reset(x0, g0, std::nullopt, context);

@@ -37,7 +37,7 @@ Search begin(const Call& call, const View& x0, const Request& request, void* mem
   Arena arena(memory);
   Search search(arena, x0, request.settings);
   if (done != nullptr) search.done = done;
-  call.run(context, ZeroFill{memory, bytes_for(x0, request), x0.shape[1] <= most_short_variables});
+  call.run(context, ZeroFill{memory, bytes_for(x0, request), x0.shape[1] <= most_padded_variables});
   request.check_inputs(call, search.unfinished, context);
   const uint64_t nothing = 0;
   const bool yes = true;

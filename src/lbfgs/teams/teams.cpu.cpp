@@ -1,112 +1,14 @@
-// On the CPU a team is one thread, with a problem's variables across its vector lanes. A problem's
-// pairs are contiguous, so the two-loop recursion's second loop finds them in the cache. Small
-// problems are bound by the latency of each pass's reduction, and large ones by bandwidth. When
-// there are fewer large problems than threads, they go one at a time, and all the threads share
-// most of the passes.
-#include "core/parallel.hpp"
+// Shares a batch among the CPU's threads, with a team of cpu_teams.hpp for each problem. A
+// problem's pairs are contiguous, so the two-loop recursion's second loop finds them in the cache.
+// When there are fewer large problems than threads, they go one at a time, and all the threads
+// share most of the passes.
 #include "core/simd/cache.hpp"
-#include "core/simd/row.hpp"
 #include "lbfgs/shifted/shifted.hpp"
+#include "lbfgs/teams/cpu_teams.hpp"
 #include "lbfgs/teams/jobs.hpp"
 
 namespace hotloop::lbfgs {
 namespace {
-
-// A long sum is cut into pieces whether or not threads share it, so that its bits are the same.
-constexpr int64_t shortest_piece = 1 << 15;
-constexpr int64_t most_pieces = 256;
-
-template <class T>
-struct VectorTeam {
-  using Scalar = T;
-  using Pack = simd::Vec<T>;
-
-  int64_t n;
-  int helpers;  // Threads, itself included.
-
-  template <class Body>
-  void each(Body body) const {
-    simd::for_each_vector<T>(n, body);
-  }
-
-  template <class... Totals>
-  static void reduce(Totals&... totals) {
-    ((totals.total = simd::fold(totals.part, [](auto a, auto b) { return Totals::combine(a, b); })),
-     ...);
-  }
-
-  template <class Body>
-  HOTLOOP_INLINE T sum_over(Body body) const {
-    detail::Sum<VectorTeam> sum;
-    each_apart(*this, [&](auto at, auto& own) { own.add(body(at)); }, sum);
-    return sum.total;
-  }
-
-  static detail::InPlace<T> open(T* row) { return {row}; }
-  static detail::InPlace<T> open(detail::InPlace<T> row) { return row; }
-  static detail::InPlace<T> blank(T* row) { return {row}; }
-  template <class Row>
-  static void close(detail::InPlace<T>, Row) {}
-  static bool leads() { return true; }
-
-  template <class Body, class... Totals>
-  HOTLOOP_INLINE friend void each_apart(const VectorTeam& team, Body body, Totals&... totals) {
-    if (team.n > shortest_piece) return team.in_pieces(body, totals...);
-    team.each([&](auto at) { body(at, totals...); });
-    reduce(totals...);
-  }
-
- private:
-  template <class Body, class... Totals>
-  [[gnu::noinline]] void in_pieces(Body body, Totals&... totals) const {
-    const int64_t grain = round_up(ceil_div(n, most_pieces), shortest_piece);
-    T parts[most_pieces][sizeof...(Totals) + 1];
-    parallel_for(helpers, n, grain, [&](Piece piece) {
-      [&, body](Totals... own) {
-        simd::for_each_vector<T>(piece.end - piece.begin, [&, begin = piece.begin](auto at) {
-          at.index += begin;
-          body(at, own...);
-        });
-        reduce(own...);
-        [[maybe_unused]] T* part = parts[piece.begin / grain];
-        ((*part++ = own.total), ...);
-      }(Totals{}...);
-    });
-    for (int64_t i = 0; i < ceil_div(n, grain); ++i) {
-      [[maybe_unused]] const T* part = parts[i];
-      ((totals.total = Totals::combine(totals.total, *part++)), ...);
-    }
-  }
-};
-
-// A team for a few variables. It keeps its vectors in registers, where a masked store would make
-// the next load wait. Its own rows are padded with zeros to `Count`, and aligned.
-template <class T, int Count,
-          class Base = detail::LaneTeam<T, Count, min_of(Count, simd::lanes<T>)>>
-struct ShortTeam : Base {
-  using Vector = typename Base::Vector;
-  using Base::blank;
-
-  Vector open(const T* row) const {
-    Vector vector{};
-    simd::for_each_vector<T>(row != nullptr ? this->n : 0, [&](auto at) {
-      const simd::Vec<T> values = at.load(row);
-      __builtin_memcpy(vector.values + at.index, &values, sizeof(typename Base::Pack));
-    });
-    return vector;
-  }
-
-  void close(const Vector& vector, T* row) const {
-    simd::for_each_vector<T>(this->n, [&](auto at) {
-      simd::Vec<T> values{};
-      __builtin_memcpy(&values, vector.values + at.index, sizeof(typename Base::Pack));
-      at.store(row, values);
-    });
-  }
-
-  static detail::InPlace<T> open(detail::InPlace<T> row) { return row; }
-  static void close(detail::InPlace<T>, detail::InPlace<T>) {}
-};
 
 // A padded copy of the caller's short rows, with the oldest pair already dropped for a shift.
 template <class Team>
@@ -173,13 +75,13 @@ void prefetch(const Job& job, int64_t problem) {
     simd::prefetch(rows + at);
 }
 
-template <class T, int Count, class Job>
-[[gnu::flatten]] void take_short_problems(const Job& job, Piece piece) {
+template <class Team, class Job, class T = typename Team::Scalar>
+[[gnu::flatten]] void take_padded_problems(const Job& job, Piece piece) {
   for (int64_t problem = piece.begin; problem < piece.end; ++problem) {
     if (!job.template is_due<T>(problem)) continue;
     if (problem + 1 < piece.end) prefetch<T>(job, problem + 1);
-    const ShortTeam<T, Count> team{{static_cast<int>(job.size(problem))}};
-    detail::PlainPairs<ShortTeam<T, Count>> pairs(team, job.problems.template pairs<T>(problem));
+    const Team team{{static_cast<int>(job.size(problem))}};
+    detail::PlainPairs<Team> pairs(team, job.problems.template pairs<T>(problem));
     job(team, pairs, problem);
   }
 }
@@ -204,11 +106,12 @@ void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
   if (arena.sizing()) return;
   const Problems& problems = job.problems;
   with_dtype<float, double>(problems.dtype, [&]<class T>(T) {
-    if (const int64_t pitch = problems.row_stride; problems.n <= most_short_variables) {
-      const auto take = pitch == 4    ? take_short_problems<T, 4, Job>
-                        : pitch == 8  ? take_short_problems<T, 8, Job>
-                        : pitch == 16 ? take_short_problems<T, 16, Job>
-                                      : take_short_problems<T, 32, Job>;
+    if (const int64_t pitch = problems.row_stride; problems.n <= most_padded_variables) {
+      const auto take = pitch == 4    ? take_padded_problems<ShortTeam<T, 4>, Job>
+                        : pitch == 8  ? take_padded_problems<ShortTeam<T, 8>, Job>
+                        : pitch == 16 ? take_padded_problems<ShortTeam<T, 16>, Job>
+                        : pitch == 32 ? take_padded_problems<ShortTeam<T, 32>, Job>
+                                      : take_padded_problems<PaddedTeam<T>, Job>;
       return parallel_by_shares(cpu.threads, problems.count,
                                 grain_for((2 * problems.history + 4) * pitch * sizeof(T)),
                                 [&](Piece piece) { take(job, piece); });

@@ -98,7 +98,7 @@ TEST_P(Solver, ALargeVariableDoesNotPassForConvergedOnItsSmallGradient) {
 }
 
 TEST_P(Solver, RaggedProblemsLeaveTheRestAlone) {
-  for (const int64_t n : {7, 30, 45, 4500}) {
+  for (const int64_t n : {7, 30, 45, 256, 4500}) {
     SCOPED_TRACE(n);
     const std::vector<int64_t> sizes{n, 0, 1, n / 2};
     const auto unused = [&](int64_t i) { return i % n >= sizes[i / n]; };
