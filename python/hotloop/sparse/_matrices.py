@@ -118,12 +118,15 @@ def solve(
     vector = column or len(shape) == 1
     sides = call.first.leading(1).batched() if vector else call.first
     alone = vector and values is None
+    needed_a_plan = False
 
     def attempt(once_on: int | None, chosen: SolveOptions) -> Result:
         def work(*arguments: Any) -> None:
+            nonlocal needed_a_plan
             is_plain = once_on is not None and kind == "general" and triangle is None
             pattern = NUMPY.read(given["indptr"]), NUMPY.read(given["indices"])
             if not (is_plain and _core.solve_without_plan(*pattern, batch, *arguments)):
+                needed_a_plan = True
                 core_plan(given, once_on).solve(batch, *arguments)
 
         return run_solve(call, work, batch.shape[:1], sides, chosen, alone=alone, column=column)
@@ -132,7 +135,7 @@ def solve(
     # is not a bool is left for the full attempt to judge.
     if isinstance(options.setdefault("recover", True), bool) and values is None:
         result = attempt(call.gpu, options | {"recover": False})
-        if _RETRIED.isdisjoint(to_host(result.status).ravel().tolist()):
+        if not needed_a_plan or _RETRIED.isdisjoint(to_host(result.status).ravel().tolist()):
             return result
     return attempt(None, options)
 

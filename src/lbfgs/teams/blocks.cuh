@@ -13,6 +13,7 @@
 // so a team of several needs a cooperative launch.
 #pragma once
 
+#include "core/cuda/ptx.cuh"
 #include "core/cuda/signals.cuh"
 #include "core/cuda/team.cuh"
 #include "lbfgs/problems.hpp"
@@ -30,6 +31,18 @@ struct Element {
   template <class T>
   __device__ void store(T* row, T value) const {
     row[index] = value;
+  }
+};
+
+/// An element of a pass that stores between its loads, which keeps the compiler from issuing later
+/// ones early. So each load also sends for one that is `ahead`.
+struct LeadingElement : Element {
+  int64_t ahead;
+
+  template <class T>
+  __device__ T load(const T* row) const {
+    if (ahead > index) gpu::prefetch(row + ahead);
+    return row[index];
   }
 };
 
@@ -148,7 +161,11 @@ class BlockTeam {
 
   template <class Body>
   __device__ T sum_over(Body body) const {
-    return detail::plain_sum(*this, body);
+    constexpr int turns_ahead = 32 / sizeof(T);
+    return detail::plain_sum(*this, [&](Element at) {
+      const int64_t ahead = at.index + turns_ahead * gpu::Block::size();
+      return body(LeadingElement{at, ahead < end ? ahead : 0});
+    });
   }
 
   __device__ static detail::InPlace<T> open(T* row) { return {row}; }

@@ -6,9 +6,10 @@
 //   long          on Hopper, a cluster of such blocks (cross_entropy_hopper.cu)
 //   any other     a block that reads the row twice, the second time partly from L2
 //
-// A task with only one pass has no reason to hold the row, and takes a team that does not. Where
-// needed, a kernel of one block runs before the rows to compute Totals, and another after them to
-// reduce their losses (totals.cu).
+// A task with only one pass has no reason to hold the row, and takes a team that does not; on a
+// dense array, nll_backward needs no teams at all (nll_backward.cu). Where needed, a kernel of one
+// block runs before the rows to compute Totals, and another after them to reduce their losses
+// (totals.cu).
 #include "core/config.hpp"
 #include "loss/cross_entropy/rows.cuh"
 
@@ -79,70 +80,6 @@ __global__ void __launch_bounds__(most_threads)
   if (bad) launch.faults.report(row, target, job.classes);
 }
 
-// nll_backward needs nothing of a whole row. So where rows follow each other with no gap, each
-// thread takes one aligned vector of the whole array, which may span several rows.
-template <class T>
-__global__ void exponentiate_vectors(const __grid_constant__ RowsLaunch launch) {
-  constexpr int width = vector_length<T>;
-  const CrossEntropy& job = launch.job;
-  const int64_t first = gpu::thread_number() * width;
-  const auto count = static_cast<int>(min_of<int64_t>(job.rows() * job.classes - first, width));
-  if (count <= 0) return;
-  const T* const in = static_cast<const T*>(job.logits.data) + first;
-  T* const out = static_cast<T*>(job.out.data) + first;
-  Logits<width> some;
-  if (count == width) {
-    some = unpack<T>(__ldcs(reinterpret_cast<const uint4*>(in)));
-  } else {
-#pragma unroll
-    for (int k = 0; k < width; ++k) some.values[k] = k < count ? widen(in[k]) : 0;
-  }
-
-  // Places in this vector: where the current row ends, and where its target is.
-  int end = 0;
-  int hot = 0;
-  bool bad = false;
-  bool any_bad = false;
-  const int64_t first_row = first / job.classes;
-  int64_t next_row = first_row;
-  const auto enter_row = [&](int64_t start) {
-    const int64_t target = job.targets.listed(next_row++);
-    any_bad |= bad = job.is_bad(target);
-    end = static_cast<int>(min_of<int64_t>(start + job.classes, width));
-    hot = bad || start + target < 0 ? -1 : static_cast<int>(min_of<int64_t>(start + target, width));
-  };
-  enter_row(first_row * job.classes - first);
-  const auto scale = static_cast<float>(job.scale.get());
-#pragma unroll
-  for (int k = 0; k < width; ++k) {
-    if (k > 0 && k == end && k < count) enter_row(k);
-    float& z = some.values[k];
-    z = !bad           ? scale * gpu::fast_exp(z) - (k == hot ? scale : 0)
-        : job.in_place ? z
-                       : not_a_number<float>;
-  }
-
-  if (count == width) {
-    *reinterpret_cast<uint4*>(out) = pack<T>(some);
-  } else {
-#pragma unroll
-    for (int k = 0; k < width; ++k) {
-      if (k < count) out[k] = narrow<T>(some.values[k]);
-    }
-  }
-  for (int64_t row = first_row; any_bad && job.site != nullptr && row < next_row; ++row) {
-    const int64_t target = job.targets.listed(row);
-    if (job.is_bad(target) && row * job.classes >= first)
-      launch.faults.report(row, target, job.classes);
-  }
-}
-
-template <class Void>
-bool is_flat(const Strided<Void>& rows, int64_t row_bytes) {
-  return rows.layout.is_even() && rows.layout.even_stride() == row_bytes &&
-         reinterpret_cast<uintptr_t>(rows.data) % sizeof(uint4) == 0;
-}
-
 template <class Team, class T>
 auto reader_for(const CrossEntropy& job) {
   return job.task == Task::stats ? describe_rows<Team, T>
@@ -155,12 +92,7 @@ void launch_rows(const Cuda& gpu, RowsLaunch launch) {
   const CrossEntropy& job = launch.job;
   launch.part_vectors = vectors_per_part<T>(job.classes, 1);
   const int64_t bytes = launch.part_vectors * sizeof(uint4);
-  const int64_t row_bytes = job.classes * sizeof(T);
-  if (!job.sums() && job.classes > 0 && job.targets.source.layout.is_even() &&
-      is_flat(job.logits, row_bytes) && is_flat(job.out, row_bytes)) {
-    const int64_t vectors = ceil_div(job.rows() * job.classes, vector_length<T>);
-    return gpu::launch(gpu, exponentiate_vectors<T>, gpu::grid_for(vectors), launch);
-  }
+  if (!job.sums() && launch_on_vectors(gpu, launch)) return;
   if (job.classes <= most_quad_classes)
     return gpu::launch(gpu, reader_for<RowQuad, T>(job), gpu::grid_for(job.rows() * Quad::size()),
                        launch);

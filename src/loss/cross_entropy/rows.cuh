@@ -270,4 +270,7 @@ __global__ void __launch_bounds__(most_holding_threads, 2)
 /// cross_entropy_hopper.cu. False if the rows are too long even for a cluster.
 bool launch_on_clusters(const Cuda& gpu, RowsLaunch launch);
 
+/// nll_backward.cu. False unless the arrays are dense and aligned.
+bool launch_on_vectors(const Cuda& gpu, const RowsLaunch& launch);
+
 }  // namespace hotloop::loss

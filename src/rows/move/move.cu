@@ -25,6 +25,9 @@ namespace {
 constexpr int block_threads = 256;
 constexpr int most_tile_rows = 2 * block_threads;
 
+// A tile takes about as long half empty as full, but finer pieces of rows overlap more.
+constexpr double least_fill = 0.8;
+
 // From here up, bulk copies scatter faster than vectors. They never gather faster.
 constexpr int64_t least_bulk_row_bytes = 256;
 
@@ -156,16 +159,18 @@ __global__ void __maxnreg__(65536 / (block_threads * Carrier::resident_blocks) /
     routes.fill[row] = route.fill;
     plain &= route.from != nullptr;
   }
-  // Only a tile of one row can start within it. In the loop, this would cost a spilled register.
-  if (tiles.pieces > 1 && threadIdx.x == 0)
-    place(0, routes.from[0], routes.to[0], int64_t{blockIdx.x % tiles.pieces} * tiles.width);
+  // Only a tile of a few rows can start within them. In the loop, this would cost a spilled
+  // register.
+  if (const uint32_t row = threadIdx.x; tiles.pieces > 1 && row < tile.rows)
+    place(row, routes.from[row], routes.to[row], Tile(tiles).first_word);
   if (__syncthreads_and(plain) != 0) return move_words<Carrier, true>(tiles, routes);
   move_words<Carrier, false>(tiles, routes);
 }
 
 template <class Carrier>
 void move_with(const Cuda& gpu, Tiles tiles, int64_t row_words) {
-  const int64_t count = tiles.cut(row_words, block_threads * Carrier::in_flight, most_tile_rows);
+  const int64_t count =
+      tiles.cut(row_words, block_threads * Carrier::in_flight, most_tile_rows, least_fill);
   gpu::launch(gpu, move_tiles<Carrier>, {count, block_threads}, tiles);
 }
 

@@ -395,13 +395,14 @@ TEST_P(CrossEntropy, SplitsIntoLogSoftmaxAndItsBackward) {
 // In a dense array, a GPU's vectors run on from one row into the next.
 TEST_P(CrossEntropy, TurnsLogProbabilitiesIntoGradientsAtEveryWidth) {
   for (const DType dtype : {DType::float32, DType::bfloat16}) {
-    for (const int64_t classes : {1, 3, 8, 13, 370}) {
+    for (const int64_t classes : {1, 3, 8, 13, 370, 2501}) {
       const Array log_probs = normal(dtype, {37, classes}, 1);
       const Array targets = integers(DType::int64, {37}, 2, 0, classes);
       const Scenario scenario = [&](Trial& trial) {
         const View at = trial.input(targets, Strides::any);
         const MutableView both = trial.in_place(log_probs);
-        trial.run(loss::cross_entropy_workspace(both), [&](const Context& context) { loss::nll_backward(both, at, both, 2, context); });
+        trial.run(loss::cross_entropy_workspace(both),
+                  [&](const Context& context) { loss::nll_backward(both, at, both, 2, context); });
       };
       hold_to_promises(device(), scenario, [&](const Outputs& out) {
         for (int64_t i = 0; i < log_probs.size(); ++i) {
@@ -423,7 +424,8 @@ TEST_P(CrossEntropy, ItsBackwardSpoilsOnlyABadTargetsRow) {
       const MutableView out =
           in_place ? trial.in_place(log_probs) : trial.output(log_probs.dtype, log_probs.shape);
       const View in = in_place ? View(out) : trial.input(log_probs);
-      trial.run(loss::cross_entropy_workspace(in), [&](const Context& context) { loss::nll_backward(in, at, out, 1, context); });
+      trial.run(loss::cross_entropy_workspace(in),
+                [&](const Context& context) { loss::nll_backward(in, at, out, 1, context); });
     };
     const auto check = [&](const Outputs& out) {
       for (int64_t i = 5; i < 15; ++i)

@@ -53,7 +53,7 @@ void expect_gather(Device device, const Array& table, const Array& ids) {
 HOTLOOP_TEST_ON_EACH_DEVICE(Gather);
 
 TEST_P(Gather, CopiesRowsOfAnyWidthAndZeroesPadding) {
-  for (const int64_t dim : {0, 1, 8, 36, 127, 128}) {
+  for (const int64_t dim : {0, 1, 8, 36, 127, 128, 1157, 2100}) {
     expect_gather(device(), random_bits(DType::float32, {50, dim}),
                   integers(DType::int32, {333}, 1, -2, 50));
   }
@@ -166,7 +166,7 @@ void expect_scatter(Device device, const Dims& shape, const Array& ids, bool uni
 HOTLOOP_TEST_ON_EACH_DEVICE(Scatter);
 
 TEST_P(Scatter, LetsTheLastOfEachIdWinAtAnyWidth) {
-  for (const int64_t dim : {0, 1, 8, 36, 127, 128})
+  for (const int64_t dim : {0, 1, 8, 36, 127, 128, 1157, 2100})
     expect_scatter(device(), {150, dim}, integers(DType::int32, {333}, 1, -9, 150));
   expect_scatter(device(), {3, 70000}, integers(DType::int64, {4}, 2, 0, 3));
 }
