@@ -4,16 +4,12 @@
 
 #include <atomic>
 
-#include "core/pages.hpp"
-
 namespace hotloop::python {
 
 struct HostScratch::Block {
   explicit Block(std::size_t bytes)
       : bytes(bytes),
-        data(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
-    if (data != MAP_FAILED) prefer_huge_pages(data, bytes);
-  }
+        data(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {}
   ~Block() {
     if (data != MAP_FAILED) munmap(data, bytes);
   }

@@ -4,7 +4,6 @@
 
 #include "core/arena.hpp"
 #include "core/gpu.hpp"
-#include "core/pages.hpp"
 #include "core/text.hpp"
 #include "hotloop/core/error.hpp"
 
@@ -16,7 +15,6 @@ void* allocate_on_host(std::size_t bytes) {
   if (posix_memalign(&memory, Arena::alignment, bytes) != 0) {
     throw MemoryError(text("out of memory on cpu: needed ", bytes, " bytes"));
   }
-  prefer_huge_pages(memory, bytes);
   return memory;
 }
 
