@@ -66,7 +66,8 @@ def test_a_minimum_of_zero_at_zero_is_verified_soon(minimize, random, n):
     ours, before = (minimize(bowl, start, stiffness, gtol=1e-3, verify=v) for v in (True, False))
     assert ours.ok.all()
     assert (ours.fun <= before.fun).all()
-    assert ours.evaluations.sum() <= 2.5 * before.evaluations.sum()
+    # A batch with a callback takes as many rounds as its slowest problem.
+    assert ours.evaluations.max() <= 2 * before.evaluations.max()
 
 
 @pytest.mark.parametrize("search", ["wolfe", "parallel", "none"])

@@ -519,7 +519,12 @@ class StateMachine {
       verification.fail(p_.iterations);
       return converge(f);
     }
-    if (verification.on_probation()) {
+    // The search's noise is 8 epsilon (|f| + the sum of |g_i x_i|).
+    const T before = p_.search.origin.f;
+    const T sum = p_.search.noise * (1 / (8 * epsilon<T>)) - before;
+    if (!is_spent && verification.postpones(p_.status, before, sum, f, p_.iterations)) {
+      p_.status = Status::running;
+    } else if (verification.on_probation()) {
       const T fall = -p_.search.origin.slope * p_.search.t;
       if (!gave_up && !is_spent && verification.goes_on(fall, p_.iterations)) return;
       if (verification.upholds(p_.best_f, f, distance_from_best(), static_cast<T>(settings_.ftol)))

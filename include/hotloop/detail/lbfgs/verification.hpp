@@ -66,6 +66,24 @@ struct Verification {
     promised = 0;
   }
 
+  /// On the way to f = 0 at x = 0, each search takes a fair share off f, and the sum of |g_i x_i|
+  /// stays a small multiple of f; near any other minimum it is far more or far less. A probation
+  /// would fail there, and cost the pairs and the caller's units. So a first claim of convergence
+  /// is only noted, and for as long as both signs hold, the search goes on as it was.
+  ///
+  /// Takes a search that went from `before` to `f`, with the sum where it began. Returns whether
+  /// its claim, if any, is put off.
+  HOTLOOP_INLINE bool postpones(Status claimed, T before, T sum, T f, int iterations) {
+    if (failures > 0 || on_probation()) return false;
+    const bool heads_for_zero =
+        f > 0 && f < T(0.97) * before && sum >= T(1.9) * before && sum <= 16 * before;
+    if (!heads_for_zero) until = 0;
+    if (!heads_for_zero || claimed != Status::converged || is_finite(converged_f)) return false;
+    converged_f = f;
+    until = iterations + 3 * most_steps;
+    return true;
+  }
+
   /// Takes the fall that a step's slope foretold. While each is more than all before it, the search
   /// is leaving a plateau, and the probation is prolonged.
   HOTLOOP_INLINE bool goes_on(T fall, int iterations) {
