@@ -1,16 +1,14 @@
 #include "core/convert.hpp"
 
 #include "core/call.hpp"
+#include "core/each.hpp"
 
 namespace hotloop {
 
 // Bound by memory, so it needs no copy for each instruction set.
-template <Isa isa>
-void run(Cpu<isa> cpu, const Conversion& job, Arena& arena) {
-  if (arena.sizing()) return;
-  parallel_for(cpu.threads, job.count, grain_for(sizeof(int64_t)), [&](Piece piece) {
-    for (int64_t i = piece.begin; i < piece.end; ++i) job(i);
-  });
+template <class Backend>
+void run(const Backend& backend, const Conversion& job, Arena& arena) {
+  if (!arena.sizing()) each(backend, job.count, job);
 }
 
 void convert(const View& from, const MutableView& to, const Context& context) {

@@ -27,7 +27,12 @@ struct Conversion {
   DType from_dtype;
   DType to_dtype;
 
-  HOTLOOP_INLINE void operator()(int64_t i) const {
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
+    for (int64_t i = begin; i < end; ++i) convert(i);
+  }
+
+ private:
+  HOTLOOP_INLINE void convert(int64_t i) const {
     switch (to_dtype) {
       case DType::boolean: *to.at<bool>(i) = integer(i) != 0; break;
       case DType::int32:
@@ -40,7 +45,6 @@ struct Conversion {
     }
   }
 
- private:
   HOTLOOP_INLINE int64_t integer(int64_t i) const {
     switch (from_dtype) {
       case DType::boolean: return *from.at<std::uint8_t>(i) != 0 ? 1 : 0;
@@ -67,7 +71,5 @@ struct Conversion {
     }
   }
 };
-
-void run(const Cuda& gpu, const Conversion& job, Arena& arena);
 
 }  // namespace hotloop

@@ -12,14 +12,14 @@ namespace {
 void copy_directly(const View& from, const MutableView& to, Stream stream) {
   const bool dense = is_dense(from) && is_dense(to);
   const int element = size_of(from.dtype);
-  const StridedCopy strided{elements_of(from), elements_of(to), from.size(), element};
+  const StridedCopy strided{elements_of(from), elements_of(to), element};
   if (!from.device.is_cuda() && !to.device.is_cuda()) {
-    parallel_for(threads(), strided.count, grain_for(element) * 16, [&](Piece piece) {
+    parallel_for(threads(), from.size(), grain_for(element) * 16, [&](Piece piece) {
       if (dense) {
         std::memcpy(strided.to.at<char>(piece.begin), strided.from.at<char>(piece.begin),
                     (piece.end - piece.begin) * element);
       } else {
-        for (int64_t i = piece.begin; i < piece.end; ++i) strided(i);
+        strided(piece.begin, piece.end);
       }
     });
     return;
@@ -27,9 +27,9 @@ void copy_directly(const View& from, const MutableView& to, Stream stream) {
   const gpu::Scope scope(to.device.is_cuda() ? to.device.index : from.device.index);
   const Cuda gpu = scope.backend(stream);
   if (dense) {
-    gpu::copy(gpu, to.data, from.data, strided.count * element);
+    gpu::copy(gpu, to.data, from.data, from.size() * element);
   } else if constexpr (config::cuda) {
-    enqueue(gpu, strided);
+    each(gpu, from.size(), strided);
   }
   if (from.device.kind != to.device.kind) gpu::wait(gpu);
 }

@@ -1,7 +1,7 @@
 // A copy between two arrays on one device, element by element, for any strides.
 #pragma once
 
-#include "core/backend.hpp"
+#include "core/each.hpp"
 #include "core/strided.hpp"
 
 namespace hotloop {
@@ -9,10 +9,13 @@ namespace hotloop {
 struct StridedCopy {
   Source from;
   Sink to;
-  int64_t count;
   int element_bytes;
 
-  HOTLOOP_INLINE void operator()(int64_t i) const {
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
+    for (int64_t i = begin; i < end; ++i) copy(i);
+  }
+
+  HOTLOOP_INLINE void copy(int64_t i) const {
     const char* source = from.at<char>(i);
     char* target = to.at<char>(i);
     if (element_bytes % 4 != 0) {
@@ -24,7 +27,5 @@ struct StridedCopy {
     }
   }
 };
-
-void enqueue(const Cuda& gpu, const StridedCopy& copy);
 
 }  // namespace hotloop

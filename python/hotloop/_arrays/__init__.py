@@ -1,6 +1,6 @@
 """How the arrays of any framework, and the arguments beside them, reach the library."""
 
-from hotloop._arrays.call import REALS, Call, Described, Output, real_of, upload
+from hotloop._arrays.call import REALS, Call, Described, Output, fields_of, real_of, upload
 from hotloop._arrays.device_array import DeviceArray
 from hotloop._arrays.frameworks import NUMPY, Array, Shape
 from hotloop._arrays.placeholder import placeholder
@@ -16,6 +16,7 @@ __all__ = [
     "DeviceArray",
     "Output",
     "Shape",
+    "fields_of",
     "framework_of",
     "is_zero",
     "placeholder",

@@ -1,6 +1,7 @@
 """Argument handling for one call. Shapes, types and overlap are checked in C++."""
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import sys
@@ -156,6 +157,11 @@ class Call(_core.Call):
         if view.dtype != name:
             raise TypeError(f"{self.operation}: dtype is {name}, but out is {view.dtype}")
         return array, view
+
+
+def fields_of(result: Any) -> list[Array]:
+    """The arrays of a result, in its order."""
+    return [getattr(result, field.name) for field in dataclasses.fields(result)]
 
 
 def upload(call: Call, array: NDArray[Any]) -> _core.Array:

@@ -1,6 +1,5 @@
 """Curve fits and whole minimisations. They have no derivatives."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -10,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from hotloop import fit, lbfgs
-from hotloop._arrays import Call, Output
+from hotloop._arrays import Call, Output, fields_of
 from hotloop.fit import _result as fit_result
 from hotloop.fit._model import are_several
 from hotloop.jax._formulas import traceable
@@ -93,13 +92,9 @@ def _with_bounds(given: Arguments) -> Arguments:
     return given
 
 
-def _fields(result: Any) -> list[Any]:
-    return [getattr(result, field.name) for field in dataclasses.fields(result)]
-
-
 def _fit(model: Callable[..., Any], predictors: tuple[str, ...], **given: Any) -> list[Any]:
     x = given.pop("x") if predictors == ("x",) else tuple(map(given.pop, predictors))
-    return _fields(fit.curve_fit(traceable(model), x, **_with_bounds(given)))
+    return fields_of(fit.curve_fit(traceable(model), x, **_with_bounds(given)))
 
 
 def _fit_outputs(y: Any, p0: Any, **_: Any) -> list[Output]:
@@ -121,7 +116,7 @@ def _fit_many(batch: Batch) -> list[Array]:
 def _minimize(objective: Any, x0: Any, **given: Any) -> list[Any]:
     if not isinstance(objective, lbfgs.Objective):
         objective = lbfgs.Objective.trace(traceable(objective))
-    return _fields(lbfgs.minimize(objective, x0, **_with_bounds(given)))
+    return fields_of(lbfgs.minimize(objective, x0, **_with_bounds(given)))
 
 
 def _minimize_many(batch: Batch) -> list[Array]:

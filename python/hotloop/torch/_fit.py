@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hotloop import fit
-from hotloop._arrays import Call
+from hotloop._arrays import Call, fields_of
 from hotloop._compile.tracing import Node, ancestors, gradient
 from hotloop.fit._curve_fit import solve
 from hotloop.fit._model import Model, are_several
@@ -30,7 +30,7 @@ from hotloop.torch._common import (
     require_tensors,
 )
 from hotloop.torch._operator import empty
-from hotloop.torch._transforms import beneath_transforms, fields_of
+from hotloop.torch._transforms import beneath_transforms
 
 _OPERATION = "torch.curve_fit"
 # The points that the backward pass takes at a time. More take fewer launches, and more memory.

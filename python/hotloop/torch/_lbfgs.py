@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotloop import _core, lbfgs
-from hotloop._arrays import Call
+from hotloop._arrays import Call, fields_of
 from hotloop._arrays.bounds import read_bounds
 from hotloop.lbfgs._result import result_outputs
 from hotloop.torch._common import (
@@ -20,7 +20,7 @@ from hotloop.torch._common import (
     saved_arguments,
 )
 from hotloop.torch._operator import empty
-from hotloop.torch._transforms import beneath_transforms, fields_of
+from hotloop.torch._transforms import beneath_transforms
 
 _OPERATION = "torch.minimize"
 # Up to here the Hessian is formed, a row for each backward pass, and solved whatever its condition.

@@ -1,7 +1,7 @@
 """What `torch.func`'s transforms need: a call under `vmap`, and a way to run beneath them all."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -55,10 +55,6 @@ class Batch:
     def answer(self, rule: Callable[["Batch"], Any]) -> tuple[Any, Any]:
         results = rule(self)
         return results, tree_map(lambda _: 0, results)
-
-
-def fields_of(result: Any) -> list[Tensor]:
-    return [getattr(result, field.name) for field in fields(result)]
 
 
 def beneath_transforms(

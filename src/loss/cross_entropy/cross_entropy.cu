@@ -12,6 +12,7 @@
 // (totals.cu).
 #include "core/config.hpp"
 #include "loss/cross_entropy/rows.cuh"
+#include "loss/walk/gpu_team.cuh"
 
 namespace hotloop::loss {
 namespace {
@@ -44,39 +45,22 @@ __global__ void __launch_bounds__(most_threads)
   if (row >= job.rows()) return;
   const T* const logits = job.logits.at<T>(row);
 
-  // Moves the sums to a greater maximum.
-  const auto raised = [](const Sums<float>& sums, float max) {
-    const float shrink = gpu::fast_exp(sums.max - max);
-    return Sums<float>{max, sums.sum * shrink,
-                       weighted(shrink, sums.spread + weighted(sums.sum, max - sums.max))};
-  };
-  Sums<float> mine;
+  Tally<GpuTeam<Team>, float> mine;
   uint64_t best = 0;
   Slice<Team, T, false>(logits, job.classes, launch.part_vectors)
       .read([&]<int Count>(const Logits<Count>& some, int64_t column) {
-        float max = mine.max;
+        mine.add(some, Spread::of_entropy);
 #pragma unroll
-        for (const float z : some.values) max = fmaxf(max, z);
-        Sums<float> part{max};
-#pragma unroll
-        for (int i = 0; i < Count; ++i) {
-          const float exponential = gpu::fast_exp(some.values[i] - max);
-          part.sum += exponential;
-          part.spread += weighted(exponential, max - some.values[i]);
-          best = max_of(best, ranking(some.values[i], static_cast<uint32_t>(column + i)));
-        }
-        mine = raised(mine, max);
-        mine = {max, mine.sum + part.sum, mine.spread + part.spread};
+        for (int i = 0; i < Count; ++i)
+          best = max_of(best, ranking(some[i], static_cast<uint32_t>(column + i)));
       });
-  mine = raised(mine, Team::reduce(mine.max, gpu::Max{}));
-  const Sums<float> sums{mine.max, Team::reduce(mine.sum, gpu::Sum{}),
-                         Team::reduce(mine.spread, gpu::Sum{})};
+  const auto all = mine.across_team(Spread::of_entropy);
   best = Team::reduce(best, gpu::Max{});
   if (Team::rank() != 0) return;
   const int64_t target = job.targets[row];
   const bool bad = job.is_bad(target);
   set_stats<float>(job, row, target, bad || job.is_ignored(target) ? 0 : widen(logits[target]),
-                   sums, best == 0 ? 0 : index_of(best));
+                   {all.max, all.sum, all.spread}, best == 0 ? 0 : index_of(best));
   if (bad) launch.faults.report(row, target, job.classes);
 }
 

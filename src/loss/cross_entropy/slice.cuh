@@ -10,14 +10,13 @@
 
 #include "core/cuda/ptx.cuh"
 #include "core/cuda/team.cuh"
+#include "loss/walk/walk.hpp"
 
 namespace hotloop::loss {
 
 /// Some neighbouring logits.
 template <int Count>
-struct Logits {
-  float values[Count];
-};
+using Logits = Group<float, Count>;
 
 template <class T>
 inline constexpr int vector_length = sizeof(uint4) / sizeof(T);
