@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(gpu::usual_block, 5)
   auto left = static_cast<int>(min_of(job.rows() * job.classes - first, most_classes));
   const auto* in = reinterpret_cast<const uint4*>(static_cast<const T*>(job.logits.data) + first);
   auto* out = reinterpret_cast<uint4*>(static_cast<T*>(job.out.data) + first);
-  const auto load = [](const uint4* from, int count) {
+  const auto load = [&](const uint4* from, int count) {
     if (count >= width) return __ldcs(from);
     T values[width];
 #pragma unroll

@@ -88,7 +88,7 @@ bool Internals::solve_without_plan(const View& indptr, const View& indices, cons
   if (!recognise(job, on_gpu ? most_half_band_on_gpu : most_half_band)) return false;
   request.call().refuse_capture(context.stream);
   request.call().run(context, job);
-  if (!(error < infinity<double> && error <= solve.tolerance)) return false;
+  if (error == infinity<double> || error > solve.tolerance) return false;
 
   const auto solved = static_cast<int32_t>(Status::solved);
   copy({&solved, {1}}, result.status, context.stream);
