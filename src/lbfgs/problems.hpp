@@ -29,8 +29,8 @@ enum class Method : std::uint8_t {
   streamed,  ///< Blocks pass the pairs through shared memory a tile at a time.
 };
 
-/// On the CPU, rows of up to this many variables are padded with zeros, so that no store is masked.
-/// Short ones are padded to a power of two, and the others to a whole number of cache lines.
+/// On the CPU, a short row is padded to a power of two, and any other to whole cache lines. Up to
+/// this many variables the padding is kept at zero and worked on, so that no store is masked.
 inline constexpr int most_padded_variables = 256;
 inline constexpr int most_short_variables = 32;
 

@@ -22,7 +22,8 @@ using Task = CrossEntropy::Task;
 // A block's static shared memory, and what the driver keeps for it.
 constexpr int64_t block_overhead = 2048;
 
-// On longer rows an octet would read in several rounds, and a small batch would wait for them.
+// On longer rows an octet would read in more than two rounds, and a small batch would wait for
+// them.
 constexpr int64_t most_octet_row_bytes = 1024;
 
 // With more rows, counting the targets again for each would take longer than a launch does.

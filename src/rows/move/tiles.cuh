@@ -14,7 +14,7 @@ namespace hotloop::rows {
 struct Tiles {
   static constexpr int position_bits = 48;
   static constexpr uint32_t most_cut_rows = 4;
-  /// In words. Pieces of an aligned row then share no cache line.
+  /// In words. With the widest, pieces are then whole cache lines.
   static constexpr int piece_alignment = 8;
 
   Move job;

@@ -1,8 +1,6 @@
 // Recognises the patterns that need no plan, and gives the verdict on their solves.
 #include "sparse/planless/planless.hpp"
 
-#include <utility>
-
 #include "core/overlap.hpp"
 #include "sparse/internals.hpp"
 #include "sparse/request.hpp"
@@ -23,8 +21,14 @@ int64_t count_descents(const Indices& columns) {
   });
 }
 
+bool has_column(const Indices& columns, int64_t begin, int64_t end, int64_t wanted) {
+  while (begin < end && columns.listed(begin) != wanted) ++begin;
+  return begin < end;
+}
+
 // Finds the shape from each row's first and last columns. A band must be at least half full. False
-// as soon as the pattern has no such shape, or is malformed.
+// as soon as the pattern has no such shape, or is malformed. Every row must have its diagonal
+// entry, or else a plan might refuse the pattern after x had been written.
 bool recognise(Planless& job, int widest) {
   const int64_t n = job.n();
   const int64_t nnz = job.columns.count;
@@ -38,10 +42,14 @@ bool recognise(Planless& job, int widest) {
   for (int64_t row = 0, begin = 0, last = -1; row < n; ++row) {
     const int64_t end = job.starts.listed(row + 1);
     if (end <= begin || end > nnz) return false;
-    const int64_t first = job.columns.listed(std::exchange(begin, end));
+    const int64_t first = job.columns.listed(begin);
     descents_between_rows += first <= last ? 1 : 0;
     last = job.columns.listed(end - 1);
-    if (first < 0 || first > last || last >= n) return false;
+    if (first < 0 || first > row || last < row || last >= n) return false;
+    const bool has_gaps = last - first >= end - begin;
+    if (has_gaps && first != row && last != row && !has_column(job.columns, begin, end, row))
+      return false;
+    begin = end;
     below = max_of(below, row - first);
     above = max_of(above, last - row);
     is_band = max_of(below, above) <= widest && (below + above + 1) * n <= 2 * nnz;

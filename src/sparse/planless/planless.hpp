@@ -37,9 +37,9 @@ struct Norms {
   }
 };
 
-/// One system. Its pattern is dense arrays on the host, and each row's columns ascend.
+/// One system. Its pattern is dense arrays on the host, and each row's columns ascend and include
+/// its diagonal.
 struct Planless {
-  /// In a triangle, every row has its diagonal entry.
   enum class Shape : std::uint8_t { band, lower, upper };
 
   Shape shape = Shape::band;

@@ -7,9 +7,8 @@
 //   | far: one entry at a time | previous chunk | own chunk |
 //                              '------ a dense tile --------'
 //
-// In a long chain, each chunk waits for the one before it, and that latency is the bound. So all
-// else is done first: the near entries wait in shared memory, and unknowns then go round by
-// shuffle.
+// In a long chain, each chunk waits for the one before it, and that latency is the bound. So the
+// near entries wait in shared memory, and unknowns then go round by shuffle.
 #pragma once
 
 #include "core/cuda/signals.cuh"

@@ -70,3 +70,20 @@ def test_a_band_that_needs_more_gets_a_plan(random, device):
     matrix.indices[-1] = 50
     with pytest.raises(ValueError, match="row 49 has column 50"):
         solve(matrix, b)
+
+
+@pytest.mark.parametrize(
+    "rows", [[[1, 0, 0], [1, 0, 0], [0, 1, 1]], [[1, 0, 1], [1, 0, 1], [1, 0, 1]]]
+)
+def test_a_refused_pattern_leaves_out_as_it_was(kind, rows):
+    out = kind(np.full((1, 3), 7.0))
+    with pytest.raises(ValueError, match="structurally singular"):
+        sparse.solve(scipy.sparse.csr_array(np.array(rows, float)), kind(np.ones((1, 3))), out=out)
+    assert (to_host(out) == 7).all()
+
+
+@pytest.mark.usefixtures("no_plans")
+def test_a_band_may_have_empty_diagonals(random, device):
+    matrix = scipy.sparse.diags_array([1.0, 1, 9, 2], offsets=[-3, -2, 0, 2], shape=(90, 90))
+    b = random.normal(size=90)
+    np.testing.assert_allclose(matrix @ to_host(sparse.spsolve(matrix, to_device(b, device))), b)
