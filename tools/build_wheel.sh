@@ -33,8 +33,9 @@ cp "$packages"/nanobind-*.dist-info/licenses/LICENSE third-party/nanobind
 # These two have their licences only as their headers' first comments.
 sed '/\*\//q' "$packages/nanobind/ext/robin_map/include/tsl/robin_map.h" >third-party/robin-map
 sed '/\*\//q' "$tools/targets/x86_64-linux/include/cub/cub.cuh" >third-party/cub
+# The wheel's own compression packs PTX better if nvcc has not packed it first.
 python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel/raw . \
   -C build-dir=build/wheel/cmake -C wheel.py-api=cp312 -C cmake.define.HOTLOOP_WHEEL=ON \
-  -C 'wheel.license-files=third-party/*' \
+  -C 'wheel.license-files=third-party/*' -C cmake.define.CMAKE_CUDA_FLAGS=--no-compress \
   -C cmake.define.HOTLOOP_CUDA=ON -C 'cmake.define.HOTLOOP_CUDA_TARGETS=80;86;89;90;100;120'
-auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
+auditwheel repair --zip-compression-level 9 --wheel-dir dist build/wheel/raw/*.whl
