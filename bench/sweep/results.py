@@ -39,6 +39,14 @@ class Result:
     def failed(self) -> bool:
         return self.outcome.status == "failed"
 
+    @property
+    def is_judged(self) -> bool:
+        return not self.failed and self.peer[1] >= _SHORTEST_JUDGED_SECONDS
+
+    @property
+    def is_cliff(self) -> bool:
+        return self.is_judged and self.ratio > _CLIFF
+
     def row(self) -> str:
         outcome = self.outcome
         if outcome.hotloop is None:
@@ -54,19 +62,25 @@ class Result:
         return asdict(self.outcome) | {"ratio": ratio, "device_seconds": self.device_seconds}
 
 
+def typical(runs: list[Result]) -> Result:
+    """Of one case's runs, any that failed, or else the one with the median ratio."""
+    failures = [run for run in runs if run.failed]
+    return failures[0] if failures else sorted(runs, key=lambda run: run.ratio)[len(runs) // 2]
+
+
 class Summary:
     """One family's results. A case that was stopped counts with the lower bound of its ratio."""
 
     def __init__(self, results: list[Result]) -> None:
         measured = [result for result in results if not result.failed]
-        judged = [result for result in measured if result.peer[1] >= _SHORTEST_JUDGED_SECONDS]
+        judged = [result for result in results if result.is_judged]
         self.worst = sorted(judged, key=lambda result: -result.ratio)[:_WORST]
         self.failed = [result for result in results if result.failed]
         self.figures = {
             "cases": len(results),
             "median": statistics.median(r.ratio for r in measured) if measured else None,
             "judged": len(judged),
-            "cliffs": sum(result.ratio > _CLIFF for result in judged),
+            "cliffs": sum(result.is_cliff for result in results),
             "stopped": sum(result.outcome.status == "over" for result in measured),
             "failed": len(self.failed),
         }
@@ -93,8 +107,8 @@ class Results:
     """Prints and saves each result as it comes, from any thread."""
 
     def __init__(self, report: Report, seed: int, families: list[str]) -> None:
-        self._report, self._seed = report, seed
-        self._by_family: dict[str, list[Result]] = {family: [] for family in families}
+        self._report, self._seed, self._families = report, seed, families
+        self._runs: dict[str, list[Result]] = {}
         self._lock = threading.Lock()
         self._start = time.perf_counter()
         self.failed = False
@@ -102,14 +116,17 @@ class Results:
 
     def add(self, result: Result) -> None:
         with self._lock:
-            self._by_family[result.case.family].append(result)
+            self._runs.setdefault(result.case.name, []).append(result)
             self.failed |= result.failed
             print(result.row(), flush=True)
             self._report.save(
                 seed=self._seed,
                 families={name: summary.as_json() for name, summary in self._summaries().items()},
-                cases={r.case.name: r.as_json() for rs in self._by_family.values() for r in rs},
+                cases={name: typical(runs).as_json() for name, runs in self._runs.items()},
             )
+
+    def cliffs(self) -> list[SweepCase]:
+        return [result.case for result in map(typical, self._runs.values()) if result.is_cliff]
 
     def print_summary(self) -> None:
         for family, summary in self._summaries().items():
@@ -117,4 +134,6 @@ class Results:
         print(f"\nThe sweep took {time.perf_counter() - self._start:.0f} s.")
 
     def _summaries(self) -> dict[str, Summary]:
-        return {name: Summary(results) for name, results in self._by_family.items() if results}
+        results = list(map(typical, self._runs.values()))
+        of_each = {name: [r for r in results if r.case.family == name] for name in self._families}
+        return {name: Summary(own) for name, own in of_each.items() if own}

@@ -1,7 +1,9 @@
 """Hands the cases to worker processes, and replaces a worker whose case passes its time limit.
 
-A GPU is lent to one worker at a time, so no timing is disturbed, while the others do their host
-work: starting up, compiling, analysing, and running SciPy. On a CPU there is only one worker.
+A GPU is lent to one worker at a time, while the others do their host work: starting up, compiling,
+analysing, and running SciPy. On a CPU there is only one worker. That other work, or the state that
+earlier cases left the allocator in, can make a case look slow. So each cliff is run again at the
+end, with the machine to itself.
 """
 
 import contextlib
@@ -46,6 +48,8 @@ _GPU_LIMIT, _CPU_LIMIT = 2.0, 8.0
 # How many such limits any other step may take, such as a peer or a check, before its case fails.
 _PATIENCE = 15
 _START_UP_SECONDS = 180
+# A cliff's result is the median of its first run and this many more.
+_RERUNS = 2
 
 
 def draw_cases(seed: int, on_gpu: bool, only: str) -> list[SweepCase]:
@@ -138,5 +142,8 @@ def run(device: str, only: str, json: Path, seed: int, limit: float | None) -> i
     results = Results(Report(json, device), seed, list(_FAMILIES))
     limit = limit or (_GPU_LIMIT if on_gpu else _CPU_LIMIT)
     Supervisor(device, on_gpu, limit, results).run(groups)
+    if cliffs := results.cliffs():
+        print("\nThe cliffs again, alone:", flush=True)
+        Supervisor(device, on_gpu, limit, results).run([(cliffs * _RERUNS, 1)])
     results.print_summary()
     return 1 if results.failed else 0
