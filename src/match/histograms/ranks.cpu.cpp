@@ -1,5 +1,6 @@
-// remap and match_histograms on a CPU; ranks.hpp explains them. The channels go one at a time, so
-// that the workspace holds only one, and the threads share each stage. The radix sort is the bound.
+// remap and match_histograms on a CPU; ranks.hpp explains them. Large channels go one at a time,
+// so that the workspace holds only one, and the threads share each stage. Of small ones, each
+// thread takes its own. The radix sort is the bound.
 //
 // Pictures of 8 or 16 bits have few values, so match_histograms counts those in place of sorting.
 #include "match/histograms/ranks.hpp"
@@ -12,6 +13,31 @@ namespace {
 
 constexpr int64_t grain = 8192;
 
+// `make(threads, arena)` takes the memory for one channel, and unless the arena is sizing, returns
+// a function that is ready to do any.
+template <class Make>
+void for_each_channel(int threads, int64_t channels, int64_t pixels, Arena& arena, Make make) {
+  // Past this, sharing a channel's stages wastes little, and saves memory.
+  constexpr int64_t most_small_pixels = 1 << 17;
+  constexpr int64_t pieces_each = 4;
+  const int64_t together =
+      max_of(ceil_div(grain, max_of<int64_t>(pixels, 1)), channels / (pieces_each * threads));
+  const int workers =
+      pixels > most_small_pixels ? 1 : max_of(workers_for(threads, channels, together), 1);
+  const int helpers = workers == 1 ? threads : 1;
+  Arena sizer;
+  make(helpers, sizer);
+  const auto each = static_cast<int64_t>(sizer.bytes());
+  char* const memory = arena.take<char>(workers * each);
+  if (arena.sizing()) return;
+  parallel_for(workers, channels, workers == 1 ? max_of<int64_t>(channels, 1) : together,
+               [&](Piece piece) {
+                 Arena own(memory + piece.worker * each);
+                 auto take = make(helpers, own);
+                 for (int64_t channel = piece.begin; channel < piece.end; ++channel) take(channel);
+               });
+}
+
 // Lists and sorts the values in the mask, for one channel of a map at a time.
 class Sorter {
  public:
@@ -19,10 +45,9 @@ class Sorter {
       : threads_(threads),
         values_(values),
         buffers_(take_sort_buffers(threads, arena, values.map.pixels())),
-        starts_(arena.take<int64_t>(ceil_div(buffers_.count, grain) + 1)) {}
-
-  // Finds where each piece's masked pixels go in a channel's list.
-  void prepare() {
+        starts_(arena.take<int64_t>(ceil_div(buffers_.count, grain) + 1)) {
+    if (arena.sizing()) return;
+    // Finds where each piece's masked pixels go in a channel's list.
     const int64_t pixels = values_.map.pixels();
     parallel_for(threads_, pixels, grain, [&](Piece piece) {
       int64_t count = 0;
@@ -171,35 +196,58 @@ class Tally {
   mutable int64_t passed_ = 0;  // No level below this will be asked for again.
 };
 
-void match_by_counting(int threads, const MatchHistograms& job, Arena& arena) {
-  Tally mine(threads, arena, job.source), theirs(threads, arena, job.reference);
-  Tally::with_small_type(job.out.dtype, [&]<class T>(T) {
-    T* const replacements = arena.take<T>(mine.levels);
-    for (int64_t channel = 0; !arena.sizing() && channel < job.out.channels; ++channel) {
-      mine.take(channel);
-      theirs.take(channel);
-      for (int32_t level = 0; level < mine.levels; ++level) {
-        const auto [first, end] = mine.run_of(level);
-        replacements[level] = first < end && theirs.count > 0
-                                  ? rounded_to<T>(MatchHistograms::value(end, mine.count, theirs))
-                                  : static_cast<T>(mine.least + level);
+template <class T>
+void match_by_counting(int threads, const MatchHistograms& job, int64_t channel, Tally& mine,
+                       Tally& theirs, T* replacements) {
+  mine.take(channel);
+  theirs.take(channel);
+  for (int32_t level = 0; level < mine.levels; ++level) {
+    const auto [first, end] = mine.run_of(level);
+    replacements[level] = first < end && theirs.count > 0
+                              ? rounded_to<T>(MatchHistograms::value(end, mine.count, theirs))
+                              : static_cast<T>(mine.least + level);
+  }
+  parallel_for(threads, job.out.pixels(), Tally::piece_pixels, [&](Piece piece) {
+    for_each_row(job.out, piece, [&, table = replacements - mine.least](Point p, int32_t length) {
+      const T* const from = &job.source.map.at<T>(channel, p);
+      T* const to = &job.out.at<T>(channel, p);
+      const int64_t from_stride = job.source.map.column_stride, to_stride = job.out.column_stride;
+      const bool is_whole = job.source.mask.values.data == nullptr;
+      for (int32_t i = 0; i < length; ++i) {
+        const T value = from[i * from_stride];
+        to[i * to_stride] = is_whole || job.source.mask({p.x + i, p.y}) ? table[value] : value;
       }
-      parallel_for(threads, job.out.pixels(), Tally::piece_pixels, [&](Piece piece) {
-        for_each_row(job.out, piece,
-                     [&, table = replacements - mine.least](Point p, int32_t length) {
-                       const T* const from = &job.source.map.at<T>(channel, p);
-                       T* const to = &job.out.at<T>(channel, p);
-                       const int64_t from_stride = job.source.map.column_stride,
-                                     to_stride = job.out.column_stride;
-                       const bool is_whole = job.source.mask.values.data == nullptr;
-                       for (int32_t i = 0; i < length; ++i) {
-                         const T value = from[i * from_stride];
-                         to[i * to_stride] =
-                             is_whole || job.source.mask({p.x + i, p.y}) ? table[value] : value;
-                       }
-                     });
-      });
+    });
+  });
+}
+
+void match_by_sorting(int threads, const MatchHistograms& job, int64_t channel, Sorter& source,
+                      Sorter& reference) {
+  const Ranked mine = source.sort_channel(channel, &job.out);
+  const Ranked theirs = reference.sort_channel(channel, nullptr);
+  if (theirs.count == 0) return;
+  parallel_for(threads, mine.count, grain, [&](Piece piece) {
+    double value = 0;
+    for (int64_t rank = piece.begin; rank < piece.end; ++rank) {
+      if (rank == piece.begin || mine.key(rank) != mine.key(rank - 1))
+        value = MatchHistograms::value(rank + mine.run_from(rank, 1), mine.count, theirs);
+      assign(job.out, channel, mine.words[rank], value);
     }
+  });
+}
+
+void remap(int threads, const Remap& job, int64_t channel, Sorter& sorter, Bin* bins) {
+  const Ranked ranked = sorter.sort_channel(channel, &job.out);
+  uint64_t total = 0;
+  for (int bin = 0; bin < job.bins; ++bin) total += job.count(channel, bin);
+  if (total == 0) return;
+  uint64_t before = 0;
+  for (int bin = 0; bin < job.bins; before += job.count(channel, bin++))
+    bins[bin] = job.bin(channel, bin, before, total, ranked.count);
+  parallel_for(threads, ranked.count, grain, [&](Piece piece) {
+    int found = 0;
+    for (int64_t rank = piece.begin; rank < piece.end; ++rank)
+      assign(job.out, channel, ranked.words[rank], job.value(bins, rank, found));
   });
 }
 
@@ -207,49 +255,40 @@ void match_by_counting(int threads, const MatchHistograms& job, Arena& arena) {
 
 template <>
 void run(Cpu<simd::isa> cpu, const Remap& job, Arena& arena) {
-  Sorter sorter(cpu.threads, arena, job.source);
-  Bin* const bins = arena.take<Bin>(job.bins);
-  if (arena.sizing()) return;
-  vet(cpu, job);
-
-  sorter.prepare();
-  for (int64_t channel = 0; channel < job.out.channels; ++channel) {
-    const Ranked ranked = sorter.sort_channel(channel, &job.out);
-    uint64_t total = 0;
-    for (int bin = 0; bin < job.bins; ++bin) total += job.count(channel, bin);
-    if (total == 0) continue;
-    uint64_t before = 0;
-    for (int bin = 0; bin < job.bins; before += job.count(channel, bin++))
-      bins[bin] = job.bin(channel, bin, before, total, ranked.count);
-    parallel_for(cpu.threads, ranked.count, grain, [&](Piece piece) {
-      int found = 0;
-      for (int64_t rank = piece.begin; rank < piece.end; ++rank)
-        assign(job.out, channel, ranked.words[rank], job.value(bins, rank, found));
-    });
-  }
+  if (!arena.sizing()) vet(cpu, job);
+  for_each_channel(cpu.threads, job.out.channels, int64_t{job.out.pixels()} + job.bins, arena,
+                   [&job](int threads, Arena& own) {
+                     Sorter sorter(threads, own, job.source);
+                     Bin* const bins = own.take<Bin>(job.bins);
+                     return [=, &job](int64_t channel) mutable {
+                       remap(threads, job, channel, sorter, bins);
+                     };
+                   });
 }
 
 template <>
 void run(Cpu<simd::isa> cpu, const MatchHistograms& job, Arena& arena) {
-  if (Tally::suits(job)) return match_by_counting(cpu.threads, job, arena);
-  Sorter source(cpu.threads, arena, job.source);
-  Sorter reference(cpu.threads, arena, job.reference);
-  if (arena.sizing()) return;
-  source.prepare();
-  reference.prepare();
-  for (int64_t channel = 0; channel < job.out.channels; ++channel) {
-    const Ranked mine = source.sort_channel(channel, &job.out);
-    const Ranked theirs = reference.sort_channel(channel, nullptr);
-    if (theirs.count == 0) continue;
-    parallel_for(cpu.threads, mine.count, grain, [&](Piece piece) {
-      double value = 0;
-      for (int64_t rank = piece.begin; rank < piece.end; ++rank) {
-        if (rank == piece.begin || mine.key(rank) != mine.key(rank - 1))
-          value = MatchHistograms::value(rank + mine.run_from(rank, 1), mine.count, theirs);
-        assign(job.out, channel, mine.words[rank], value);
-      }
+  const auto share_out = [&](auto make) {
+    for_each_channel(cpu.threads, job.out.channels,
+                     int64_t{job.source.map.pixels()} + job.reference.map.pixels(), arena, make);
+  };
+  if (!Tally::suits(job)) {
+    return share_out([&job](int threads, Arena& own) {
+      Sorter source(threads, own, job.source), reference(threads, own, job.reference);
+      return [=, &job](int64_t channel) mutable {
+        match_by_sorting(threads, job, channel, source, reference);
+      };
     });
   }
+  Tally::with_small_type(job.out.dtype, [&]<class T>(T) {
+    share_out([&job](int threads, Arena& own) {
+      Tally mine(threads, own, job.source), theirs(threads, own, job.reference);
+      T* const replacements = own.take<T>(mine.levels);
+      return [=, &job](int64_t channel) mutable {
+        match_by_counting(threads, job, channel, mine, theirs, replacements);
+      };
+    });
+  });
 }
 
 }  // namespace hotloop::match
