@@ -11,6 +11,9 @@
 //
 // The bracket is one number for the whole block. The cost is thus one exponential an element, and
 // one read and one write of the row.
+//
+// A row of a few classes would leave most of each vector idle. For those, the first pass takes a
+// vector of rows at once, with a row in each lane.
 #pragma once
 
 #include "core/parallel.hpp"
@@ -24,6 +27,8 @@ inline namespace HOTLOOP_ISA {
 
 // Longer blocks spend less on reductions; shorter ones keep each float32 sum accurate.
 inline constexpr int64_t block_length = 512;
+// With more classes, moving them one by one into the lanes costs what it saves.
+inline constexpr int few_classes = 8;
 
 template <class T>
 class RowWorker {
@@ -43,6 +48,13 @@ class RowWorker {
         cap_(static_cast<Real>(job.softcap)),
         exponentials_(scratch),
         maxima_(scratch + padded(job.classes)) {}
+
+  /// Comes before any work on a row. The rows after it, up to `end`, must be this worker's next.
+  HOTLOOP_INLINE void turn_to(int64_t row, int64_t end) {
+    if (!has_few_classes() || ++lane_ < lanes) return;
+    lane_ = 0;
+    sum_side_by_side(row, static_cast<int>(min_of<int64_t>(end - row, lanes)));
+  }
 
   /// Returns the row's loss.
   Real process(const Totals& totals, int64_t row) const {
@@ -88,11 +100,81 @@ class RowWorker {
 
   /// After the scale and the cap.
   Real logit(const T* logits, int64_t column) const {
+    if (has_few_classes()) return side_by_side_.logits[lane_][column];
     return cap(simd::broadcast(widen(logits[column])))[0];
   }
 
   /// The first pass.
-  Sums<Real> sum(const T* logits) const {
+  HOTLOOP_INLINE Sums<Real> sum(const T* logits) const {
+    if (!has_few_classes()) return sum_by_blocks(logits);
+    maxima_[0] = side_by_side_.max[lane_];
+    return {maxima_[0], side_by_side_.sum[lane_], side_by_side_.spread[lane_]};
+  }
+
+  /// The second pass, for all but the target's entry.
+  void write_gradient(const T* logits, const Row<Real>& row, T* out) const {
+    for (int64_t start = 0; start < job_.classes; start += block_length) {
+      const Real below = maxima_[start / block_length] - row.max;
+      const Real factor = below == 0 ? row.factor : row.factor * std::exp(below);
+      const int64_t length = min_of(block_length, job_.classes - start);
+      const Real* const kept =
+          has_few_classes() ? side_by_side_.exponentials[lane_] : exponentials_ + start;
+      if (!job_.is_general()) {
+        simd::for_each_vector<Real>(
+            length, [=](auto at) { at.store(out + start, factor * at.load(kept)); });
+        continue;
+      }
+      simd::for_each_vector<Real>(length, [&](auto at) {
+        const Vec value = factor * at.load(kept) - row.even * weights(at, start);
+        if (cap_ == 0) return at.store(out + start, value);
+        const Vec z =
+            has_few_classes() ? at.load(side_by_side_.logits[lane_]) : cap(at.load(logits + start));
+        at.store(out + start, value * cap_slope(z, cap_));
+      });
+    }
+  }
+
+  void clear(T* out) const {
+    if (job_.classes > 0) __builtin_memset(out, 0, job_.classes * sizeof(T));
+  }
+
+ private:
+  static constexpr int lanes = simd::lanes<Real>;
+
+  /// The first pass of some rows of a few classes.
+  struct SideBySide {
+    Real logits[lanes][few_classes];  ///< After the scale and the cap.
+    Real exponentials[lanes][few_classes];
+    Vec max, sum, spread;
+  };
+
+  static bool is_nan(Real value) { return !(value <= infinity<Real>); }
+  bool has_few_classes() const { return job_.classes > 0 && job_.classes <= few_classes; }
+
+  void sum_side_by_side(int64_t first, int rows) {
+    const auto classes = static_cast<int>(job_.classes);
+    T columns[few_classes][lanes];
+    for (int lane = 0; lane < lanes; ++lane) {
+      const T* const row = job_.logits.at<T>(first + min_of(lane, rows - 1));
+      HOTLOOP_ROLLED
+      for (int c = 0; c < classes; ++c) columns[c][lane] = row[c];
+    }
+    Vec z[few_classes], max = simd::broadcast(-largest<Real>), sum{}, spread{};
+    for (int c = 0; c < classes; ++c) max = max_of(max, z[c] = cap(simd::load(columns[c])));
+    for (int c = 0; c < classes; ++c) {
+      const Vec below = z[c] - max, exponentials = simd::exp(below);
+      sum += exponentials;
+      if (job_.smoothing != 0) spread -= weighted(simd::broadcast(job_.weight<Real>(c)), below);
+      if (job_.task == Task::stats) spread -= weighted(exponentials, below);
+      for (int lane = 0; lane < lanes; ++lane) {
+        side_by_side_.logits[lane][c] = z[c][lane];
+        side_by_side_.exponentials[lane][c] = exponentials[lane];
+      }
+    }
+    side_by_side_.max = max, side_by_side_.sum = sum, side_by_side_.spread = spread;
+  }
+
+  Sums<Real> sum_by_blocks(const T* logits) const {
     Real max = -largest<Real>;
     double sum = 0;
     double spread = 0;
@@ -146,33 +228,6 @@ class RowWorker {
     return {max, static_cast<Real>(sum), static_cast<Real>(spread)};
   }
 
-  /// The second pass, for all but the target's entry.
-  void write_gradient(const T* logits, const Row<Real>& row, T* out) const {
-    for (int64_t start = 0; start < job_.classes; start += block_length) {
-      const Real below = maxima_[start / block_length] - row.max;
-      const Real factor = below == 0 ? row.factor : row.factor * std::exp(below);
-      const int64_t length = min_of(block_length, job_.classes - start);
-      const Real* const kept = exponentials_ + start;
-      if (!job_.is_general()) {
-        simd::for_each_vector<Real>(
-            length, [=](auto at) { at.store(out + start, factor * at.load(kept)); });
-        continue;
-      }
-      simd::for_each_vector<Real>(length, [&](auto at) {
-        const Vec value = factor * at.load(kept) - row.even * weights(at, start);
-        at.store(out + start,
-                 cap_ == 0 ? value : value * cap_slope(cap(at.load(logits + start)), cap_));
-      });
-    }
-  }
-
-  void clear(T* out) const {
-    if (job_.classes > 0) __builtin_memset(out, 0, job_.classes * sizeof(T));
-  }
-
- private:
-  static bool is_nan(Real value) { return !(value <= infinity<Real>); }
-
   HOTLOOP_INLINE Vec cap(Vec z) const {
     return cap_ == 0 ? z * gain_ : capped(z, gain_, cap_, [](Vec x) { return simd::tanh(x); });
   }
@@ -188,6 +243,8 @@ class RowWorker {
   const Real cap_;
   Real* const exponentials_;  // [classes]
   Real* const maxima_;        // [blocks]: the row's maximum up to and including each block.
+  SideBySide side_by_side_;
+  int lane_ = lanes;  // That of the row at hand.
 };
 
 /// A worker for each thread, with its scratch.
@@ -206,8 +263,11 @@ class RowWorkers {
   template <class Body>
   void for_each_row(Body body) const {
     parallel_for(threads_, job_.rows(), grain_, [&](Piece piece) {
-      const RowWorker<T> worker(job_, scratch_ + piece.worker * stride_);
-      for (int64_t row = piece.begin; row < piece.end; ++row) body(worker, row);
+      RowWorker<T> worker(job_, scratch_ + piece.worker * stride_);
+      for (int64_t row = piece.begin; row < piece.end; ++row) {
+        worker.turn_to(row, piece.end);
+        body(worker, row);
+      }
     });
   }
 
