@@ -2,10 +2,13 @@
 // is checked as soon as its unknowns are known, which fills that wait.
 #include "sparse/planless/planless.hpp"
 
-#include "sparse/cpu/lanes.hpp"
+#include "sparse/planless/wide_band.hpp"
 
 namespace hotloop::sparse {
 namespace {
+
+// A narrower band has too few updates for vectors to repay keeping its rows in a ring.
+constexpr int least_wide_half = 4;
 
 /// Gaussian elimination a row at a time. A row is spread into a dense window, loses its entries
 /// left of the diagonal to the rows of U above it, and is divided by its pivot. The right-hand
@@ -18,8 +21,8 @@ class BandSolver {
   /// `upper` is room for U without its unit diagonal: [n, above].
   BandSolver(const Planless& job, T* upper) : job_(job), upper_(upper) {}
 
-  void solve() const {
-    eliminate();
+  /// Comes after an elimination, this one or a WideBand's.
+  void finish() const {
     for (int64_t side = 0; side < job_.sides; ++side) {
       Norms<RealOf<T>> norms;
       for (int64_t row = job_.n() - 1; row >= -below(); --row) {
@@ -29,11 +32,6 @@ class BandSolver {
       *job_.error = max_of<double>(*job_.error, norms.error());
     }
   }
-
- private:
-  int below() const { return Half > 0 ? Half : job_.below; }
-  int above() const { return Half > 0 ? Half : job_.above; }
-  T& x(int64_t side, int64_t i) const { return job_.x<T>(side, i); }
 
   void eliminate() const {
     T window[2 * (Half > 0 ? Half : most_half_band) + 1];
@@ -59,6 +57,11 @@ class BandSolver {
       poller.did((below() + 1) * (above() + 1));
     }
   }
+
+ private:
+  int below() const { return Half > 0 ? Half : job_.below; }
+  int above() const { return Half > 0 ? Half : job_.above; }
+  T& x(int64_t side, int64_t i) const { return job_.x<T>(side, i); }
 
   // The nearest unknown was found last, so it is used last.
   HOTLOOP_INLINE void substitute(int64_t side, int64_t row) const {
@@ -102,10 +105,15 @@ template <>
 void run(Cpu<simd::isa>, const Planless& job, Arena& arena) {
   with_number(job.dtype, [&]<class T>(T) {
     T* const upper = arena.take<T>(job.n() * job.above);
+    const WideBand<T> wide(job, arena);
     if (arena.sizing()) return;
     if (job.shape != Planless::Shape::band) return solve_triangle<T>(job);
-    if (job.below == 1 && job.above == 1) return BandSolver<T, 1>(job, upper).solve();
-    BandSolver<T, 0>(job, upper).solve();
+    const auto solve = [&](const auto& solver) {
+      min_of(job.below, job.above) >= least_wide_half ? wide.eliminate(upper) : solver.eliminate();
+      solver.finish();
+    };
+    job.below == 1 && job.above == 1 ? solve(BandSolver<T, 1>(job, upper))
+                                     : solve(BandSolver<T, 0>(job, upper));
   });
 }
 
