@@ -110,9 +110,9 @@ struct Indices {
   HOTLOOP_INLINE int64_t operator[](int64_t item) const { return read(source.at<char>(item)); }
 
   /// Calls `body(read)`, where `read(item)` is operator[], but compiled for this kind of array if
-  /// it is a usual one. That is for the CPU's loops that do little else.
+  /// it is a usual one. That is for loops that do little else.
   template <class Body>
-  auto with_reader(Body body) const {
+  HOTLOOP_INLINE auto with_reader(Body body) const {
     const auto dense = [&]<class T>(T) {
       return body(
           [at = static_cast<const T*>(source.data)](int64_t i) -> int64_t { return at[i]; });

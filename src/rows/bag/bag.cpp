@@ -49,21 +49,12 @@ void Bags::use_table(const TypedSource& table, int64_t length, int64_t dim) {
 }
 
 void Bags::check(int threads) const {
-  // As with ids, a first look has no branches. Offsets that never fall lie between their two ends.
-  int32_t has_doubts = offsets.is_bad(0) || offsets.is_bad(offsets.bags()) ? 1 : 0;
-  parallel_by_shares(threads, offsets.given.count - 1, 4 * grain_for(sizeof(int64_t)),
-                     [&](Piece piece) {
-                       const uint64_t signs = offsets.given.with_reader([=](auto read) {
-                         uint64_t found = 0;
-                         for (int64_t i = piece.begin; i < piece.end; ++i)
-                           found |= read(i + 1) | (uint64_t{0} + read(i + 1) - read(i));
-                         return found;
-                       });
-                       if (signs >> 63 != 0) atomic_raise(&has_doubts, 1);
-                     });
+  int32_t has_bad = 0;
+  parallel_by_shares(threads, offsets.count, 4 * grain_for(sizeof(int64_t)), [&](Piece piece) {
+    if (offsets.has_bad(piece.begin, piece.end)) atomic_raise(&has_bad, 1);
+  });
   const auto is_bad = [&](int64_t i) { return offsets.is_bad(i); };
-  const int64_t bad =
-      has_doubts != 0 ? find_first(threads, 0, offsets.count, is_bad) : offsets.count;
+  const int64_t bad = has_bad != 0 ? find_first(threads, 0, offsets.count, is_bad) : offsets.count;
   if (bad < offsets.count) BagSites::throw_bad_offset(site_of_offsets(), bad, offsets[bad]);
   const int64_t each = features != nullptr ? samples : offsets.bags();
   for (int64_t bag = 0; bag < offsets.bags(); bag += each) {

@@ -1,6 +1,7 @@
 // Bags on a GPU, as an operation of sums/pooling.cuh. Teams are shaped for the widest table.
 #include "core/each.hpp"
 #include "rows/bag/bag.hpp"
+#include "rows/bag/short_bags.cuh"
 #include "rows/sums/pooling.cuh"
 
 namespace hotloop::rows {
@@ -22,11 +23,13 @@ struct BagPooling {
   Bag job;
   Reporter bad_ids;
   Reporter bad_offsets;
+  ShortBags short_bags;
 
   __device__ const Offsets& segments() const { return job.bags.offsets; }
 
   __device__ bool reaches(int64_t from, int64_t to, const Member& me) const {
     const Bags& bags = job.bags;
+    if (!short_bags.leaves_any(from, min_of(to, segments().bags() - 1))) return false;
     if (bags.features == nullptr || me.piece == 0 || to >= segments().bags()) return true;
     const Home home = bags.home(from);
     return home.sample + (to - from) >= bags.samples || me.lanes_in<Floats>(home.table.dim) > 0;
@@ -98,9 +101,14 @@ void launch(const Cuda& gpu, const Bag& job, Arena& arena) {
   const Bags& bags = job.bags;
   const Windows windows(gpu, arena, bags.offsets, Teams::across<Floats>(bags.format.widest),
                         Stretches(bags.ids.count, bags.format.widest), sizeof(typename Op::Pool));
+  const ShortBags short_bags = IsMax ? ShortBags() : ShortBags(arena, bags, windows.teams);
   if (arena.sizing()) return;
-  pool_segments(gpu, Op{job, {gpu, bags.sites->ids}, {gpu, bags.site_of_offsets()}}, bags.offsets,
-                windows);
+  const Op op{job, {gpu, bags.sites->ids}, {gpu, bags.site_of_offsets()}, short_bags};
+  if constexpr (!IsMax && !Floats::is_spread) {
+    if (short_bags.blocks > 0)
+      gpu::launch(gpu, pool_short_bags<Op>, short_bags.grid(), op, windows.teams);
+  }
+  pool_segments(gpu, op, bags.offsets, windows);
 }
 
 }  // namespace

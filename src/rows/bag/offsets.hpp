@@ -40,6 +40,18 @@ struct Offsets {
     return is_outside(i) || (i > 0 && (*this)[i] < (*this)[i - 1]);
   }
 
+  /// A share of the question whether any offset is bad, with no branch for each. Together the
+  /// shares must cover 0 up to `count`. Offsets that never fall lie between their two ends.
+  HOTLOOP_INLINE bool has_bad(int64_t first, int64_t end, int64_t apart = 1) const {
+    const uint64_t signs = given.with_reader([=, last = min_of(end, given.count - 1)](auto read) {
+      uint64_t found = 0;
+      for (int64_t i = first; i < last; i += apart)
+        found |= read(i + 1) | (uint64_t{0} + read(i + 1) - read(i));
+      return found;
+    });
+    return signs >> 63 != 0 || (first == 0 && (is_bad(0) || is_bad(bags())));
+  }
+
   /// The bag of the id at a position: -1 before the first, and bags() after the last. With bad
   /// offsets it is still one of those numbers.
   HOTLOOP_INLINE int64_t bag_of(int64_t position) const {

@@ -22,6 +22,13 @@ struct Total {
     count += static_cast<Real>(__popc(terms.present));
   }
 
+  /// One term that was not staged.
+  __device__ void take(const BasicStep<Real>& step, const Floats& word) {
+    add(word.values, step.weight);
+    count += step.lanes > 0 ? 1 : 0;
+    if (step.is_bad) spoil();
+  }
+
   __device__ void spoil() {
 #pragma unroll
     for (Real& value : values) value = not_a_number<Real>;

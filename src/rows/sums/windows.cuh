@@ -75,9 +75,8 @@ __global__ void __launch_bounds__(gpu::largest_block)
   in_turn(windows.stretches.counters() * windows.teams.pieces,
           [&](int64_t i) { windows.counters[i] = 0; });
   if constexpr (FromOffsets<Segments>) {
-    bool is_bad = false;
-    in_turn(segments.count, [&](int64_t i) { is_bad |= segments.is_bad(i); });
-    is_bad = __syncthreads_or(is_bad) != 0;
+    const bool is_bad = __syncthreads_or(segments.has_bad(gpu::thread_number(), segments.count,
+                                                          gridDim.x * blockDim.x)) != 0;
     if (threadIdx.x == 0) windows.verdicts[blockIdx.x] = is_bad;
   }
 }

@@ -307,6 +307,46 @@ TEST_P(Bag, GivesABagTheSameBitsWhateverItsNeighbours) {
   }
 }
 
+// A GPU has a pass of its own for these. It must leave the long bags' neighbours to the usual one.
+TEST_P(Bag, GivesVeryManyShortBagsTheBitsThatFewGet) {
+  constexpr int64_t many = 33'001, few = 3000;
+  std::vector<int64_t> offsets{0};
+  for (int64_t bag = 0; bag < many; ++bag)
+    offsets.push_back(offsets.back() + (bag == 2048      ? 900
+                                        : bag % 701 == 0 ? 16 + bag % 2
+                                                         : bag % 5));
+  const Array ids = integers(DType::int32, {offsets.back()}, 2, -5, 50);
+  for (const auto& [dim, dtype, mode] : {std::tuple{1, DType::float64, rows::Mode::sum},
+                                         {3, DType::float32, rows::Mode::mean},
+                                         {12, DType::bfloat16, rows::Mode::sum}}) {
+    Bags bags{normal(dtype, {50, dim}, 1), ids, offsets, mode};
+    const Outputs all = run_once({device()}, bags);
+    for (int64_t bag = 0; bag < many; ++bag) bags.expect_bag(all, bag);
+    bags.offsets.resize(few + 1);
+    const Array some = run_once({device()}, bags)[0];
+    for (int64_t bag = 0; bag < few; ++bag) ASSERT_EQ(some.item(bag), all[0].item(bag)) << bag;
+  }
+}
+
+TEST_P(Bag, ReportsFaultsAmongVeryManyShortBags) {
+  constexpr int64_t many = 33'001;
+  Bags bags{normal(DType::float32, {9, 1}, 1), integers(DType::int32, {many}, 2, 0, 9), {}};
+  for (int64_t offset = 0; offset <= many; ++offset) bags.offsets.push_back(offset);
+  const auto expect_fault = [&](const std::string& message) {
+    hold_to_fault(device(), message, bags, [&](const Outputs& out) {
+      bags.expect_bag(out, 4998);
+      EXPECT_TRUE(std::isnan(out[0][5000]));
+    });
+  };
+  bags.offsets[5000] = -7;
+  expect_fault(
+      "rows.bag: offsets[5000] is -7, but offsets must lie between 0 and the number of ids, and "
+      "never fall");
+  bags.offsets[5000] = 5000;
+  bags.ids.set(5000, 9);
+  expect_fault("rows.bag: ids[5000] is 9, out of range for 9 rows");
+}
+
 TEST_P(Bag, WeighsAndConvertsAnyPairOfTypes) {
   for (const DType from : reals) {
     for (const DType to : reals) {
