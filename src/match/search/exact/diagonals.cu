@@ -119,14 +119,6 @@ __device__ void multiply(const Nearest& job, Row& row, float (&products)[Length]
     products[i] = if_both_inside(products[i], row.inside.queries[i], row.inside.keys[lane + i]);
 }
 
-// The threshold of a query whose best candidate so far is `best`. If that key comes before all of
-// this row's, a tie cannot win, so the threshold is the next float up. In a flat picture nearly
-// every pair ties, and would otherwise pass the screen.
-__device__ float bar_of(uint64_t best, uint32_t first_key) {
-  if (best == 0) return -infinity<float>;
-  return value_of(best + (index_of(best) < first_key ? uint64_t{1} << 32 : 0));
-}
-
 // Returns a bit for each query whose threshold some lane reaches. Only cosine reads the norms here,
 // so for other metrics a closed key may pass; it cannot win.
 template <bool Distance>
@@ -282,7 +274,7 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
     float last_rows[Patch][queries_in_run] = {};
     const bool exists = lane < job.queries_in(sweep);
     __syncwarp();
-    loader.fetch(job, Patch == 1, row_for(sweep.first_row - (Patch - 1)));
+    loader.fetch(job, false, row_for(sweep.first_row - (Patch - 1)));
     for (int32_t y = sweep.first_row - (Patch - 1); y < sweep.end_row; ++y) {
       const auto my_best = [&] {
         return job.best + job.query.map.pixel({sweep.query_x + lane, y});
@@ -320,9 +312,7 @@ __global__ void __launch_bounds__(block_threads, Patch > 7   ? 2
 template <int Patch>
 auto kernel_for(const Nearest& job) {
   const bool distance = job.scorer.metric == Metric::l2;
-  if constexpr (Patch > 1) {
-    if (job.fills_table) return distance ? search<Patch, true, true> : search<Patch, false, true>;
-  }
+  if (job.fills_table) return distance ? search<Patch, true, true> : search<Patch, false, true>;
   return distance ? search<Patch, true, false> : search<Patch, false, false>;
 }
 
@@ -330,12 +320,10 @@ auto kernel_for(const Nearest& job) {
 
 bool sweep_diagonals(const Cuda& gpu, Nearest job) {
   const int patch = job.taps();
-  if (job.query.map.channels >= least_tile_channels || job.scorer.step > 1 || patch > widest_patch)
+  if (job.query.map.channels >= least_tile_channels || job.scorer.step > 1 || patch == 1 ||
+      patch > widest_patch)
     return false;
-  // Single pixels have no sums to share, and other kernels suit narrow maps and tables better.
-  if (patch == 1 && (job.fills_table || job.window.width < queries_in_run)) return false;
-  const auto kernel = patch == 1   ? kernel_for<1>(job)
-                      : patch == 3 ? kernel_for<3>(job)
+  const auto kernel = patch == 3   ? kernel_for<3>(job)
                       : patch == 5 ? kernel_for<5>(job)
                       : patch == 7 ? kernel_for<7>(job)
                                    : kernel_for<9>(job);

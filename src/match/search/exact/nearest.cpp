@@ -170,7 +170,8 @@ void Nearest::choose_bands(int at_once, int lead) {
   }
 }
 
-Selection::Selection(Nearest& job, Arena& arena, int64_t table_bytes) {
+Selection::Selection(Nearest& job, Arena& arena, int64_t table_bytes, int least_shift)
+    : shift_(least_shift) {
   if (!job.ranks) return;
   const int32_t keys = job.key.map.pixels();
   while (int64_t{1} << 2 * shift_ < keys) ++shift_;

@@ -17,10 +17,12 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "core/simd/cache.hpp"
+#include "hotloop/match/index.hpp"
 #include "match/search/exact/packing.hpp"
 #include "match/search/exact/products.hpp"
 #include "match/search/exact/selection.hpp"
 #include "match/search/one_thread.hpp"
+#include "match/search/reservoir.hpp"
 
 namespace hotloop::match {
 namespace {
@@ -40,6 +42,8 @@ constexpr int batch = batch_vectors * lanes;
 
 // For a Selection. With less, more rows of the query are multiplied twice, at the windows' edges.
 constexpr int64_t table_bytes = int64_t{32} << 20;
+// A shorter chunk is quicker to read again, but its reductions would then be most of the work.
+constexpr int least_chunk_shift = 5;
 
 // The tile's size, as queries by keys. A larger one wastes fewer products on its edges, which
 // counts with many channels or a wide patch. The ring of a smaller one stays in L2. A table of
@@ -277,10 +281,40 @@ class Sweeper {
   mutable InterruptPoller poller_;
 };
 
+// Writes the results of a row of the table, if a place bars no key but its own.
+void keep_best(const Nearest& job, int32_t row) {
+  const auto k = static_cast<int>(job.score.channels);
+  const float* const values = &job.table.at<float>(0, {0, row});
+  uint64_t memory[2 * most_neighbours], best[most_neighbours];
+  Reservoir reservoir(memory, k);
+  simd::for_each_vector<float>(job.key.map.pixels(), [&](auto at) {
+    const float least = reservoir.bar() != 0 ? value_of(reservoir.bar()) : -infinity<float>;
+    uint32_t left = simd::lane_bits(at.or_else(at.load(values), -infinity<float>) > least);
+    for (; left != 0; left &= left - 1) {
+      const auto key = static_cast<int32_t>(at.index) + __builtin_ctz(left);
+      reservoir.offer(Nearest::candidate(values[key], key));
+    }
+  });
+  reservoir.write(best);
+  const Point q = job.window.query_at(row);
+  for (int place = 0; place < k; ++place) {
+    const Point found = best[place] != 0 ? job.key.map.point(index_of(best[place])) : Point{-1, -1};
+    job.report(q, place, found, best[place]);
+  }
+}
+
 void select_best(int threads, const Nearest& job, const Selection& selection) {
+  // A Selection takes longer for each place, but its time does not depend on the keys' order.
+  constexpr int64_t most_keys_for_a_place = 128;
+  const bool is_plain =
+      job.earlier.radius == 0 && job.key.map.pixels() <= most_keys_for_a_place * job.score.channels;
   const int64_t grain = grain_for(job.key.map.pixels() * int64_t{sizeof(float)});
   interruptible_for(threads, job.window.pixels(), grain, [&](Piece piece) {
     for (auto row = static_cast<int32_t>(piece.begin); row < piece.end; ++row) {
+      if (is_plain) {
+        keep_best(job, row);
+        continue;
+      }
       for (int32_t chunk = 0; chunk < selection.chunks(); ++chunk)
         selection.note<OneThread>(job, row, chunk);
       selection.pick<OneThread>(job, row);
@@ -299,7 +333,7 @@ template <>
 void run(Cpu<simd::isa> cpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
   job.take_results(arena);
-  const Selection selection(job, arena, table_bytes);
+  const Selection selection(job, arena, table_bytes, least_chunk_shift);
   const Extent tile = tile_for(job);
   job.query.lay_out(arena, 1, tile.height, 1);
   job.key.lay_out(arena, 1, tile.width + job.span() + panel, panel);

@@ -15,6 +15,8 @@ constexpr int block_threads = block_warps * gpu::warp_size;
 
 // For a Selection. With less, a window has too few sweeps to fill the GPU.
 constexpr int64_t table_bytes = int64_t{512} << 20;
+// A shorter chunk would leave a warp with too few loads in flight.
+constexpr int least_chunk_shift = 7;
 
 // Each thread of find_peak reads this many channels of one pixel.
 constexpr int peak_channels = 16;
@@ -108,7 +110,7 @@ __global__ void pick_best(const __grid_constant__ Nearest job,
 }
 
 void sweep(const Cuda& gpu, const Nearest& job) {
-  if (!fill_unfolded(gpu, job) && !sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
+  if (!multiply_unfolded(gpu, job) && !sweep_diagonals(gpu, job)) sweep_tiles(gpu, job);
 }
 
 }  // namespace
@@ -116,7 +118,7 @@ void sweep(const Cuda& gpu, const Nearest& job) {
 void run(const Cuda& gpu, const Nearest& request, Arena& arena) {
   Nearest job = request;
   job.take_results(arena);
-  const Selection selection(job, arena, table_bytes);
+  const Selection selection(job, arena, table_bytes, least_chunk_shift);
   job.query.lay_out(arena, run_alignment, longest_run, 0);
   job.key.lay_out(arena, run_alignment, longest_run, 0);
   if (job.scorer.radius == 0) job.key.close_gaps(run_alignment);

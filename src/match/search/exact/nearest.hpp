@@ -28,7 +28,7 @@
 //   nearest.cpu.cpp         the sweeps on a CPU
 //   nearest.cu              the order of the work on a GPU
 //   diagonals.cu, tiles.cu  the sweeps on a GPU, for few channels and for any number
-//   unfolded.cu             a plain product in their place, for a table of small patches
+//   unfolded.cu             a plain product in their place, for pixels and tables of small patches
 //   table.cuh               how all three write a table of scores
 //   selection.hpp           the k best, from a table that the sweeps fill
 //   filter_refine.cuh       a faster way on tensor cores, which a GPU tries first on maps of many

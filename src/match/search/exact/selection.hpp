@@ -12,8 +12,8 @@ namespace hotloop::match {
 class Selection {
  public:
   /// Gives the job a table of about `table_bytes`, and a first window that fits it. It does
-  /// nothing unless the job `ranks`.
-  Selection(Nearest& job, Arena& arena, int64_t table_bytes);
+  /// nothing unless the job `ranks`. A chunk has at least 2^least_shift keys.
+  Selection(Nearest& job, Arena& arena, int64_t table_bytes, int least_shift);
 
   HOTLOOP_INLINE int32_t chunks() const { return chunks_; }
 
@@ -94,7 +94,7 @@ class Selection {
     Team::sync();
   }
 
-  int shift_ = 7;  ///< A chunk has 2^shift keys.
+  int shift_;  ///< A chunk has 2^shift keys.
   int32_t chunks_ = 0;
   PerItem<uint32_t> notes_;
 };

@@ -10,9 +10,9 @@
 #include "core/atomic.hpp"
 #include "core/interrupt.hpp"
 #include "match/search/exact/products.hpp"
-#include "match/search/index/reservoir.hpp"
 #include "match/search/index/screen.hpp"
 #include "match/search/one_thread.hpp"
+#include "match/search/reservoir.hpp"
 
 namespace hotloop::match {
 namespace {

@@ -233,6 +233,21 @@ TEST_P(Nearest, IsExactOnMapsOfManyTiles) {
   }
 }
 
+TEST_P(Nearest, IsExactOnSinglePixelsOfFewChannels) {
+  const auto mask = [](int64_t height, int64_t width, int64_t run) {
+    return generate(DType::float32, {height, width},
+                    [=](int64_t i) { return i / run % 3 != 1 && i % 7 != 0 ? 1 : 0; });
+  };
+  for (const int64_t channels : {1, 3, 9}) {
+    const Array query = noise({channels, 9, 11}, 1);
+    const Array key = noise({channels, 23, 37}, 2);
+    expect_exact(device(), query, key, {1});
+    expect_exact(device(), query, key,
+                 {.patch = 1, .query_mask = mask(9, 11, 32), .key_mask = mask(23, 37, 256)});
+    expect_exact(device(), query, noise_around(0.3, key.shape, 1, 0), {1});
+  }
+}
+
 TEST_P(Nearest, TakesSixteenBitMaps) {
   for (const int64_t channels : depths) {
     expect_exact(device(), normal(DType::float16, {channels, 6, 9}, 1),

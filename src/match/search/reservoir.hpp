@@ -1,4 +1,4 @@
-// How a CPU keeps a query's k greatest rankings. Only index.cpu.cpp includes it.
+// How a CPU keeps a query's k greatest rankings.
 //
 // A heap would mispredict a branch at every level, for each ranking that it takes in. Here rankings
 // are simply appended until there are 2 k, and a partition with no branches then drops the lesser
