@@ -62,6 +62,8 @@ def assert_exact(found, vectors, queries, metric, allowed=None):
         (700, 2100, 13, 17),
         (300, 5, 2500, 2),
         (9000, 500, 40, 6),
+        (1500, 515, 40, 2),
+        (900, 600, 700, 40),
     ],
 )
 def test_the_k_best_are_those_of_float64(search, random, metric, count, width, queries, k):

@@ -79,21 +79,27 @@ __device__ Rounded round_to_float16(const Bank& bank, float rounding, bool is_ke
   const bool split = bank.is_split;
   double energy = 0;
   float residue = 0, lows = 0;
-  for (int place = Team::rank(); place < channel_blocks_of(bank) * channel_block_width;
-       place += Team::size()) {
-    const int part = split ? place / bank.width : 0, channel = place - part * bank.width;
-    const float exact = part < 3 && channel < bank.width ? value(channel) : 0;
-    const float finite = is_finite(exact) ? exact : 0;
-    const Float16 high = nearest(finite), low = split ? nearest(finite - widen(high)) : Float16{};
+  const auto store = [=](int place, Float16 half) {
     static_cast<Float16*>(
         halves)[(place / channel_block_width * positions + position) * channel_block_width +
-                place % channel_block_width] = split && part == (is_key ? 1 : 0) ? low : high;
-    if (part > 0) continue;
+                place % channel_block_width] = half;
+  };
+  for_own_channels<Team>(bank.width, value, [&](int channel, float exact) {
+    const float finite = is_finite(exact) ? exact : 0;
+    const Float16 high = nearest(finite), low = split ? nearest(finite - widen(high)) : Float16{};
+    store(channel, split && !is_key ? low : high);
+    if (split) {
+      store(bank.width + channel, is_key ? low : high);
+      store(2 * bank.width + channel, high);
+    }
     const float lost = finite - widen(high) - widen(low);
     energy += double{exact} * exact;
     residue += lost * lost;
     lows += widen(low) * widen(low);
-  }
+  });
+  for (int place = bank.width * (split ? 3 : 1) + Team::rank();
+       place < channel_blocks_of(bank) * channel_block_width; place += Team::size())
+    store(place, {});
   const float squared = lows + squared_error_factor(static_cast<float>(energy), residue, rounding,
                                                     usual_residue * (split ? usual_residue : 1));
   return {Team::reduce(energy, gpu::Sum{}),
@@ -146,7 +152,8 @@ __global__ void close_keys(const __grid_constant__ IndexSearch job, float* terms
   terms[slot] = is_open ? bank.terms[slot] : not_a_number<float>;
 }
 
-// Makes both copies of a query, and its first bar. The last tile is padded with closed queries.
+// Makes both copies of a query, and its first bar. The last tile is padded with closed queries. If
+// the whole bank is to be swept, only the float32 copy is needed.
 template <class Team>
 __global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
   const Bank& bank = filter.job.bank;
@@ -159,6 +166,12 @@ __global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
     own[c] = 0;
   QueryInfo info{exists ? bank.prepare<Team>(filter.job.queries, filter.first_query + query, own)
                         : 0};
+  for (int place = Team::rank(); place < filter.job.k; place += Team::size())
+    filter.best[query * filter.job.k + place] = 0;
+  if (filter.halves == nullptr) {
+    if (Team::rank() == 0) filter.infos[query] = info;
+    return;
+  }
   Team::sync();
 
   const auto centred = [&](int c) { return distance ? own[c] - bank.centre[c] : own[c]; };
@@ -185,8 +198,6 @@ __global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
   info.intercept =
       distance ? keys_scale / scale * (energy - factor * factor) / 2
                : -both * along_centre - keys_scale * error * square_root(energy * centre_energy);
-  for (int place = Team::rank(); place < filter.job.k; place += Team::size())
-    filter.best[query * filter.job.k + place] = 0;
   if (Team::rank() != 0) return;
   filter.infos[query] = info;
   filter.bars[query] = {static_cast<float>(distance ? scale / keys_scale : factor),
@@ -194,6 +205,17 @@ __global__ void prepare_queries(const __grid_constant__ BankFilter filter) {
 }
 
 gpu::Grid warps_for(int64_t count) { return gpu::grid_for(count * gpu::warp_size); }
+
+// Whether one sweep of a small bank is quicker than rounds, of which the first would sweep `swept`
+// slots. With narrow vectors it never is, since sorting a query's list costs more than making it.
+bool is_quicker_swept(const Cuda& gpu, const IndexSearch& job, int64_t swept) {
+  constexpr int32_t least_width = 512;
+  // A sweep of up to this many pairs for each multiprocessor takes no longer than the smallest.
+  constexpr int64_t idle_pairs = 2048;
+  if (job.bank.width < least_width) return false;
+  if (job.queries.count * job.bank.slots <= idle_pairs * gpu.multiprocessors) return swept > 0;
+  return job.queries.count * job.k > few_results && job.bank.slots - swept < swept_for_one * job.k;
+}
 
 }  // namespace
 
@@ -246,6 +268,10 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   while (first_end > min_of(max_of(2 * sample, slot_group), filter.list_capacity))
     first_end = ceil_div(first_end, growth);
   first_end = min_of(round_up(max_of(first_end, 2 * job.k), slot_group), filter.list_capacity);
+  const bool sweeps_all = !filter.is_spread && bank.slots <= longest_list &&
+                          ((sweeps_first && first_end == bank.slots) ||
+                           is_quicker_swept(gpu, job, sweeps_first ? first_end : 0));
+  if (sweeps_all) first_end = bank.slots;
   const int64_t most = list_bytes / int64_t{sizeof(Listed)} / filter.list_capacity;
   const int64_t groups = max_of(ceil_div(job.queries.count, most), 1);
   const int64_t group = round_up(ceil_div(job.queries.count, groups), tile_side);
@@ -256,7 +282,7 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   auto* const terms = arena.take<float>(closes ? bank.slots : 0);
   filter.terms = closes ? terms : bank.terms;
   filter.queries = arena.take<float>(group * bank.pitch);
-  filter.halves = arena.take<uint4>(group * filter.channel_blocks * 8);
+  if (!sweeps_all) filter.halves = arena.take<uint4>(group * filter.channel_blocks * 8);
   filter.bars = arena.take<Bar>(group);
   filter.infos = arena.take<QueryInfo>(group);
   filter.best = arena.take<uint64_t>(group * job.k);
@@ -283,8 +309,8 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
       const int32_t usual = filter.round == 0 ? slots : ceil_div(slots, filter.begin) * job.k;
       const int32_t most_listed = filter.is_spread ? slots : 2 * usual + slots / swept_for_one + 32;
       filter.most_listed = min_of(most_listed, filter.list_capacity);
-      filter.is_dense =
-          (may_be_dense && slots < swept_for_one * job.k) || (filter.round == 0 && sweeps_first);
+      filter.is_dense = sweeps_all || (may_be_dense && slots < swept_for_one * job.k) ||
+                        (filter.round == 0 && sweeps_first);
       if (!filter.lists_all() && !filter.is_dense) prefilter(gpu, filter);
       if (filter.is_dense || slots > static_cast<int32_t>(filter.most_listed)) sweep(gpu, filter);
       refine(gpu, filter, few ? most_refining_threads : gpu::small_block);

@@ -8,8 +8,7 @@
 // The keys are stored shuffled, each in a slot. The first slots are then a fair sample of the bank,
 // however it was sorted. So a query's k-th best so far rises early, and few later keys beat it.
 //
-//   index.cpu.cpp   the search on a CPU, which multiplies every pair
-//   reservoir.hpp   how it keeps the best
+//   index.cpu.cpp   the search on a CPU, which multiplies every pair, and fills a Reservoir
 //   screen.hpp      how it spares most of them the differences of l2
 //   filter.cuh      how a GPU scores only a few, by filter and refine
 #pragma once
@@ -29,7 +28,28 @@ inline constexpr int slot_group = 256;
 /// A bank's centre is the mean of this many first slots. It need only be roughly in the middle.
 inline constexpr int centre_sample = 1024;
 
-/// The caller's vectors or queries. A `Team` has rank(), size() and reduce(), as a GPU's warp does.
+/// Calls `use(channel, load(channel))` for a member's share of the channels, in order. A `Team` has
+/// rank(), size() and reduce(), as a GPU's warp does.
+template <class Team, class Index, class Load, class Use>
+HOTLOOP_INLINE void for_own_channels(Index end, Load load, Use use) {
+  Index c = Team::rank();
+#ifdef __CUDA_ARCH__
+  // The compiler would move no load past a store of `use`, so each would wait for memory alone.
+  constexpr int together = 8;
+#pragma unroll 1
+  for (; c + (together - 1) * Team::size() < end; c += together * Team::size()) {
+    float values[together];
+#pragma unroll
+    for (int i = 0; i < together; ++i) values[i] = load(c + i * Team::size());
+#pragma unroll
+    for (int i = 0; i < together; ++i) use(c + i * Team::size(), values[i]);
+  }
+#pragma unroll 1
+#endif
+  for (; c < end; c += Team::size()) use(c, load(c));
+}
+
+/// The caller's vectors or queries.
 struct Vectors {
   Source rows;
   int64_t count;
@@ -42,8 +62,10 @@ struct Vectors {
   HOTLOOP_INLINE void read(int64_t row, Use use) const {
     visit_real(dtype, [&](auto type) {
       const auto* const from = rows.at<decltype(type)>(row);
-      for (int64_t c = Team::rank(), end = width, step = stride; c < end; c += Team::size())
-        use(c, static_cast<float>(number_of(from[c * step])));
+      const auto load = [from, step = stride](int64_t c) {
+        return static_cast<float>(number_of(from[c * step]));
+      };
+      for_own_channels<Team>(width, load, use);
     });
   }
 

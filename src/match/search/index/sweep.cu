@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(warps* gpu::warp_size, 2)
 void sweep(const Cuda& gpu, const BankFilter& filter) {
   const auto tiles_of = [&](int each) {
     return int64_t{ceil_div(filter.count, warps * each)} *
-           ((filter.end - filter.begin) / tile_keys);
+           ceil_div(min_of(filter.end, filter.job.bank.size) - filter.begin, tile_keys);
   };
   const auto launch = [&]<int Each>(std::integral_constant<int, Each>) {
     // Spare blocks would crowd the others on to fewer multiprocessors.
@@ -214,7 +214,7 @@ void sweep(const Cuda& gpu, const BankFilter& filter) {
          ring_length * sizeof(SweepStage)},
         filter);
   };
-  tiles_of(fewest_queries) <= gpu.multiprocessors
+  tiles_of(fewest_queries) <= 2 * gpu.multiprocessors
       ? launch(std::integral_constant<int, fewest_queries>{})
       : launch(std::integral_constant<int, warp_queries>{});
 }
