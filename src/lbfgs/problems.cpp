@@ -16,6 +16,17 @@ constexpr int64_t fewest_block_variables = 1024;
 // Room for a block's static shared memory, and what the driver keeps for it.
 constexpr int64_t block_overhead = 4096;
 
+// With 8 lanes for each pair, the dot products take one turn, and a problem ends soonest. But every
+// warp repeats the scalar work, and takes registers. So a batch that has problems to spare gets
+// only enough threads to keep a multiprocessor busy, with as many blocks as shared memory holds.
+int resident_threads(const Cuda& gpu, int64_t count, int history, int tile, int value_bytes) {
+  const int64_t bytes = int64_t{compact_values(Method::resident, history, tile)} * value_bytes;
+  const int64_t blocks = min_of(static_cast<int64_t>(gpu.shared_bytes) / (bytes + block_overhead),
+                                ceil_div(count, gpu.multiprocessors));
+  const int64_t share = most_block_threads / max_of<int64_t>(blocks, 1);
+  return threads_for(max_of<int64_t>(tile / resident_run, min_of<int64_t>(8 * history, share)));
+}
+
 Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, int value_bytes) {
   // At least two blocks to a multiprocessor, so that one computes while the other loads.
   const int64_t values =
@@ -23,7 +34,8 @@ Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, 
   const auto by_lanes = [n](Method method, int run) {
     return Partition{method, static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(n, run))), run};
   };
-  const int run = n <= 4 ? 4 : 8;
+  // Longer runs need fewer shuffles, but more registers, and leave a warp's loads less dense.
+  const int run = n <= (value_bytes == sizeof(double) ? 8 : 4) ? 4 : 8;
   if (n <= most_lane_variables && detail::warp_values(run, history) <= values)
     return by_lanes(Method::lanes, run);
   if (n <= (history > most_compact_pairs ? reading_run * detail::warp_lanes : most_lane_variables))
@@ -44,9 +56,8 @@ Partition partition_for(const Cuda& gpu, int64_t count, int64_t n, int history, 
   const int64_t tiles = fits ? 1 : ceil_div(partition.segment, room / (history + 2) / 4 * 4);
   partition.method = fits ? Method::resident : Method::streamed;
   partition.tile = static_cast<int>(round_up(ceil_div(partition.segment, tiles), 4));
-  // Each pair's dot products take 8 lanes.
-  partition.threads =
-      fits ? threads_for(max_of(partition.tile / resident_run, 8 * history)) : most_block_threads;
+  partition.threads = fits ? resident_threads(gpu, count, history, partition.tile, value_bytes)
+                           : most_block_threads;
   return partition;
 }
 

@@ -161,6 +161,7 @@ class BlockTeam {
 
   template <class Body>
   __device__ T sum_over(Body body) const {
+    // Further ahead hides more of the wait, but leaves more of a short segment with no prefetch.
     constexpr int turns_ahead = 32 / sizeof(T);
     return detail::plain_sum(*this, [&](Element at) {
       const int64_t ahead = at.index + turns_ahead * gpu::Block::size();

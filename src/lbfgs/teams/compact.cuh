@@ -31,7 +31,6 @@
 namespace hotloop::lbfgs {
 
 /// What ResidentPairs and StreamedPairs both keep in shared memory, and the steps that they share.
-/// A block has at least 8 threads for each pair.
 template <class T>
 class Compact {
  public:
@@ -92,11 +91,22 @@ class Compact {
   __device__ void take_dots(const T* rows, int stride, int count, int length,
                             Vectors<Count> vectors, Use use) const {
     const int threads = gpu::Block::size();
-    const int shift = threads >= 32 * count ? 5 : threads >= 16 * count ? 4 : 3;
-    if (gpu::Block::warp() * gpu::warp_size >= count << shift) return;
+    // A row's lanes decide the order of its sum, so they do not follow a block that was made
+    // smaller for a large batch. That takes the rows in turns.
+    const int full = max_of(threads, 16 << (31 - __clz(max_of(slots.size - 1, 1))));
+    const int shift = full >= 32 * count ? 5 : full >= 16 * count ? 4 : 3;
+#pragma unroll 1
+    for (int rank = gpu::Block::rank(); rank - gpu::Warp::rank() < count << shift; rank += threads)
+      take_dot(rows, stride, count, length, vectors, use, rank, shift);
+  }
+
+  // The share of thread number `rank`, if there were 2^shift of them for each row.
+  template <int Count, class Use>
+  __device__ void take_dot(const T* rows, int stride, int count, int length, Vectors<Count> vectors,
+                           Use use, int rank, int shift) const {
     const int lanes = 1 << shift;
-    const int lane = gpu::Block::rank() & (lanes - 1);
-    const int slot = min_of(gpu::Block::rank() >> shift, count - 1);
+    const int lane = rank & (lanes - 1);
+    const int slot = min_of(rank >> shift, count - 1);
     const T* const row = rows + slot * stride;
     T dots[Count] = {};
 #pragma unroll 1
@@ -115,7 +125,7 @@ class Compact {
 #pragma unroll
       for (T& dot : dots) dot += __shfl_xor_sync(~0U, dot, distance);
     }
-    if (gpu::Block::rank() != slot << shift) return;
+    if (rank != slot << shift) return;
 #pragma unroll
     for (int k = 0; k < Count; ++k) use(sums_[k * count + slot], dots[k]);
   }

@@ -96,6 +96,8 @@ struct ShortTeam : Base {
   }
 
   void close(const Vector& vector, T* row) const {
+    // So few values are stored sooner one by one than they are widened to a vector.
+    if constexpr (Count <= 4 && Count < simd::lanes<T>) return Base::close(vector, row);
     simd::for_each_vector<T>(this->n, [&](auto at) {
       simd::Vec<T> values{};
       __builtin_memcpy(&values, vector.values + at.index, sizeof(typename Base::Pack));

@@ -44,16 +44,29 @@ class CopiedBuffers : public detail::PlainPairs<Team> {
   Vector y_[detail::longest_history];
 };
 
+// The caller's buffers have a stream for each row, which are too many for the processor to follow
+// unless the rows are long.
+template <class T>
+HOTLOOP_INLINE void prefetch_buffers(const Shift& job, int64_t problem) {
+  constexpr int64_t most_row_bytes = 2048;
+  if (job.n * int64_t{sizeof(T)} > most_row_bytes) return;
+  const auto prefetch_both = [&](const T* first, const T* second) {
+    for (int64_t i = 0; i < job.n; i += simd::cache_line / sizeof(T))
+      simd::prefetch(first + i), simd::prefetch(second + i);
+  };
+  if (job.shifts()) {
+    prefetch_both(job.x.row<T>(problem), job.g.row<T>(problem));
+    prefetch_both(job.x_prev.row<T>(problem), job.g_prev.row<T>(problem));
+  }
+  const detail::PairRows<T> rows = job.rows<T>(problem);
+  for (int slot = 0; slot < job.history; ++slot) prefetch_both(rows.s[slot], rows.y[slot]);
+}
+
 template <class T, int Count>
 [[gnu::flatten]] void shift_short_problems(const Shift& job, Piece piece) {
   const ShortTeam<T, Count> team{{static_cast<int>(job.n)}};
   for (int64_t problem = piece.begin; problem < piece.end; ++problem) {
-    // There are too many streams for the processor to follow.
-    const detail::PairRows<T> ahead = job.rows<T>(min_of(problem + 2, piece.end - 1));
-    for (int slot = 0; Count * sizeof(T) >= 32 && slot < job.history; ++slot) {
-      for (int64_t i = 0; i < job.n; i += simd::cache_line / sizeof(T))
-        simd::prefetch(ahead.s[slot] + i), simd::prefetch(ahead.y[slot] + i);
-    }
+    if (Count * sizeof(T) >= 32) prefetch_buffers<T>(job, min_of(problem + 2, piece.end - 1));
     CopiedBuffers buffers(team, job.rows<T>(problem), job.shifts() ? 1 : 0);
     job(team, buffers, problem);
   }
@@ -145,6 +158,8 @@ void run(Cpu<simd::isa> cpu, const Shift& job, Arena& arena) {
     }
     for_each_problem<T>(cpu.threads, job.count, job.n, job.history,
                         [&](int helpers, int64_t problem, bool) {
+                          if (job.task != Shift::Task::push_rho && problem + 1 < job.count)
+                            prefetch_buffers<T>(job, problem + 1);
                           shift_in_place(job, VectorTeam<T>{job.n, helpers}, problem);
                         });
   });

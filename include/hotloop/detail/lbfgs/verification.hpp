@@ -37,7 +37,8 @@ struct Verification {
   static constexpr int few_variables = 10;
 
   Status claim = Status::running;  ///< Anything else means that a probation is under way.
-  /// The iteration at which that ends. After a failed one, gtol and xtol are ignored until then.
+  /// The iteration at which that ends. After a failed one, or a claim that was put off, gtol and
+  /// xtol are ignored until then.
   int until = 0;
   short failures = 0;
   bool rescaled = false;  ///< The search is in the verification's units.

@@ -150,6 +150,7 @@ TEST_P(History, FollowsTheTwoLoopRecursionAtEverySize) {
 TEST_P(History, WrapsItsRingOnEveryRoute) {
   for (const auto& [shape, history] : {std::pair{Dims{3, 33}, 32},
                                        {{2, 112}, 27},
+                                       {{1101, 35}, 11},
                                        {{2, 175}, 15},
                                        {{2, 3999}, 17},
                                        {{1, 5000}, 33},
@@ -161,6 +162,22 @@ TEST_P(History, WrapsItsRingOnEveryRoute) {
       expect_directions(run_once({device()}, stepping(path, history)), path, history);
     }
   }
+}
+
+// On a GPU, a batch of so many has smaller blocks.
+TEST_P(History, GivesAProblemTheSameBitsInALargeBatchAsAlone) {
+  const Path many = convex_path(DType::float32, {1101, 70}, 22);
+  Path one;
+  for (const Point& point : many) {
+    const auto first = [](const Array& all) {
+      return generate(all.dtype, {1, all.shape[1]}, [&](int64_t i) { return all[i]; });
+    };
+    one.push_back({first(point.x), first(point.g)});
+  }
+  const Outputs together = run_once({device()}, stepping(many, 20));
+  const Outputs alone = run_once({device()}, stepping(one, 20));
+  for (std::size_t k = 0; k < alone.size(); ++k)
+    EXPECT_EQ(together[k].item(0), alone[k].item(0)) << k;
 }
 
 TEST_P(History, KeepsTheLongestHistory) {
