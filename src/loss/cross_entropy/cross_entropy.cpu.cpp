@@ -21,13 +21,17 @@ void exponentiate(const CrossEntropy& job, Piece piece) {
   for (int64_t first = piece.begin; first < piece.end; first += batch) {
     const int64_t count = min_of(piece.end - first, batch), together = has_gaps ? 1 : count;
     // In place, the targets' entries are about to be overwritten, and rounded too soon.
-    Real at_targets[batch];
+    T at_targets[batch];
     T* places[batch];
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t target = job.targets[first + i];
-      at_targets[i] = widen(job.logits.at<T>(first + i)[target]);
-      places[i] = job.out.at<T>(first + i) + target;
-    }
+    const T* const logits = job.logits.at<T>(first);
+    T* const out = job.out.at<T>(first);
+    job.targets.with_reader([&, classes = job.classes](auto target_of) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t row = first + i, target = target_of(row);
+        at_targets[i] = (has_gaps ? job.logits.at<T>(row) : logits + i * classes)[target];
+        places[i] = (has_gaps ? job.out.at<T>(row) : out + i * classes) + target;
+      }
+    });
     T rounded[batch];
     simd::for_each_vector<Real>(
         count, [&](auto at) { at.store(rounded, scale * simd::exp(at.load(at_targets)) - scale); });
