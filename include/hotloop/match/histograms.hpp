@@ -50,7 +50,8 @@ struct RemapOptions {
 void remap(const View& x, const View& counts, const Bound& lo, const Bound& hi,
            const MutableView& out, const RemapOptions& options = {}, const Context& context = {});
 
-/// About 16 bytes for each value and 24 for each bin; on the CPU, only for one channel's.
+/// About 16 bytes for each value and 24 for each bin. On the CPU that is only for one channel, or
+/// if they are small for one on each thread.
 std::size_t remap_workspace(const View& x, const View& counts, const MutableView& out,
                             const RemapOptions& options = {});
 

@@ -204,3 +204,18 @@ def test_match_histograms_spans_the_whole_range_of_doubles():
 def test_a_colour_picture_of_floats_gets_the_warning_too():
     with pytest.warns(UserWarning, match="pass channel_axis=-1"):
         match.histogram(np.zeros((32, 32, 3)), 4)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_many_small_channels_get_what_each_gets_alone(call, random, dtype):
+    x, reference = (
+        random.uniform(0, 255, (75, *size)).astype(dtype) for size in ((20, 31), (9, 40))
+    )
+    mask, counts = random.random((20, 31)) < 0.8, random.integers(9, size=(75, 12))
+    matched = call(match.match_histograms, x, reference, source_mask=mask)
+    remapped = call(match.remap, x, counts, lo=0, hi=240, mask=mask)
+    for c in (slice(each, each + 1) for each in range(0, 75, 4)):
+        alone = call(match.match_histograms, x[c], reference[c], source_mask=mask)
+        np.testing.assert_array_equal(matched[c], alone)
+        alone = call(match.remap, x[c], counts[c], lo=0, hi=240, mask=mask)
+        np.testing.assert_array_equal(remapped[c], alone)

@@ -121,6 +121,17 @@ TEST_P(CrossEntropy, IsRightAtEveryWidth) {
   }
 }
 
+// The CPU takes these side by side, so an ignored row that holds NaN shares vectors with others.
+TEST_P(CrossEntropy, IsRightOnManyRowsOfFewClasses) {
+  for (const int64_t classes : {2, 7, 8, 9}) {
+    Array logits = normal(classes == 7 ? DType::bfloat16 : DType::float32, {9001, classes}, 1, 3);
+    Array targets = integers(DType::int64, {9001}, 2, 0, classes);
+    logits.set(5 * classes, not_a_number<double>);
+    targets.set(5, -100);
+    expect_right(device(), logits, targets, {.reduction = Reduction::none});
+  }
+}
+
 // Clusters of four and of eight, with an ignored row; and a row that none can hold.
 TEST_P(CrossEntropy, IsRightOnLongRows) {
   for (const int64_t classes : {128'256, 262'144, 1'000'003}) {

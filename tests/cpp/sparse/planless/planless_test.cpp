@@ -76,6 +76,9 @@ TEST_P(Planless, SolvesBandsOfAnyWidthAndLength) {
     expect_right(band(333, 5, 2), dtype, 3);
     expect_right(band(150, 11, 17), dtype, 1);
     expect_right(band(161, 32, 32), dtype, 4);
+    expect_right(band(99, 4, 4), dtype, 1);
+    expect_right(band(140, 31, 4), dtype, 2);
+    if (!device().is_cuda()) expect_right(band(301, 48, 48), dtype, 1);
   }
 }
 
