@@ -224,3 +224,20 @@ def test_a_later_call_only_warns():
     assert to_host(out).tolist() == [[1, 1]]
     with pytest.raises(IndexError):
         hotloop.synchronize()
+
+
+def test_very_many_short_bags_in_narrow_tables_of_unlike_widths(kind, random):
+    samples = 11_003
+    tables = [random.integers(-9, 9, (40, dim)).astype("f4") for dim in (1, 3, 2)]
+    sizes = random.integers(4, size=3 * samples)
+    sizes[samples] = 500
+    offsets = np.r_[0, sizes.cumsum()]
+    ids, weights = random.integers(40, size=offsets[-1]), random.integers(5, size=offsets[-1])
+    counts = scipy.sparse.csr_array((weights, ids, offsets), (3 * samples, 40)).toarray()
+    expected = np.hstack(
+        [each @ table for each, table in zip(np.split(counts, 3), tables, strict=True)]
+    )
+    got = rows.bag_tables(
+        [kind(table) for table in tables], kind(ids), kind(offsets), weights=kind(weights, "f4")
+    )
+    np.testing.assert_array_equal(to_host(got), expected)
