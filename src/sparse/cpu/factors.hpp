@@ -8,6 +8,9 @@
 namespace hotloop::sparse {
 inline namespace HOTLOOP_ISA {
 
+template <class T>
+using NarrowLanes = Lanes<T, simd::Vec<RealOf<T>, 16>>;
+
 /// Calls `in_lanes(Value{})` with the vector that a batch is held in, or else `one_by_one()`. This
 /// decides how a Factors is laid out.
 ///
@@ -15,9 +18,8 @@ inline namespace HOTLOOP_ISA {
 /// which is about as quick as a scalar.
 template <class T, class InLanes, class OneByOne>
 void with_layout(const Uploaded& plan, int64_t matrices, InLanes in_lanes, OneByOne one_by_one) {
-  using Narrow = Lanes<T, simd::Vec<RealOf<T>, 16>>;
   if (plan.engine != Engine::lockstep || matrices < 2) return one_by_one();
-  2 * matrices <= width_of<Lanes<T>> ? in_lanes(Narrow{}) : in_lanes(Lanes<T>{});
+  2 * matrices <= width_of<Lanes<T>> ? in_lanes(NarrowLanes<T>{}) : in_lanes(Lanes<T>{});
 }
 
 /// One matrix's factors, from either engine.

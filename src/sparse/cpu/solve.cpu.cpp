@@ -166,6 +166,19 @@ bool prefers_lanes(int threads, const Solve& job, int64_t width) {
   return job.sides < full_width && (is_small || job.matrices > turns * threads);
 }
 
+// Full vectors of large systems take more memory than a cache holds or an allocator keeps. Touching
+// it costs more than narrow ones do, unless it then serves many more systems.
+template <class T>
+bool prefers_narrow_lanes(const Solve& job) {
+  constexpr int64_t most_bytes = int64_t{32} << 20;
+  const Uploaded& plan = job.plan;
+  if (!job.is_fresh() || plan.engine != Engine::lockstep) return false;
+  const int64_t values =
+      team_size(plan) + plan.matrix.nnz + LockstepFactors<T, T>::size(plan.structure);
+  return job.matrices >= 2 && job.matrices <= 2 * width_of<Lanes<T>> &&
+         values * int64_t{sizeof(Lanes<T>)} > most_bytes;
+}
+
 }  // namespace
 
 template <>
@@ -178,6 +191,7 @@ void run(Cpu<simd::isa> cpu, const Solve& job, Arena& arena) {
           ? solve_in_lanes<T, Value>(cpu.threads, job, arena)
           : one_by_one();
     };
+    if (prefers_narrow_lanes<T>(job)) return in_lanes(NarrowLanes<T>{});
     with_layout<T>(job.plan, job.matrices, in_lanes, one_by_one);
   });
 }
