@@ -47,10 +47,12 @@ constexpr int least_chunk_shift = 5;
 
 // The tile's size, as queries by keys. A larger one wastes fewer products on its edges, which
 // counts with many channels or a wide patch. The ring of a smaller one stays in L2. A table of
-// short pixels is bound by its stores, which the processor foresees only along long rows.
+// few channels is bound by its stores, which the processor foresees only along long rows.
 Extent tile_for(const Nearest& job) {
   const bool is_deep = job.query.map.channels >= 16;
   if (job.fills_table && job.span() == 0 && !is_deep) return {kernel_queries, 4096};
+  if (job.fills_table && job.span() <= 6 && job.query.map.channels <= 3)
+    return {3 * kernel_queries, 2048};
   return is_deep || job.span() > 12 ? Extent{96, 512} : Extent{48, 256};
 }
 
