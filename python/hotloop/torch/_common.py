@@ -28,7 +28,9 @@ def eager(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        return (hidden if "torch._dynamo" in sys.modules else function)(*arguments, **options)
+        # The compiler must not get as far as sys.modules, which can change as it walks through it.
+        may_compile = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (hidden if may_compile else function)(*arguments, **options)
 
     return cast(_Function, call)
 
