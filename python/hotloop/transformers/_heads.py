@@ -1,6 +1,5 @@
 """Reads a model's head, with any adapters that PEFT has put on it, as one linear layer."""
 
-import sys
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from hotloop.transformers._logits import refuse
 def parts_of(model: str, head: Any) -> tuple[nn.Linear, list[str]]:
     """The head's linear layer, and the names of the LoRA adapters that are added to it."""
     _check_hooks(model, head)
-    if _is(head, "torch.nn", "Linear"):
+    if _is(head, "torch.nn.modules.linear", "Linear"):
         return head, []
     if _is(head, "peft.utils.other", "ModulesToSaveWrapper"):
         active = [name for name in head.active_adapters if name in head.modules_to_save]
@@ -57,8 +56,12 @@ def as_layer(model: str, head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Ten
 
 def _is(module: nn.Module, package: str, name: str) -> bool:
     """Whether it has that class's own `forward`. FSDP's classes only add to a module's."""
-    kind = getattr(sys.modules.get(package), name, None)
-    return kind is not None and isinstance(module, kind) and type(module).forward is kind.forward
+    # This imports nothing, and keeps sys.modules from the compiler, which would walk through it.
+    kind: Any
+    for kind in type(module).__mro__:
+        if kind.__module__ == package and kind.__name__ == name:
+            return type(module).forward is kind.forward
+    return False
 
 
 def _check_hooks(model: str, head: nn.Module) -> None:

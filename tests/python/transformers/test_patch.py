@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import sys
 
 import pytest
 
@@ -126,6 +127,19 @@ def test_autocast_checkpointing_and_compilation(torch, make, patch, device):
     assert_same_step(torch, compiled, stock, batch | {"use_cache": False})
     patched.gradient_checkpointing_enable()
     assert_same_step(torch, patched, stock, batch)
+
+
+def test_compiling_does_not_walk_the_imported_modules(torch, make, patch, monkeypatch):
+    """The compiler's own imports could change them meanwhile, which would stop it."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    seen, wrap = [], VariableBuilder._wrap
+    monkeypatch.setattr(VariableBuilder, "_wrap", lambda own, it: seen.append(it) or wrap(own, it))
+    torch.compiler.reset()
+    compiled = torch.compile(patch(make()), backend="eager", fullgraph=True)
+    compiled(**batch_of(torch), use_cache=False)
+    assert seen
+    assert not any(each is sys.modules for each in seen)
 
 
 def test_all_else_is_as_it_was(torch, make, patch, tmp_path):
