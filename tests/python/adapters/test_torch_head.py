@@ -1,5 +1,6 @@
 """The losses of a linear layer, against PyTorch's own operations in float64."""
 
+import gc
 import itertools
 import math
 import warnings
@@ -362,6 +363,7 @@ def test_they_are_captured_with_their_backward_passes(torch, device, step):
 def peak_bytes(torch, device, work):
     if device == "cuda":
         work()  # The first product allocates its library's workspace.
+        gc.collect()  # Or else earlier tests' tensors might be freed during the work.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
