@@ -70,7 +70,9 @@ struct WholeBlock {
 };
 
 /// For a program whose slots are close by, or are all written as it runs.
-struct FetchesNothing {};
+struct FetchesNothing {
+  __device__ FetchesNothing operator()(const auto&) const { return {}; }
+};
 
 // Calls body(instruction, target) for this lane's instructions. Every warp passes one barrier for
 // each step, whether it has no bundle in that step or several.
@@ -87,6 +89,8 @@ __device__ void execute(const Program<Index>& program, const Runners& runners, B
   const int32_t end = program.size << shift;
   int32_t part = min_of(runners.warp(), end);
   int32_t own = __ldg(program.step_of + (part >> shift));
+  // Clearing this on each trip would wait for the loads just issued, and so hold up the barrier.
+  [[maybe_unused]] std::invoke_result_t<Fetch, Instruction<Index>> fetched{};
 #pragma unroll 1
   for (int32_t step = 0;;) {
     const Instruction<Index> instruction(
@@ -94,9 +98,9 @@ __device__ void execute(const Program<Index>& program, const Runners& runners, B
         (part & (runners.width() - 1)) * runners.members_in_warp() + runners.member_in_warp());
     part = min_of(part + runners.warps(), end);
     const int32_t next = gpu::load_early(program.step_of + (part >> shift));
-    const auto run = [&](const auto&... fetched) {
+    const auto run = [&](const auto&... constants) {
       if (const int32_t target = instruction.word(target_word); target != none)
-        body(instruction, target, fetched...);
+        body(instruction, target, constants...);
     };
     // The return also keeps the compiler from moving a use of what is in flight up past the
     // barriers, where it would stall them.
@@ -108,7 +112,6 @@ __device__ void execute(const Program<Index>& program, const Runners& runners, B
     } else {
       // All the warps must wait at the same barrier instruction, so this is one loop and not two.
       const int32_t halfway = own - (own - step) / 2;
-      decltype(fetch(instruction)) fetched{};
 #pragma unroll 1
       for (;; ++step) {
         if (step == halfway) fetched = fetch(instruction.from_here());
