@@ -111,7 +111,7 @@ void launch(const Cuda& gpu, const Shift& job, Arena& arena) {
   const int count = job.n <= 128 ? 4 : job.n <= 192 ? 6 : job.n <= 256 ? 8 : 16;
   const std::size_t bytes = detail::warp_values(count, job.history) * sizeof(T);
   // One warp to a multiprocessor is too few, unless a block would have even less to do.
-  const std::size_t most_bytes = gpu.shared_bytes / (job.n <= 2 * gpu::warp_size ? 1 : 2);
+  const std::size_t most_bytes = gpu.shared_bytes / (job.n <= gpu::warp_size ? 1 : 2);
   if (job.task == Shift::Task::push_rho || job.n > count * gpu::warp_size || bytes > most_bytes)
     return launch_blocks<T>(gpu, job, arena);
   if (arena.sizing()) return;
