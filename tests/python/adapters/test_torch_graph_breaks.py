@@ -50,9 +50,6 @@ def test_the_result_is_the_eager_one(torch, monkeypatch, name):
 
     import hotloop.torch  # noqa: F401
 
-    if name == "curve_fit" and torch.__version__ < "2.5":
-        pytest.skip("this compiler gets lost in the tracing of a model")
-
     def work(x):
         return CALLS[name](2 * x) + 1
 

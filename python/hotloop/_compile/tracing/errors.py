@@ -1,6 +1,7 @@
 """Telling the user which line could not be traced, and what to write there."""
 
 import linecache
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,9 @@ _REMEDIES = {
     ".poly1d.": "np.poly1d cannot be compiled; write np.polyval(coefficients, x)",
     ".vectorize.": "np.vectorize cannot be compiled; pass the function itself, using np.where",
 }
+
+# Given sys.modules by name, torch.compile would walk through it, and fail if it changed meanwhile.
+_loaded_module = sys.modules.get
 
 
 class TraceError(TypeError):
@@ -28,7 +32,7 @@ def refusal(reason: str, *, about_points: bool = False) -> TraceError:
 def run(operation: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the function. An error that its symbols may have caused becomes a TraceError."""
     try:
-        return function(*arguments)
+        return _uncompiled(function)(*arguments)
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         places = [
             (frame.f_code.co_filename, line)
@@ -69,3 +73,9 @@ def _remedy(error: BaseException) -> str | None:
 
 def _is_library(module: str) -> bool:
     return any(module == name or module.startswith(f"{name}.") for name in _LIBRARIES)
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under torch.compile, NumPy's calls would be rewritten, and no longer reach the symbols."""
+    compiler = _loaded_module("torch._dynamo")
+    return function if compiler is None else compiler.disable(lambda *given: function(*given))
