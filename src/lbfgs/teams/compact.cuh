@@ -91,8 +91,9 @@ class Compact {
   __device__ void take_dots(const T* rows, int stride, int count, int length,
                             Vectors<Count> vectors, Use use) const {
     const int threads = gpu::Block::size();
-    // A row's lanes decide the order of its sum, so they do not follow a block that was made
-    // smaller for a large batch. That takes the rows in turns.
+    // A row's lanes decide the order of its sum, which must not depend on the batch. So they follow
+    // the `full` size of a block: at least 8 threads for each pair, rounded up to a power of two.
+    // A large batch has smaller blocks, which take the rows in turns.
     const int full = max_of(threads, 16 << (31 - __clz(max_of(slots.size - 1, 1))));
     const int shift = full >= 32 * count ? 5 : full >= 16 * count ? 4 : 3;
 #pragma unroll 1

@@ -40,8 +40,10 @@ struct Offsets {
     return is_outside(i) || (i > 0 && (*this)[i] < (*this)[i - 1]);
   }
 
-  /// A share of the question whether any offset is bad, with no branch for each. Together the
-  /// shares must cover 0 up to `count`. Offsets that never fall lie between their two ends.
+  /// Whether an offset falls or turns negative after any of `first`, `first + apart` and so on, up
+  /// to `end`. It has no branch for each. The call that starts at 0 also checks the two ends,
+  /// between which offsets that never fall must lie. So if calls together cover 0 up to `count`,
+  /// one returns true exactly if some offset is bad.
   HOTLOOP_INLINE bool has_bad(int64_t first, int64_t end, int64_t apart = 1) const {
     const uint64_t signs = given.with_reader([=, last = min_of(end, given.count - 1)](auto read) {
       uint64_t found = 0;

@@ -89,7 +89,7 @@ __device__ void execute(const Program<Index>& program, const Runners& runners, B
   const int32_t end = program.size << shift;
   int32_t part = min_of(runners.warp(), end);
   int32_t own = __ldg(program.step_of + (part >> shift));
-  // Clearing this on each trip would wait for the loads just issued, and so hold up the barrier.
+  // This is cleared only once, since a clear on each trip would wait for the loads just issued.
   [[maybe_unused]] decltype(fetch(Instruction<Index>(*program.bundles, 0))) fetched{};
 #pragma unroll 1
   for (int32_t step = 0;;) {

@@ -13,7 +13,7 @@
 //
 // A pair costs the sweep far less than it costs refining, which reads a key for each. So a round
 // that is short beside k is *dense*: all its queries go straight to the sweep. So, as a rule,
-// is the first, which has no bar yet to filter by.
+// is the first, which has no bar yet to filter by. A small bank may be just one dense round.
 //
 // Refining takes a block for each query, so a few queries would leave the GPU idle. For those, all
 // of it first rescores their whole lists, and the first round lists every key with no prefilter.
