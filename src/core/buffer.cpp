@@ -1,5 +1,7 @@
 #include "hotloop/core/buffer.hpp"
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 
 #include "core/arena.hpp"
@@ -10,11 +12,19 @@
 namespace hotloop {
 namespace {
 
+constexpr std::size_t huge_page = std::size_t{2} << 20;
+
+// From this size up, the C library maps fresh memory for every request. A fault for each small page
+// of it would cost more than most passes over it do, so it is given huge pages.
+constexpr std::size_t always_fresh = std::size_t{32} << 20;
+
 void* allocate_on_host(std::size_t bytes) {
   void* memory = nullptr;
-  if (posix_memalign(&memory, Arena::alignment, bytes) != 0) {
+  const bool is_fresh = bytes >= always_fresh;
+  if (posix_memalign(&memory, is_fresh ? huge_page : Arena::alignment, bytes) != 0) {
     throw MemoryError(text("out of memory on cpu: needed ", bytes, " bytes"));
   }
+  if (is_fresh) madvise(memory, bytes, MADV_HUGEPAGE);
   return memory;
 }
 
