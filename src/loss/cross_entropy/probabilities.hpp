@@ -18,7 +18,7 @@ struct SoftCrossEntropy {
     if (whole.is_done()) return;
     const auto kept = static_cast<Real>(1 - whole.smoothing);
     const Real even = static_cast<Real>(whole.smoothing) / static_cast<Real>(whole.classes);
-    const auto weights = [&](auto at) {
+    const auto weights = [&](auto at) __attribute__((always_inline)) {
       auto q = at.load({probabilities.at<char>(row), probability_type}, Real{0});
       if (whole.smoothing == 0 && whole.weights == nullptr) return q;
       const auto of_class = class_weights<Real>(whole, 0, at);
@@ -39,14 +39,15 @@ struct SoftCrossEntropy {
     const Real scale =
         token * static_cast<Real>(whole.scale.get() * whole.reducer({}) * whole.logit_scale);
     const Real mass = (tally.weight + 2 * pull) / tally.sum;
-    write_row<Team>({whole.out.at<char>(row), whole.dtype}, whole.classes, false, [&](auto at) {
-      const auto z = logits(at);
-      auto gradient = weights(at);
-      for (int i = 0; i < z.count; ++i)
-        gradient[i] = scale * (mass * Team::exp(z[i] - tally.max) - gradient[i]);
-      logits.uncap(gradient, z);
-      return gradient;
-    });
+    write_row<Team>({whole.out.at<char>(row), whole.dtype}, whole.classes, false,
+                    [&](auto at) __attribute__((always_inline)) {
+                      const auto z = logits(at);
+                      auto gradient = weights(at);
+                      for (int i = 0; i < z.count; ++i)
+                        gradient[i] = scale * (mass * Team::exp(z[i] - tally.max) - gradient[i]);
+                      logits.uncap(gradient, z);
+                      return gradient;
+                    });
   }
 };
 

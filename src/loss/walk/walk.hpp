@@ -176,9 +176,9 @@ template <class Team, class Weights>
 HOTLOOP_INLINE auto tally_row(const ShapedRow<Team>& logits, int64_t count, Spread kind,
                               Weights weights) {
   Tally<Team, typename Team::Real> total;
-  for_each_span<Team>(count, [&](int64_t begin, int64_t end) {
+  for_each_span<Team>(count, [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
     Tally<Team, typename Team::Value> mine;
-    Team::each(begin, end, [&](auto at) {
+    Team::each(begin, end, [&](auto at) __attribute__((always_inline)) {
       const auto z = logits(at);
       mine.add(z, kind);
       if (kind == Spread::of_weights) mine.weigh(z, weights(at));
@@ -192,7 +192,7 @@ HOTLOOP_INLINE auto tally_row(const ShapedRow<Team>& logits, int64_t count, Spre
 /// type then lands on logits that other members read at the same time, so all must read first.
 template <class Team, class Gradient>
 HOTLOOP_INLINE void write_row(TypedRow<void> out, int64_t count, bool narrows, Gradient gradient) {
-  Team::each(0, count, [&](auto at) {
+  Team::each(0, count, [&](auto at) __attribute__((always_inline)) {
     const auto values = gradient(at);
     if (narrows) Team::sync();
     at.store(out, values);

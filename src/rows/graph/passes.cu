@@ -15,7 +15,9 @@ struct WithExp {
   SoftmaxStep<Real> step;
 
   __device__ void operator()(int64_t begin, int64_t end) const {
-    step(begin, end, [](Real exponent) { return exp(exponent); });
+    for_each_element(begin, end, step.heads, [&](int64_t edge, int64_t head) {
+      step.template take<void>(edge, head, head + 1, [](Real exponent) { return exp(exponent); });
+    });
   }
 };
 

@@ -80,43 +80,45 @@ struct SoftmaxStep {
   Real* per_edge;
   Real* per_node;
 
-  /// `exp` is for the device to supply. The CPU's leaves its argument for a pass in vectors.
-  template <Stage Now, class Exp>
-  HOTLOOP_INLINE void take(int64_t edge, int64_t head, Exp exp) const {
-    const auto read = [&](const TypedSource& from) {
-      return number_at<Real>(from.even_row(edge, head), from.dtype);
+  /// Takes an edge's heads from `first` up to `last`. `T` is the scores' type, or void if that is
+  /// to be looked up for each. `exp` is for the device to supply.
+  template <class T, class Exp>
+  HOTLOOP_INLINE void take(int64_t edge, int64_t first, int64_t last, Exp exp) const {
+    const auto read = [&](const TypedSource& from, int64_t head) -> Real {
+      if constexpr (std::is_void_v<T>) {
+        return number_at<Real>(from.even_row(edge, head), from.dtype);
+      } else {
+        return widen(from.spaced().at<T>(edge)[head]);
+      }
     };
-    Real& own = per_edge[edge * heads + head];
-    if (Now == Stage::multiply) {
-      own = read(given) * read(upstream);
-      return;
-    }
-    const int64_t node = lookup.ids.listed(edge);
-    const bool counts = lookup.names_row(node);
-    const Real shared = counts ? per_node[node * heads + head] : 0;
-    if (Now == Stage::exponentiate) {
-      own = exp(read(given) - shared);
-      return;
-    }
-    Real result = lookup.is_bad(node) ? not_a_number<Real> : 0;
-    if (counts)
-      result = Now == Stage::divide ? own / shared : read(given) * (read(upstream) - shared);
-    store_number(out.even_row(edge, head), out.dtype, result);
-  }
+    const auto write = [&](auto result) {
+      for (int64_t head = first; head < last; ++head) {
+        if constexpr (std::is_void_v<T>) {
+          store_number(out.even_row(edge, head), out.dtype, result(head));
+        } else {
+          out.spaced().template at<T>(edge)[head] = narrow<T>(result(head));
+        }
+      }
+    };
+    Real* const own = per_edge + edge * heads;
+    const auto keep = [&](auto result) {
+      for (int64_t head = first; head < last; ++head) own[head] = result(head);
+    };
+    if (stage == Stage::multiply)
+      return keep([&](int64_t head) { return read(given, head) * read(upstream, head); });
 
-  template <class Exp>
-  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end, Exp exp) const {
-    const auto all = [&](auto now) {
-      for_each_element(begin, end, heads, [&](int64_t edge, int64_t head) {
-        take<decltype(now)::value>(edge, head, exp);
-      });
-    };
-    switch (stage) {
-      case Stage::exponentiate: return all(std::integral_constant<Stage, Stage::exponentiate>{});
-      case Stage::divide: return all(std::integral_constant<Stage, Stage::divide>{});
-      case Stage::multiply: return all(std::integral_constant<Stage, Stage::multiply>{});
-      default: return all(std::integral_constant<Stage, Stage::subtract>{});
+    const int64_t node = lookup.ids.listed(edge);
+    if (!lookup.names_row(node)) {
+      const Real result = lookup.is_bad(node) ? not_a_number<Real> : 0;
+      const auto constant = [=](int64_t) { return result; };
+      return stage == Stage::exponentiate ? keep(constant) : write(constant);
     }
+    const Real* const shared = per_node + node * heads;
+    if (stage == Stage::exponentiate)
+      return keep([&](int64_t head) { return exp(read(given, head) - shared[head]); });
+    if (stage == Stage::divide)
+      return write([&](int64_t head) { return own[head] / shared[head]; });
+    write([&](int64_t head) { return read(given, head) * (read(upstream, head) - shared[head]); });
   }
 };
 
