@@ -5,6 +5,10 @@
 // loses nothing. A row's terms are therefore added in the same order on any number of threads. If
 // the table is not much longer than the list of ids, every row has a tally. Otherwise a hash table
 // finds them. Bound by the latency of the caches.
+//
+// Many ids that name only the first few rows, as in a histogram, would share out badly. They are
+// cut into a fixed number of runs instead. Each run has a tally for each of those rows, and the
+// runs' tallies are added up in order.
 #include "core/simd/cache.hpp"
 #include "core/simd/few.hpp"
 #include "rows/scatter_add/scatter_add.hpp"
@@ -22,6 +26,8 @@ constexpr int64_t ahead = 24;
 constexpr int64_t least_ids_for_each_thread = 1 << 13;
 // Every thread reads every id, so more threads than this only add to the traffic.
 constexpr int most_threads = 8;
+// With this many ids for each row, adding up the runs' tallies costs little beside making them.
+constexpr int64_t least_ids_for_runs = 8 * most_threads;
 
 // A tally starts with these bits, which no sum has. Taken as a number they are a NaN.
 constexpr uint64_t unused = ~uint64_t{0};
@@ -44,8 +50,10 @@ int64_t width_of(const Reduction& to) {
   return to.dim + (to.is_extreme() ? to.dim : to.reduce == Reduce::mean ? 1 : 0);
 }
 
-// One thread's rows, and its part of the workspace.
+// Some of the ids and some of the rows, with their part of the workspace.
 struct Share {
+  int64_t begin;  // Among the ids.
+  int64_t end;
   int64_t first_row;
   int64_t rows;
   int64_t capacity;  // In tallies.
@@ -66,13 +74,12 @@ class Tallies {
         share_(share),
         width_(width_of(job.result)),
         slot_count_(share.keys != nullptr ? slots_for_each_id * share.capacity : 0),
-        count_(share.keys != nullptr ? 0 : share.capacity) {
-    __builtin_memset(share.tallies, 0xFF, share.capacity * width_ * sizeof(double));
-    __builtin_memset(share.slots, 0xFF, slot_count_ * sizeof(uint32_t));
-  }
+        count_(share.keys != nullptr ? 0 : share.capacity) {}
 
   template <class T>
   void take_terms() {
+    __builtin_memset(share_.tallies, 0xFF, share_.capacity * width_ * sizeof(double));
+    __builtin_memset(share_.slots, 0xFF, slot_count_ * sizeof(uint32_t));
     const auto take = [&] {
       switch (loop_for(job_)) {
         case Loop::plain: return &Tallies::take_batch<T, Loop::plain>;
@@ -84,10 +91,21 @@ class Tallies {
       }
     }();
     Batch own;
-    for (int64_t first = 0; first < job_.input.count;) {
+    for (int64_t first = share_.begin; first < share_.end;) {
       first = list_own(first, own);
       if (share_.keys != nullptr) find_tallies(own);
       (this->*take)(own);
+    }
+  }
+
+  // Adds the sums of a later run over the same rows.
+  void absorb(const Share& later) const {
+    for (int64_t i = 0; i < count_; ++i) {
+      double* const own = share_.tallies + i * width_;
+      const double* const other = later.tallies + i * width_;
+      if (bits_as<uint64_t>(other[0]) == unused) continue;
+      const bool is_first = bits_as<uint64_t>(own[0]) == unused;
+      for (int64_t j = 0; j < width_; ++j) own[j] = is_first ? other[j] : own[j] + other[j];
     }
   }
 
@@ -119,8 +137,8 @@ class Tallies {
     int64_t count = 0;
     lookup.ids.with_reader([&, share = share_, rules = lookup.rules](auto id_at) {
       int64_t i = first, listed = 0;
-      while (i < lookup.count() && listed < batch) {
-        for (const int64_t end = min_of(i + batch, lookup.count()); i < end; ++i) {
+      while (i < share.end && listed < batch) {
+        for (const int64_t end = min_of(i + batch, share.end); i < end; ++i) {
           const int64_t id = id_at(i);
           own.positions[listed] = i;
           own.places[listed] = static_cast<int64_t>(static_cast<uint64_t>(id) - share.first_row);
@@ -239,6 +257,44 @@ int64_t count_own(const Lookup& lookup, const Share& share) {
   return count;
 }
 
+void take_terms(const ScatterAdd& job, Tallies& tallies) {
+  with_real_type(job.input.source.dtype, [&]<class T>(T) { tallies.take_terms<T>(); });
+}
+
+void write(const ScatterAdd& job, const Tallies& tallies) {
+  with_real_type(job.result.table.dtype, [&]<class T>(T) { tallies.write<T>(); });
+}
+
+// This must not depend on the table's length, since the ids alone are to fix the order of a sum.
+bool suits_runs(const ScatterAdd& job) {
+  const Lookup& lookup = job.input.lookup;
+  const int64_t count = lookup.count(), rows = count / least_ids_for_runs;
+  if (count <= 2 * least_ids_for_each_thread || job.result.is_extreme()) return false;
+  int64_t i = lookup.table_rows <= rows ? count : 0;
+  lookup.ids.with_reader([&](auto id_at) {
+    while (i < count && id_at(i) < rows) ++i;
+  });
+  return i == count;
+}
+
+void sum_by_runs(int threads, const ScatterAdd& job, double* tallies) {
+  const int64_t count = job.input.count;
+  const int64_t rows = min_of(job.input.lookup.table_rows, count / least_ids_for_runs);
+  const int64_t length = max_of(ceil_div(count, most_threads), least_ids_for_each_thread);
+  const int64_t pitch = round_up(rows * width_of(job.result), simd::cache_line);
+  const auto run_from = [&](int64_t begin) {
+    double* const own = tallies + begin / length * pitch;
+    return Share{begin, min_of(begin + length, count), 0, rows, rows, own, nullptr, nullptr};
+  };
+  parallel_for(threads, count, length, [&](Piece piece) {
+    Tallies own(job, run_from(piece.begin));
+    take_terms(job, own);
+  });
+  const Tallies all(job, run_from(0));
+  for (int64_t begin = length; begin < count; begin += length) all.absorb(run_from(begin));
+  write(job, all);
+}
+
 }  // namespace
 
 template <>
@@ -262,6 +318,8 @@ void take_shortcut(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
   auto* const slots = arena.take<uint32_t>(slots_for_each_id * count);
   if (arena.sizing()) return;
 
+  if (suits_runs(job)) return sum_by_runs(cpu.threads, job, tallies);
+
   const bool is_hashed = rows > most_rows_for_each_id * count;
   const int threads =
       workers_for(min_of(cpu.threads, most_threads), count, least_ids_for_each_thread);
@@ -273,7 +331,7 @@ void take_shortcut(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
   Share shares[most_threads];
   for (int64_t i = 0, each = ceil_div<int64_t>(rows, threads); i < threads; ++i) {
     const int64_t first = min_of(i * each, rows), own = min_of(each, rows - first);
-    shares[i] = {first, own, is_hashed ? count : own, nullptr, nullptr, nullptr};
+    shares[i] = {0, count, first, own, is_hashed ? count : own, nullptr, nullptr, nullptr};
   }
   if (is_hashed && threads > 1)
     for_each_share([&](int64_t i) { shares[i].capacity = count_own(lookup, shares[i]); });
@@ -285,8 +343,8 @@ void take_shortcut(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
   for_each_share([&](int64_t i) {
     if (shares[i].capacity == 0) return;
     Tallies own(job, shares[i]);
-    with_real_type(job.input.source.dtype, [&]<class T>(T) { own.take_terms<T>(); });
-    with_real_type(job.result.table.dtype, [&]<class T>(T) { own.write<T>(); });
+    take_terms(job, own);
+    write(job, own);
   });
 }
 

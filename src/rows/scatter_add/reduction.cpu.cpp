@@ -23,7 +23,9 @@ class Worker {
         adds_(add_.is_possible() && !job.is_extreme() && job.own.data == nullptr),
         widen_term_{converter(cpu, dtype_of<Real>(), job.list.format.dtype), job.dim},
         widen_table_{converter(cpu, dtype_of<Real>(), job.table.dtype), job.dim},
-        round_(converter(cpu, job.table.dtype, dtype_of<Real>())) {
+        round_(converter(cpu, job.table.dtype, dtype_of<Real>())),
+        adds_in_place_(job.ending == Ending::add && job.reduce == Reduce::sum &&
+                       job.heads.weights.data == nullptr && widen_term_.convert == nullptr) {
     plan.start(job.list.runs.count, job.dim * job.list.format.bytes, true);
   }
 
@@ -46,6 +48,10 @@ class Worker {
     const Terms<Real> terms = planned(plan_, job_.list, cut.position, end);
     if (!adds_) return pool_row_by_row(terms, cut, end, pool);
     pool.count = end - cut.position;
+    if (is_own_sum(cut, terms)) {
+      pool.row = const_cast<Real*>(reinterpret_cast<const Real*>(terms.rows[0]));
+      return;
+    }
     if (job_.heads.weights.data == nullptr) return add_(terms, pool.count, 0, pool.row);
     for (int64_t head = 0; head * width_ < job_.dim; ++head) {
       for (int64_t i = 0; i < pool.count; ++i)
@@ -75,6 +81,12 @@ class Worker {
  private:
   char* target(const Cut& cut) const {
     return job_.table.even_row(job_.ending == Ending::list ? cut.begin : cut.segment);
+  }
+
+  // A lone term can be added to the table from where it lies, so that both rows stream in together.
+  // `finish` then only reads the pool.
+  bool is_own_sum(const Cut& cut, const Terms<Real>& terms) const {
+    return adds_in_place_ && cut.end - cut.begin == 1 && terms.weights[0] == 1;
   }
 
   void clear_others(const Cut& cut, int64_t end) const {
@@ -152,6 +164,7 @@ class Worker {
   Widener<Real> widen_term_;
   Widener<Real> widen_table_;
   ConvertRow round_;
+  bool adds_in_place_;
 };
 
 template <class Real>

@@ -76,6 +76,24 @@ TEST_P(ScatterAdd, SharesNarrowRowsAmongThreadsWhateverTheTablesLength) {
   expect_scatter_add(device(), {200000, 3}, integers(DType::int64, {40000}, 1, 150000, 151000));
 }
 
+TEST_P(ScatterAdd, SumsAHistogramInAnOrderThatTheIdsAloneFix) {
+  const Array ids = integers(DType::int32, {70001}, 1, -1, 50);
+  const Array source = normal(DType::float64, {70001, 2}, 2);
+  const auto sums_in = [&](int64_t rows) {
+    const Array table(DType::float64, {rows, 2});
+    const Array sums = run_once({device()}, adding(table, ids, source))[0];
+    expect_sums(sums, table, ids, source, 1);
+    return sums;
+  };
+  const Array in_few = sums_in(50), in_many = sums_in(200000);
+  for (int64_t i = 0; i < in_few.size(); ++i) ASSERT_EQ(in_few[i], in_many[i]) << i;
+}
+
+TEST_P(ScatterAdd, AddsLoneRowsBesideRepeatedOnes) {
+  for (const int64_t dim : {5, 1100})
+    expect_scatter_add(device(), {400, dim}, integers(DType::int32, {200}, 1, -9, 400));
+}
+
 TEST_P(ScatterAdd, SortsFewIdsAndManyAlike) {
   for (const int64_t count : {31, 33, 1025, 4096, 4097})
     expect_scatter_add(device(), {40, 8}, integers(DType::int64, {count}, 1, -3, 40));

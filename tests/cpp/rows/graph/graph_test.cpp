@@ -152,6 +152,25 @@ TEST_P(Aggregate, TakesEveryTypeAndARowForEachEdge) {
   }
 }
 
+TEST_P(Aggregate, AveragesVeryManyEdgesIntoAFewNodes) {
+  const Array index = integers(DType::int32, {50001}, 1, -1, 7);
+  const Array source = integers(DType::float32, {index.size(), 2}, 2, 0, 5);
+  std::vector<double> means(2 * nodes), counts(nodes);
+  for (int64_t i = 0; i < source.size(); ++i) {
+    const auto node = static_cast<int64_t>(index[i / 2]);
+    if (node >= 0) means[2 * node + i % 2] += source[i], counts[node] += 0.5;
+  }
+  for (int64_t i = 0; i < 2 * nodes; ++i) means[i] /= std::max(counts[i / 2], 1.0);
+  const Scenario averaging = [&](Trial& trial) {
+    const View terms = trial.input(source), to = trial.input(index);
+    const MutableView out = trial.output(source.dtype, {nodes, 2});
+    const rows::AggregateOptions options{Reduce::mean};
+    trial.run(rows::aggregate_workspace(terms, to, out, options),
+              [&](const Context& context) { rows::aggregate(terms, to, out, options, context); });
+  };
+  hold_to_promises(device(), averaging, [&](const Outputs& out) { expect_near(out[0], means); });
+}
+
 TEST_P(Aggregate, ReportsABadIndexAndSpoilsOnlyTheRowOfABadSourceId) {
   for (const Reduce reduce : {Reduce::sum, Reduce::max}) {
     Graph graph{reduce, 8, 0};
