@@ -31,6 +31,9 @@ constexpr int64_t few_results = 24'000;
 // suffer from ties. But l2 takes it twice as long, and so is swept only up to this width.
 constexpr int32_t widest_swept_first = 640;
 
+// A sweep of up to this many pairs for each multiprocessor takes no longer than the smallest.
+constexpr int64_t idle_pairs = 2048;
+
 // Rescoring so many spare copies of a key costs less than a launch to close them.
 constexpr int32_t few_copies = 8;
 
@@ -210,8 +213,6 @@ gpu::Grid warps_for(int64_t count) { return gpu::grid_for(count * gpu::warp_size
 // slots. With narrow vectors it never is, since sorting a query's list costs more than making it.
 bool is_quicker_swept(const Cuda& gpu, const IndexSearch& job, int64_t swept) {
   constexpr int32_t least_width = 512;
-  // A sweep of up to this many pairs for each multiprocessor takes no longer than the smallest.
-  constexpr int64_t idle_pairs = 2048;
   if (job.bank.width < least_width) return false;
   if (job.queries.count * job.bank.slots <= idle_pairs * gpu.multiprocessors) return swept > 0;
   return job.queries.count * job.k > few_results && job.bank.slots - swept < swept_for_one * job.k;
@@ -260,9 +261,11 @@ void run(const Cuda& gpu, const IndexSearch& job, Arena& arena) {
   const bool may_be_dense = job.queries.count * job.k > few_results;
   const bool sweeps_first =
       !filter.is_spread && (bank.metric != Metric::l2 || bank.width <= widest_swept_first);
+  const int64_t idle_slots = idle_pairs * gpu.multiprocessors / max_of(job.queries.count, 1);
+  const int64_t few_sample = max_of(sweeps_first ? idle_slots / 2 : 0, 2 * slot_group);
   const int64_t sample = filter.is_spread
                              ? unfiltered_terms / max_of(job.queries.count * bank.width, 1)
-                             : max_of(few ? 2 * slot_group : 0, may_be_dense ? 6 * job.k : 0);
+                             : max_of(few ? few_sample : 0, may_be_dense ? 6 * job.k : 0);
   // Working back from the end leaves no short last round.
   int64_t first_end = bank.slots;
   while (first_end > min_of(max_of(2 * sample, slot_group), filter.list_capacity))

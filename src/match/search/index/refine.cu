@@ -44,6 +44,51 @@ __device__ void sort_down(uint64_t* words, int count, int wanted) {
   __syncthreads();
 }
 
+// Drops most of the words that are not among the `wanted` greatest, and returns how many are left.
+// The words are dealt into groups, and the wanted-th greatest of the groups' maxima is the bar.
+// It is a barrier at both ends.
+__device__ int prune(uint64_t* words, int count, int wanted) {
+  __shared__ uint64_t maxima[2 * most_neighbours];
+  __shared__ int left;
+  const int rank = gpu::Block::rank(), threads = gpu::Block::size();
+  const int groups = power_of_two_from(max_of(2 * wanted, gpu::warp_size));
+  if (count <= 2 * groups) return count;
+  __syncthreads();
+  for (int group = rank; group < groups; group += threads) {
+    uint64_t most = 0;
+    for (int i = group; i < count; i += groups) most = max_of(most, words[i]);
+    maxima[group] = most;
+  }
+  if (rank == 0) left = 0;
+  sort_down(maxima, groups, wanted);
+  const uint64_t bar = maxima[wanted - 1];
+  for (int first = 0; first < count; first += threads) {
+    const bool exists = first + rank < count;
+    const uint64_t word = exists ? words[first + rank] : 0;
+    __syncthreads();
+    if (exists && word >= bar) words[atomicAdd(&left, 1)] = word;
+  }
+  __syncthreads();
+  return left;
+}
+
+// Makes `kept` the k greatest of two sorted lists. Each word finds its own place, by a search of
+// the other list. `kept` must have room for 2 k words. It ends with a barrier.
+__device__ void merge(uint64_t* kept, int k, const uint64_t* more, int count) {
+  const int rank = gpu::Block::rank(), threads = gpu::Block::size();
+  for (int i = rank; i < k + count; i += threads) {
+    const bool is_kept = i < k;
+    const uint64_t word = is_kept ? kept[i] : more[i - k];
+    const auto place = (is_kept ? i : i - k) + first_where(is_kept ? count : k, [&](int64_t other) {
+                         return is_kept ? more[other] <= word : kept[other] < word;
+                       });
+    if (place < k) kept[k + place] = word;
+  }
+  __syncthreads();
+  for (int i = rank; i < k; i += threads) kept[i] = kept[k + i];
+  __syncthreads();
+}
+
 // Each lane adds up a channel block in order, so its loads would each touch a cache line of their
 // own, and L1 takes a cycle for each. Instead, four neighbouring lanes load 64 bytes of each one's
 // block together, and then trade. With a letter for a block, and a digit for its float4:
@@ -154,13 +199,10 @@ __global__ void __launch_bounds__(most_refining_threads, 2)
     list[i] = is_rescored ? Nearest::candidate(entry.upper, entry.slot)
                           : ranking(entry.upper, entry.slot);
   }
-  sort_down(list, takes_all ? 0 : length, is_rescored ? k : length);
+  const int32_t left = takes_all ? 0 : is_rescored ? prune(list, length, k) : length;
+  sort_down(list, left, is_rescored ? k : length);
 
-  if (is_rescored) {
-    const int start = filter.round == 0 ? 0 : k;
-    for (int i = rank; i < min_of(k, length); i += threads) kept[start + i] = list[i];
-    start > 0 ? sort_down(kept, k + min_of(k, length), k) : __syncthreads();
-  }
+  if (is_rescored) merge(kept, k, list, min_of(k, length));
   const int lanes = lanes_for(filter);
   for (int32_t done = 0, batch = 0; !is_rescored && done < length; done += batch) {
     const int most =
