@@ -25,6 +25,9 @@ constexpr int64_t least_channels = 16;
 constexpr int64_t most_depth = int64_t{1} << 18;
 // Rescoring this many keys costs about what a sweep spends on a query.
 constexpr int64_t most_candidates = 256;
+// A query is rescored at least once, which costs more than sweeping it over a key of single pixels
+// that has so few values. That tells once there are this many queries.
+constexpr int64_t few_key_values = 1 << 14, many_queries = 1024;
 // A warp for each of so few queries leaves a GPU waiting on loads, so if their patches have this
 // many values, each is rescored by a block.
 constexpr int64_t few_queries = 4096, deep_patch = 4096;
@@ -224,11 +227,14 @@ __device__ bool are_copies(const FilterRefine& filter, Point a, Point b) {
 
 // The first of identical key patches wins any tie, so the later ones can be closed. A thread looks
 // its key up in the table, which is complete by now. Hashes can collide, so its warp then compares
-// the values of each suspected copy.
-__global__ void close_copies(const __grid_constant__ FilterRefine filter) {
+// the values of each suspected copy. That is a long wait, so in a small map only the first few
+// `lanes` of each warp take a key.
+__global__ void close_copies(const __grid_constant__ FilterRefine filter, int lanes) {
   const HalfMap& key = filter.key;
   const Extent& extent = key.exact.map;
-  const auto pixel = static_cast<int32_t>(gpu::thread_number());
+  const auto pixel = static_cast<int32_t>(gpu::Warp::rank() < lanes
+                                              ? gpu::Warp::number() * lanes + gpu::Warp::rank()
+                                              : extent.pixels());
   const Point k = extent.point(pixel);
   const int32_t first = pixel < extent.pixels() && key.is_open(k) != 0 ? enter(filter, k) : pixel;
   for (uint32_t left = __ballot_sync(~0U, first != pixel); left != 0; left &= left - 1) {
@@ -330,12 +336,13 @@ __global__ void list_strips(const __grid_constant__ FilterRefine filter) {
 
 // The refining stage. A team takes a query, rescores those keys on its list that reach the final
 // lower bound, and records the best. If the list overflowed, it empties it and leaves the query
-// open: for the second round or, if this is the `last`, for the sweeps.
+// open: for the second round or, if this is the `last`, for the sweeps. Where the lists are long,
+// a whole block's teams `share` one.
 template <class Team>
 __global__ void __launch_bounds__(gpu::usual_block)
     settle(const __grid_constant__ FilterRefine filter, const __grid_constant__ Nearest job,
-           bool last) {
-  const int64_t pixel = Team::number();
+           bool last, bool share) {
+  const int64_t pixel = share ? gpu::Block::number() : Team::number();
   if (pixel >= job.query.map.pixels()) return;
   const Point q = job.query.map.point(pixel);
   if (filter.query.is_open(q) == 0) return;
@@ -343,15 +350,16 @@ __global__ void __launch_bounds__(gpu::usual_block)
   const uint32_t length = filter.list_lengths[pixel];
   if (length > filter.list_capacity) {
     Team::sync();
-    if (Team::rank() == 0) filter.list_lengths[pixel] = 0;
-    if (Team::rank() == 0 && last) *filter.unsettled = 1;
+    if (Team::rank() == 0) last ? * filter.unsettled = 1 : filter.list_lengths[pixel] = 0;
     return;
   }
 
   double best = -infinity<double>;
   int32_t winner = 0;
-  for (uint32_t done = 0; done < length; done += gpu::warp_size) {
-    const uint32_t place = done + gpu::Warp::rank();  // A block's warps all go through the list.
+  const int step = share ? gpu::Block::size() : gpu::warp_size;
+  for (uint32_t done = 0; done < length; done += step) {
+    // The warps of one team all go through the same entries.
+    const uint32_t place = done + (share ? gpu::Block::rank() : gpu::Warp::rank());
     const Candidate mine = place < length ? filter.lists[pixel * filter.list_capacity + place]
                                           : Candidate{-infinity<float>, 0};
     const bool may_win =
@@ -365,7 +373,32 @@ __global__ void __launch_bounds__(gpu::usual_block)
     }
   }
   Team::sync();
-  if (Team::rank() == 0) record_match(filter, job, static_cast<int32_t>(pixel), winner, best);
+  if (share) {
+    const double own = best;
+    best = gpu::Block::reduce(own, gpu::Max{});
+    winner = -gpu::Block::reduce(own == best ? -winner : -largest<int32_t>, gpu::Max{});
+  }
+  if ((share ? gpu::Block::rank() : Team::rank()) == 0)
+    record_match(filter, job, static_cast<int32_t>(pixel), winner, best);
+}
+
+// The filter for the second round. Its lists may be longer, since they can borrow the packed key,
+// which only the sweeps fill. They are as long as it pays to rescore.
+FilterRefine with_long_lists(FilterRefine filter, const Nearest& job) {
+  // Rescoring a pair costs what this many more values would, and each value this many of a sweep's
+  // operations. A longer list than the longest would keep the GPU waiting for one block.
+  constexpr int64_t overhead = 600, operations_for_one = 14, longest = 2048;
+  const int64_t channels = job.key.map.channels, queries = job.query.map.pixels();
+  const int64_t rescoring = (channels * filter.taps * filter.taps + overhead) * operations_for_one;
+  const int64_t sweeping =
+      channels * (filter.lead > 0 ? 1 : filter.taps) * (filter.metric == Metric::l2 ? 2 : 1);
+  const int64_t worth = min_of(job.key.map.pixels() * sweeping / rescoring, longest);
+  const int64_t room =
+      channels * job.key.stored * int64_t{sizeof(float)} / (queries * int64_t{sizeof(Candidate)});
+  if (min_of(worth, room) <= filter.list_capacity) return filter;
+  filter.list_capacity = static_cast<uint32_t>(min_of(worth, room));
+  filter.lists = {reinterpret_cast<Candidate*>(job.key.values.first), job.key.values.stride / 2};
+  return filter;
 }
 
 int64_t positions_of(const Map& map, int radius) {
@@ -409,6 +442,9 @@ std::optional<FilterRefine> FilterRefine::plan(const Cuda& gpu, const Nearest& j
   if (job.fills_table || channels < least_channels || depth > most_depth ||
       (job.query.cuts && !shares_rows))
     return {};
+  if (job.taps() == 1 && job.key.map.pixels() * channels <= few_key_values &&
+      job.query.map.pixels() >= many_queries)
+    return {};
   for (const Map& map : {job.query.map, job.key.map}) {
     // A side cannot describe a patch that is cut at both ends of one axis.
     if (min_of(map.height, map.width) < (job.query.cuts ? 2 : 1)) return {};
@@ -451,22 +487,30 @@ void FilterRefine::run(const Cuda& gpu, Nearest& job) const {
   const int64_t positions = int64_t{query.positions} + key.positions;
   gpu::launch(gpu, round_to_float16, gpu::grid_for(positions * gpu::warp_size), *this);
   gpu::launch(gpu, describe_patches, gpu::grid_for(positions, gpu::small_block), *this);
-  if (earlier.count == 0)
-    gpu::launch(gpu, close_copies, gpu::grid_for(job.key.map.pixels(), pixel_block), *this);
+  if (earlier.count == 0) {
+    const int64_t keys = job.key.map.pixels(), wave = 16 * int64_t{gpu.multiprocessors};
+    const auto lanes =
+        static_cast<int>(min_of<int64_t>(ceil_div(keys * gpu.batch, wave), gpu::warp_size));
+    gpu::launch(gpu, close_copies,
+                gpu::grid_for(ceil_div(keys, lanes) * gpu::warp_size, pixel_block), *this, lanes);
+  }
   if (earlier.count == 0 && metric != Metric::l2)
     gpu::launch(gpu, settle_blanks, gpu::grid_for(job.query.map.pixels(), pixel_block), *this, job);
 
   for (const bool last : {false, true}) {
     // The key's strip list does not change, so the second round rebuilds only the query's.
     gpu::launch(gpu, list_strips, {last ? 1 : 2, gpu::largest_block}, *this);
-    prefilter(gpu, *this);
+    const FilterRefine round = last ? with_long_lists(*this, job) : *this;
+    prefilter(gpu, round);
     const int64_t queries = job.query.map.pixels();
-    if (queries <= few_queries && query.exact.pixel_stride * taps * taps >= deep_patch) {
-      gpu::launch(gpu, settle<Scoring<gpu::Block>>, {queries, gpu::usual_block}, *this, job, last);
-    } else {
-      gpu::launch(gpu, settle<Scoring<gpu::Warp>>,
-                  gpu::grid_for(queries * gpu::warp_size, gpu::small_block), *this, job, last);
-    }
+    const bool share = round.list_capacity > list_capacity;
+    const bool is_deep =
+        queries <= few_queries && query.exact.pixel_stride * taps * taps >= deep_patch && !share;
+    const gpu::Grid grid = share || is_deep
+                               ? gpu::Grid{queries, gpu::usual_block}
+                               : gpu::grid_for(queries * gpu::warp_size, gpu::small_block);
+    gpu::launch(gpu, is_deep ? settle<Scoring<gpu::Block>> : settle<Scoring<gpu::Warp>>, grid,
+                round, job, last, share);
   }
   job.query.mask = open_positions(query);
   job.key.mask = open_positions(key);

@@ -18,8 +18,8 @@
 //
 // A list has a fixed capacity, and also collects keys while the lower bound is still low, so
 // whether it overflows depends on timing. A query whose list overflows is therefore prefiltered
-// again, starting from its final lower bound. The lists that overflow then are the same on every
-// run, and those queries are left to the float32 sweeps.
+// again, starting from its final lower bound, and with a longer list if there is room. The lists
+// that overflow then are the same on every run, and those queries are left to the float32 sweeps.
 //
 // No bound can separate exact ties, of which flat, tiled and padded maps are full. So key patches
 // that repeat an earlier one are closed beforehand, and, except for l2, queries of zeros are

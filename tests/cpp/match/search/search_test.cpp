@@ -248,6 +248,11 @@ TEST_P(Nearest, IsExactOnSinglePixelsOfFewChannels) {
   }
 }
 
+TEST_P(Nearest, IsExactOnManyPixelsInATinyKey) {
+  for (const int64_t channels : {20, 69})
+    expect_exact(device(), noise({channels, 33, 35}, 1), noise({channels, 5, 9}, 2), {.patch = 1});
+}
+
 TEST_P(Nearest, TakesSixteenBitMaps) {
   for (const int64_t channels : depths) {
     expect_exact(device(), normal(DType::float16, {channels, 6, 9}, 1),
@@ -328,6 +333,23 @@ TEST_P(Nearest, IsExactAndSteadyAmongNearTies) {
   expect_exact_at_borders(device(), query, key);
   expect_exact(device(), query, key, {.patch = 5, .step = 2});
   hold_to_promises(device(), searching(query, key), Judge(query, key, {}));
+}
+
+// A query's cluster is more than a usual list holds, but a small part of the key.
+TEST_P(Nearest, IsExactAmongManyTightClusters) {
+  const auto clustered = [](DType dtype, const Dims& shape, unsigned seed) {
+    const Array centres = noise({shape[0], 64}, 1), blur = noise(shape, seed);
+    const int64_t pixels = shape[1] * shape[2];
+    return generate(dtype, shape, [&](int64_t i) {
+      return centres[i / pixels * 64 + i % pixels % 64] + 2e-3 * blur[i];
+    });
+  };
+  for (const DType dtype : {DType::float32, DType::float16}) {
+    const Array query = clustered(dtype, {120, 3, 5}, 2), key = clustered(dtype, {120, 80, 90}, 3);
+    expect_exact(device(), query, key, {.patch = 1});
+    const Options by_distance{.patch = 1, .metric = Metric::l2};
+    hold_to_promises(device(), searching(query, key, by_distance), Judge(query, key, by_distance));
+  }
 }
 
 // The one key that is right loses in float16: its values round down, and its rival's up.
