@@ -129,6 +129,14 @@ class Worker {
     return plan_.cover(begin, end, [this](auto... given) { list_terms(given...); });
   }
 
+  // The ids and the weights are read in bursts, between which the processor's own prefetcher stops.
+  static void prefetch_next(SpacedSource list, int64_t first, int64_t count) {
+    if (list.stride <= 0 || list.stride > int64_t{sizeof(int64_t)}) return;
+    const char* const next = simd::unchecked_row(list.data, first, list.stride);
+    for (int64_t at = 0; at < count * list.stride; at += simd::cache_line)
+      simd::prefetch(simd::unchecked_row(next, at, 1));
+  }
+
   // The ids have been checked, so any that names no row is padding.
   [[gnu::noinline]] void list_terms(int64_t first, int64_t count, const char** __restrict rows,
                                     Real* __restrict weights) const {
@@ -141,13 +149,22 @@ class Worker {
         rows[i] = ((id < 0) | (id == padding)) ? zeros : row;
       }
     });
+    prefetch_next(bags.ids.source.spaced(), first + count, count);
     if (bags.weights.data == nullptr) {
       for (int64_t i = 0; i < count; ++i) weights[i] = 1;
       return;
     }
+    prefetch_next(bags.weights.spaced(), first + count, count);
     with_real_type(bags.weights.dtype, [=, given = bags.weights.spaced()]<class T>(T) {
-      for (int64_t i = 0; i < count; ++i)
-        weights[i] = rows[i] != zeros ? simd::load_few<1>(given.at<T>(first + i)) : 0;
+      const auto convert = [=](auto weight_at) {
+        for (int64_t i = 0; i < count; ++i) {
+          const auto weight = static_cast<Real>(simd::load_few<1>(weight_at(first + i)));
+          weights[i] = rows[i] != zeros ? weight : 0;
+        }
+      };
+      // Only contiguous weights can be loaded in vectors.
+      given.stride == sizeof(T) ? convert([=](int64_t i) { return given.at<T>(0) + i; })
+                                : convert([=](int64_t i) { return given.at<T>(i); });
     });
   }
 
