@@ -23,7 +23,7 @@ namespace {
 constexpr int64_t least_channels = 16;
 // With more products to a sum, the bound on the tensor cores' rounding lets too many keys through.
 constexpr int64_t most_depth = int64_t{1} << 18;
-// Rescoring this many keys costs about what a sweep spends on a query.
+// A list holds this many at most, or down to half as many where single pixels are quicker swept.
 constexpr int64_t most_candidates = 256;
 // A query is rescored at least once, which costs more than sweeping it over a key of single pixels
 // that has so few values. That tells once there are this many queries.
@@ -382,17 +382,24 @@ __global__ void __launch_bounds__(gpu::usual_block)
     record_match(filter, job, static_cast<int32_t>(pixel), winner, best);
 }
 
-// The filter for the second round. Its lists may be longer, since they can borrow the packed key,
-// which only the sweeps fill. They are as long as it pays to rescore.
-FilterRefine with_long_lists(FilterRefine filter, const Nearest& job) {
+// How many keys of a query can be rescored in the time that the sweeps would spend on it.
+int64_t worth_rescoring(const FilterRefine& filter) {
   // Rescoring a pair costs what this many more values would, and each value this many of a sweep's
-  // operations. A longer list than the longest would keep the GPU waiting for one block.
-  constexpr int64_t overhead = 600, operations_for_one = 14, longest = 2048;
-  const int64_t channels = job.key.map.channels, queries = job.query.map.pixels();
-  const int64_t rescoring = (channels * filter.taps * filter.taps + overhead) * operations_for_one;
+  // operations.
+  constexpr int64_t overhead = 600, operations_for_one = 14;
+  const Map& key = filter.key.exact.map;
   const int64_t sweeping =
-      channels * (filter.lead > 0 ? 1 : filter.taps) * (filter.metric == Metric::l2 ? 2 : 1);
-  const int64_t worth = min_of(job.key.map.pixels() * sweeping / rescoring, longest);
+      key.channels * (filter.lead > 0 ? 1 : filter.taps) * (filter.metric == Metric::l2 ? 2 : 1);
+  return key.pixels() * sweeping /
+         ((key.channels * filter.taps * filter.taps + overhead) * operations_for_one);
+}
+
+// The filter for the second round. Its lists may be longer, since they can borrow the packed key,
+// which only the sweeps fill.
+FilterRefine with_long_lists(FilterRefine filter, const Nearest& job) {
+  constexpr int64_t longest = 2048;  // More would keep the GPU waiting for one block.
+  const int64_t channels = job.key.map.channels, queries = job.query.map.pixels();
+  const int64_t worth = min_of(worth_rescoring(filter), longest);
   const int64_t room =
       channels * job.key.stored * int64_t{sizeof(float)} / (queries * int64_t{sizeof(Candidate)});
   if (min_of(worth, room) <= filter.list_capacity) return filter;
@@ -467,6 +474,9 @@ std::optional<FilterRefine> FilterRefine::plan(const Cuda& gpu, const Nearest& j
   take_memory(filter.key, filter, arena);
   const int64_t queries = job.query.map.pixels();
   filter.list_capacity = min_of(round_up(channels, channel_block_width) * 3 / 4, most_candidates);
+  if (job.taps() == 1)
+    filter.list_capacity =
+        min_of<int64_t>(filter.list_capacity, max_of(worth_rescoring(filter), most_candidates / 2));
   filter.lists = take_each<Candidate>(arena, queries * filter.list_capacity);
 
   filter.table_size = 2;
