@@ -7,8 +7,8 @@
 // finds them. Bound by the latency of the caches.
 //
 // Many ids that name only the first few rows, as in a histogram, would share out badly. They are
-// cut into a fixed number of runs instead. Each run has a tally for each of those rows, and the
-// runs' tallies are added up in order.
+// cut into a fixed number of parts instead. Each part has a tally for each of those rows, and the
+// parts' tallies are added up in order.
 #include "core/simd/cache.hpp"
 #include "core/simd/few.hpp"
 #include "rows/scatter_add/scatter_add.hpp"
@@ -26,8 +26,8 @@ constexpr int64_t ahead = 24;
 constexpr int64_t least_ids_for_each_thread = 1 << 13;
 // Every thread reads every id, so more threads than this only add to the traffic.
 constexpr int most_threads = 8;
-// With this many ids for each row, adding up the runs' tallies costs little beside making them.
-constexpr int64_t least_ids_for_runs = 8 * most_threads;
+// With this many ids for each row, adding up the parts' tallies costs little beside making them.
+constexpr int64_t least_ids_for_parts = 8 * most_threads;
 
 // A tally starts with these bits, which no sum has. Taken as a number they are a NaN.
 constexpr uint64_t unused = ~uint64_t{0};
@@ -98,7 +98,7 @@ class Tallies {
     }
   }
 
-  // Adds the sums of a later run over the same rows.
+  // Adds the sums of a later part over the same rows.
   void absorb(const Share& later) const {
     for (int64_t i = 0; i < count_; ++i) {
       double* const own = share_.tallies + i * width_;
@@ -266,9 +266,9 @@ void write(const ScatterAdd& job, const Tallies& tallies) {
 }
 
 // This must not depend on the table's length, since the ids alone are to fix the order of a sum.
-bool suits_runs(const ScatterAdd& job) {
+bool suits_parts(const ScatterAdd& job) {
   const Lookup& lookup = job.input.lookup;
-  const int64_t count = lookup.count(), rows = count / least_ids_for_runs;
+  const int64_t count = lookup.count(), rows = count / least_ids_for_parts;
   if (count <= 2 * least_ids_for_each_thread || job.result.is_extreme()) return false;
   int64_t i = lookup.table_rows <= rows ? count : 0;
   lookup.ids.with_reader([&](auto id_at) {
@@ -277,21 +277,21 @@ bool suits_runs(const ScatterAdd& job) {
   return i == count;
 }
 
-void sum_by_runs(int threads, const ScatterAdd& job, double* tallies) {
+void sum_by_parts(int threads, const ScatterAdd& job, double* tallies) {
   const int64_t count = job.input.count;
-  const int64_t rows = min_of(job.input.lookup.table_rows, count / least_ids_for_runs);
+  const int64_t rows = min_of(job.input.lookup.table_rows, count / least_ids_for_parts);
   const int64_t length = max_of(ceil_div(count, most_threads), least_ids_for_each_thread);
   const int64_t pitch = round_up(rows * width_of(job.result), simd::cache_line);
-  const auto run_from = [&](int64_t begin) {
+  const auto part_from = [&](int64_t begin) {
     double* const own = tallies + begin / length * pitch;
     return Share{begin, min_of(begin + length, count), 0, rows, rows, own, nullptr, nullptr};
   };
   parallel_for(threads, count, length, [&](Piece piece) {
-    Tallies own(job, run_from(piece.begin));
+    Tallies own(job, part_from(piece.begin));
     take_terms(job, own);
   });
-  const Tallies all(job, run_from(0));
-  for (int64_t begin = length; begin < count; begin += length) all.absorb(run_from(begin));
+  const Tallies all(job, part_from(0));
+  for (int64_t begin = length; begin < count; begin += length) all.absorb(part_from(begin));
   write(job, all);
 }
 
@@ -318,7 +318,7 @@ void take_shortcut(Cpu<simd::isa> cpu, const ScatterAdd& job, Arena& arena) {
   auto* const slots = arena.take<uint32_t>(slots_for_each_id * count);
   if (arena.sizing()) return;
 
-  if (suits_runs(job)) return sum_by_runs(cpu.threads, job, tallies);
+  if (suits_parts(job)) return sum_by_parts(cpu.threads, job, tallies);
 
   const bool is_hashed = rows > most_rows_for_each_id * count;
   const int threads =
