@@ -4,8 +4,8 @@ hotloop_sources(
   CPU fields/fields.cpu.cpp histograms/histogram.cpu.cpp histograms/ranks.cpu.cpp
       search/exact/nearest.cpu.cpp search/index/index.cpu.cpp search/local.cpu.cpp
   CUDA fields/fields.cu fields/moves.cu histograms/histogram.cu histograms/ranks.cu
-       search/exact/diagonals.cu search/exact/filter_refine.cu search/exact/nearest.cu
-       search/exact/prefilter.cu search/exact/tiles.cu search/exact/unfolded.cu
-       search/index/index.cu search/index/refine.cu search/index/survey.cu
-       search/index/sweep.cu search/local.cu
+       search/exact/diagonals.cu search/exact/filter_refine.cu search/exact/half_maps.cu
+       search/exact/nearest.cu search/exact/prefilter.cu search/exact/tiles.cu
+       search/exact/unfolded.cu search/index/index.cu search/index/refine.cu
+       search/index/survey.cu search/index/sweep.cu search/local.cu
   HOPPER search/exact/prefilter_hopper.cu)

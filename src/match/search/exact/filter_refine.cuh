@@ -25,7 +25,8 @@
 // that repeat an earlier one are closed beforehand, and, except for l2, queries of zeros are
 // settled. Neither holds where some keys are barred, in a search for later matches.
 //
-//   filter_refine.cu                   the stages around the prefilter
+//   half_maps.cu                       the float16 copies, and what is known of their patches
+//   filter_refine.cu                   the plan, and the rounds of filtering and refining
 //   rounding.hpp                       the error bound
 //   prefilter.cuh                      what the prefilter is, which an Index uses too
 //   prefilter.cu, prefilter_hopper.cu  its kernel for any GPU, and for Hopper
@@ -47,6 +48,9 @@ inline constexpr int uncut = sides - 1;
 
 /// A pixel's number shares a word with a side or a hash, and that limits the size of the maps.
 inline constexpr int pixel_bits = 28;
+
+/// With a thread for each pixel, only blocks this small spread a usual map over a whole GPU.
+inline constexpr int pixel_block = 64;
 
 /// What the prefilter needs to turn the dot product s of two patches into a similarity. Each patch
 /// supplies one term, a or b:
@@ -145,6 +149,9 @@ struct FilterRefine {
   /// that are still open. The maps' peaks must have been found.
   void run(const Cuda& gpu, Nearest& job) const;
 
+  /// The first part of run(), which fills both HalfMaps.
+  void prepare(const Cuda& gpu) const;
+
   HOTLOOP_INLINE float& lower_bound_of(uint32_t pixel) const {
     return query.patches[query.position(query.exact.map.point(pixel)) + lead * query.pitch]
         .lower_bound;
@@ -163,5 +170,14 @@ struct FilterRefine {
     return static_cast<float>(min_of(max_of(exact, 0x1p-100), 0x1p100));
   }
 };
+
+/// Calls `body(offset)` for each tap, with its offset from the top left one.
+__device__ void for_each_tap(const FilterRefine& filter, auto body) {
+#pragma unroll 1
+  for (int y = 0; y < filter.taps; ++y) {
+#pragma unroll 3
+    for (int x = 0; x < filter.taps; ++x) body(Point{x * filter.step, y * filter.step});
+  }
+}
 
 }  // namespace hotloop::match
