@@ -79,7 +79,7 @@ class Tallies {
   template <class T>
   void take_terms() {
     __builtin_memset(share_.tallies, 0xFF, share_.capacity * width_ * sizeof(double));
-    __builtin_memset(share_.slots, 0xFF, slot_count_ * sizeof(uint32_t));
+    if (slot_count_ > 0) __builtin_memset(share_.slots, 0xFF, slot_count_ * sizeof(uint32_t));
     const auto take = [&] {
       switch (loop_for(job_)) {
         case Loop::plain: return &Tallies::take_batch<T, Loop::plain>;
