@@ -49,6 +49,7 @@ class Worker {
     if (!adds_) return pool_row_by_row(terms, cut, end, pool);
     pool.count = end - cut.position;
     if (is_own_sum(cut, terms)) {
+      prefetch_row(terms.later_rows[0], job_.dim * sizeof(Real));  // As adding it would have.
       pool.row = const_cast<Real*>(reinterpret_cast<const Real*>(terms.rows[0]));
       return;
     }
