@@ -49,7 +49,8 @@ class Worker {
     if (!adds_) return pool_row_by_row(terms, cut, end, pool);
     pool.count = end - cut.position;
     if (is_own_sum(cut, terms)) {
-      prefetch_row(terms.later_rows[0], job_.dim * sizeof(Real));  // As adding it would have.
+      // This path skips add_, which is what otherwise prefetches the later rows.
+      prefetch_row(terms.later_rows[0], job_.dim * sizeof(Real));
       pool.row = const_cast<Real*>(reinterpret_cast<const Real*>(terms.rows[0]));
       return;
     }

@@ -46,7 +46,7 @@ __device__ void sort_down(uint64_t* words, int count, int wanted) {
 
 // Drops most of the words that are not among the `wanted` greatest, and returns how many are left.
 // The words are dealt into groups, and the wanted-th greatest of the groups' maxima is the bar.
-// It is a barrier at both ends.
+// A short list is left as it is, with no barrier.
 __device__ int prune(uint64_t* words, int count, int wanted) {
   __shared__ uint64_t maxima[2 * most_neighbours];
   __shared__ int left;
