@@ -15,7 +15,8 @@ add_executable(hotloop_tests
   harness/allocations.cpp harness/harness_test.cpp harness/promises.cpp harness/trial.cpp
   core/call_test.cpp core/core_test.cpp core/lifetime_test.cpp
   rows/experts/experts_test.cpp rows/graph/graph_test.cpp rows/tables/tables_test.cpp
-  rows/move/move_test.cpp rows/route/route_test.cpp rows/sums_test.cpp
+  rows/move/move_test.cpp rows/route/route_test.cpp rows/bag/bag_test.cpp
+  rows/scatter_add/scatter_add_test.cpp
   loss/cross_entropy/cross_entropy_test.cpp loss/head/head_test.cpp
   loss/router/router_test.cpp loss/shards/shards_test.cpp
   sparse/analysis/pivots_test.cpp sparse/checking/inspection_test.cpp
