@@ -152,7 +152,7 @@ def recipes(draws: Draws) -> Iterator[Recipe]:
     for draw in draws("aggregate", 10):
         options: Any = {
             "reduce": draw.one_of("sum", "sum", "mean", "max"),
-            "heads": draw.one_of(0, 1, 4),
+            "heads": draw.one_of(0, 1, 4, 4096),  # At most one for each column.
         }
         yield partial(
             aggregate, edges=smaller(draw_lookups(draw)), dtype=draw.one_of(*_FLOATS), **options

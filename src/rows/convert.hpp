@@ -56,6 +56,18 @@ HOTLOOP_INLINE Real number_at(const void* at, DType dtype) {
   }
 }
 
+/// Calls `body(A{}, B{})` with the two types, each of which must widen to Real.
+template <class Real, class Body>
+HOTLOOP_INLINE void with_types_of(DType a, DType b, Body body) {
+  with_real_type(a, [&]<class A>(A) {
+    with_real_type(b, [&]<class B>(B) {
+      if constexpr (std::is_same_v<decltype(widen(A{})), Real> &&
+                    std::is_same_v<decltype(widen(B{})), Real>)
+        body(A{}, B{});
+    });
+  });
+}
+
 using ConvertRow = void (*)(void* to, const void* from, int64_t dim);
 
 /// The CPU's routine for a pair of types that convert, or null if they are the same.

@@ -42,6 +42,28 @@ void multiply_narrow(const Dots job, Piece piece) {
   }
 }
 
+// Where each head is one column, there is nothing to sum, and a vector spans heads.
+template <class T, class U, class Real>
+void multiply_columns(const Dots job, Piece piece, ConvertRow round, Real* scratch) {
+  const int64_t ahead = terms_ahead(job.heads * int64_t{sizeof(T) + sizeof(U)});
+  for (int64_t i = piece.begin; i < piece.end; ++i) {
+    const Pair pair = job.pairs[i], &later = job.pairs[min_of(i + ahead, job.count - 1)];
+    char* const out = job.out.even_row(i);
+    if (pair.width == 0) {
+      __builtin_memset(out, 0, job.heads * job.out.bytes);
+      continue;
+    }
+    Real* const products = round != nullptr ? scratch : reinterpret_cast<Real*>(out);
+    simd::for_each_vector<Real>(job.heads, [&](auto at) {
+      simd::prefetch(simd::unchecked_row(later.row, at.index, sizeof(T)));
+      simd::prefetch(simd::unchecked_row(later.upstream, at.index, sizeof(U)));
+      at.store(products, at.load(reinterpret_cast<const T*>(pair.row)) *
+                             at.load(reinterpret_cast<const U*>(pair.upstream)));
+    });
+    if (round != nullptr) round(out, products, job.heads);
+  }
+}
+
 template <class Real>
 void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
   const int64_t widest = job.heads * job.rows.widest;
@@ -54,6 +76,12 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
   const ConvertRow widen_upstream = converter(cpu, dtype_of<Real>(), job.upstream.dtype);
   const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
   parallel_by_shares(cpu.threads, job.count, grain, [&](Piece piece) {
+    Real* const own = scratch + piece.worker * pitch;
+    if (job.rows.widest == 1 && job.heads > 1 && job.gates.data == nullptr) {
+      return with_types_of<Real>(job.rows.dtype, job.upstream.dtype, [&]<class T, class U>(T, U) {
+        multiply_columns<T, U>(job, piece, converter(cpu, job.out.dtype, dtype_of<Real>()), own);
+      });
+    }
     if (job.rows.widest <= most_narrow_width) {
       return with_real_type(job.rows.dtype, [&]<class T>(T) {
         if (job.gates.data != nullptr) return multiply_narrow<T, Real, true>(job, piece);
@@ -61,7 +89,6 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
                        [&]<class U>(U) { multiply_narrow<T, U, false>(job, piece); });
       });
     }
-    Real* const own = scratch + piece.worker * pitch;
     for (int64_t i = piece.begin; i < piece.end; ++i) {
       const Pair &pair = job.pairs[i], &later = job.pairs[min_of(i + ahead, job.count - 1)];
       prefetch_row(later.row, job.heads * later.width * job.rows.bytes);

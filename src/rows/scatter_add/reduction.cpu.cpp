@@ -1,6 +1,7 @@
 // Reduction on the CPU, as an operation of sums/pieces.hpp.
 #include "rows/scatter_add/reduction.hpp"
 
+#include "core/simd/row.hpp"
 #include "rows/sums/runs_on_cpu.hpp"
 
 namespace hotloop::rows {
@@ -55,9 +56,9 @@ class Worker {
       return;
     }
     if (job_.heads.weights.data == nullptr) return add_(terms, pool.count, 0, pool.row);
+    if (width_ == 1) return add_by_columns(terms, cut.position, pool);
     for (int64_t head = 0; head * width_ < job_.dim; ++head) {
-      for (int64_t i = 0; i < pool.count; ++i)
-        terms.weights[i] = terms.rows[i] != plan_.zeros() ? weight_of(cut.position + i, head) : 0;
+      weigh(terms, cut.position, pool.count, head);
       add_(terms, pool.count, head * width_, pool.row);
     }
   }
@@ -113,6 +114,42 @@ class Worker {
     return number_at<Real>(
         heads.weights.at<char>(job_.list.position(i)) + head * heads.format.bytes,
         heads.format.dtype);
+  }
+
+  // Gives the terms, from the place `first` of the list on, their weights for one head.
+  void weigh(const Terms<Real> terms, int64_t first, int64_t count, int64_t head) const {
+    const SortedTerms list = job_.list;
+    const Heads heads = job_.heads;
+    const char* const zeros = plan_.zeros();
+    with_real_type(heads.format.dtype, [=]<class T>(T) {
+      for (int64_t i = 0; i < count; ++i) {
+        const T weight = heads.weights.at<T>(list.position(first + i))[head];
+        terms.weights[i] = terms.rows[i] != zeros ? static_cast<Real>(widen(weight)) : 0;
+      }
+    });
+  }
+
+  // With a weight for each column, a term is the product of two rows, and a vector spans heads.
+  [[gnu::noinline]] void add_by_columns(const Terms<Real> terms, int64_t first,
+                                        const Pool<Real>& pool) const {
+    const SortedTerms list = job_.list;
+    const SpacedSource weights = job_.heads.weights;
+    const char* const zeros = plan_.zeros();
+    const int64_t ahead = terms_ahead(2 * job_.dim * list.format.bytes), last = list.runs.count - 1;
+    with_types_of<Real>(list.format.dtype, job_.heads.format.dtype, [&]<class T, class W>(T, W) {
+      simd::for_each_vector<Real>(job_.dim, [&](auto at) {
+        simd::Vec<Real> sums{};
+        for (int64_t i = 0; i < pool.count; ++i) {
+          const int64_t later = list.position(min_of(first + i + ahead, last));
+          simd::prefetch(weights.at<W>(later) + at.index);
+          simd::prefetch(simd::unchecked_row(terms.later_rows[i], at.index, sizeof(T)));
+          if (terms.rows[i] == zeros) continue;
+          sums = simd::fused(at.load(weights.at<W>(list.position(first + i))),
+                             at.load(reinterpret_cast<const T*>(terms.rows[i])), sums);
+        }
+        at.store(pool.row, sums);
+      });
+    });
   }
 
   [[gnu::noinline]] void pool_row_by_row(const Terms<Real>& terms, const Cut& cut, int64_t end,

@@ -35,7 +35,7 @@ def assert_same_passes(torch, ours, theirs, leaves, tolerance=1e-10):
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-@pytest.mark.parametrize(("row", "heads"), [((), ()), ((6,), ()), ((3, 2, 2), (3,))])
+@pytest.mark.parametrize(("row", "heads"), [((), ()), ((6,), ()), ((3, 2, 2), (3,)), ((5,), (5,))])
 def test_aggregate_equals_scatter_reduce(torch, ht, device, reduce, row, heads):
     with torch.device(device):
         index, senders = torch.randint(9, (2, 400))

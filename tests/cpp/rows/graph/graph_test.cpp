@@ -152,6 +152,14 @@ TEST_P(Aggregate, TakesEveryTypeAndARowForEachEdge) {
   }
 }
 
+TEST_P(Aggregate, TakesAWeightForEachColumn) {
+  for (const Reduce reduce : reductions) {
+    Graph{reduce, 37, 37}.expect_all(device());
+    Graph{reduce, 3, 3, DType::float64}.expect_all(device());
+    Graph{reduce, 18, 18, DType::bfloat16, false}.expect_all(device());
+  }
+}
+
 TEST_P(Aggregate, AveragesVeryManyEdgesIntoAFewNodes) {
   const Array index = integers(DType::int32, {50001}, 1, -1, 7);
   const Array source = integers(DType::float32, {index.size(), 2}, 2, 0, 5);
