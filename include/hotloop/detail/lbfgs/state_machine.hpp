@@ -212,6 +212,15 @@ class StateMachine {
   HOTLOOP_INLINE bool is_rescaled() const { return is_.verified && p_.verification.rescaled; }
   HOTLOOP_INLINE bool is_scaling() const { return is_.scaled && !p_.unscaled && !is_rescaled(); }
 
+  // A GPU applies the units even while they are all 1, so that its lanes do not branch apart.
+  HOTLOOP_INLINE bool applies_units() const {
+#ifdef __CUDA_ARCH__
+    return is_.verified;
+#else
+    return is_rescaled();
+#endif
+  }
+
   HOTLOOP_INLINE bool trusts_tolerances() const {
     return !is_.verified || (!on_probation() && p_.verification.trusts_tolerances(p_.iterations));
   }
@@ -224,7 +233,7 @@ class StateMachine {
   template <class At>
   HOTLOOP_INLINE Pack times_scale(At at, Pack value) const {
     if (is_scaling()) return value * at.load(v_.scale);
-    return is_.verified ? value * at.load(v_.unit) : value;
+    return applies_units() ? value * at.load(v_.unit) : value;
   }
 
   // Lanes past the last variable hold 0 for both the value and the scale, and must not give 0 / 0.
@@ -233,12 +242,11 @@ class StateMachine {
     return value == 0 ? value : value / at.load(v_.scale);
   }
 
-  // The inverse of times_scale. It divides even while the units are 1, so that a GPU's lanes do
-  // not branch apart. A variable whose unit is 0 does not move.
+  // The inverse of times_scale. A variable whose unit is 0 does not move.
   template <class At>
   HOTLOOP_INLINE Pack in_units(At at, Pack value) const {
     if (is_scaling()) return over_scale(at, value);
-    if (!is_.verified) return value;
+    if (!applies_units()) return value;
     const Pack unit = at.load(v_.unit);
     return compiled::divide(value, unit > 0 ? unit : Pack{} + 1);
   }

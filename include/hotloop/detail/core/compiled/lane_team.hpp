@@ -113,7 +113,18 @@ struct LaneTeam {
 
   template <class Body>
   HOTLOOP_INLINE T sum_over(Body body) const {
-    return plain_sum(*this, body);
+    // A CPU would wait on each addition of a long sum, so it keeps several going.
+    constexpr int chains = 4, step = chains * Width, whole = Count / step * step;
+    if constexpr (Width == 1 || whole == 0) {
+      return plain_sum(*this, body);
+    } else {
+      Pack parts[chains] = {};
+      unrolled<whole, step, 4>([&](int first) {
+        unrolled<chains>([&](int j) { parts[j] += body(At{first + j * Width}); });
+      });
+      unrolled<(Count - whole) / Width>([&](int j) { parts[j] += body(At{whole + j * Width}); });
+      return fold<Sum<LaneTeam>, Width>((parts[0] + parts[1]) + (parts[2] + parts[3]));
+    }
   }
 
   /// Orders the members' accesses to memory.
