@@ -60,7 +60,7 @@ struct VectorTeam {
   [[gnu::noinline]] void in_pieces(Body body, Totals&... totals) const {
     const int64_t grain = round_up(ceil_div(n, most_pieces), shortest_piece);
     T parts[most_pieces][sizeof...(Totals) + 1];
-    parallel_for(helpers, n, grain, [&](Piece piece) {
+    parallel_by_shares(helpers, n, grain, [&](Piece piece) {
       [&, body](Totals... own) {
         simd::for_each_vector<T>(piece.end - piece.begin, [&, begin = piece.begin](auto at) {
           at.index += begin;
