@@ -1,4 +1,4 @@
-// Each thread takes a run of pairs, and asks for their rows some way ahead.
+// Each thread lists a run of pairs, and asks for their rows some way ahead.
 #include "rows/dots/dots.hpp"
 
 #include "core/simd/row.hpp"
@@ -14,13 +14,22 @@ Real dot(const Real* a, const Real* b, int64_t width) {
   return simd::sum(sums);
 }
 
+// A piece's pairs, which go on for `ahead` more.
+struct Listed : Piece {
+  const Pair* pairs;
+  int64_t ahead;
+
+  Pair operator[](int64_t i) const { return pairs[i - begin]; }
+  Pair later(int64_t i) const { return pairs[i - begin + ahead]; }
+};
+
 // Heads this narrow are multiplied where they lie, a number at a time.
 constexpr int64_t most_narrow_width = 4;
 
 template <class T, class U, bool IsGated>
-void multiply_narrow(const Dots job, Piece piece) {
+void multiply_narrow(const Dots job, const Listed piece) {
   for (int64_t i = piece.begin; i < piece.end; ++i) {
-    const Pair pair = job.pairs[i];
+    const Pair pair = piece[i];
     const auto* row = reinterpret_cast<const T*>(pair.row);
     const auto* upstream = reinterpret_cast<const U*>(pair.upstream);
     for (int64_t head = 0; head < job.heads; ++head) {
@@ -44,10 +53,9 @@ void multiply_narrow(const Dots job, Piece piece) {
 
 // Where each head is one column, there is nothing to sum, and a vector spans heads.
 template <class T, class U, class Real>
-void multiply_columns(const Dots job, Piece piece, ConvertRow round, Real* scratch) {
-  const int64_t ahead = terms_ahead(job.heads * int64_t{sizeof(T) + sizeof(U)});
+void multiply_columns(const Dots job, const Listed piece, ConvertRow round, Real* scratch) {
   for (int64_t i = piece.begin; i < piece.end; ++i) {
-    const Pair pair = job.pairs[i], &later = job.pairs[min_of(i + ahead, job.count - 1)];
+    const Pair pair = piece[i], later = piece.later(i);
     char* const out = job.out.even_row(i);
     if (pair.width == 0) {
       __builtin_memset(out, 0, job.heads * job.out.bytes);
@@ -65,17 +73,25 @@ void multiply_columns(const Dots job, Piece piece, ConvertRow round, Real* scrat
 }
 
 template <class Real>
-void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
+void multiply_in(Cpu<simd::isa> cpu, const Dots& job, AnyLister lister, Arena& arena) {
   const int64_t widest = job.heads * job.rows.widest;
-  const int64_t grain = grain_for(widest * int64_t{sizeof(Real)});
+  const int64_t grain = grain_for(widest * int64_t{sizeof(Real)} + int64_t{sizeof(Pair)});
+  const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
+  const int64_t room = min_of(grain, job.count) + ahead;
+  const int workers = workers_for(cpu.threads, job.count, grain);
   const int64_t pitch = round_up(2 * widest, simd::cache_line);
-  auto* const scratch = arena.take<Real>(workers_for(cpu.threads, job.count, grain) * pitch);
+  auto* const scratch = arena.take<Real>(workers * pitch);
+  auto* const lists = arena.take<Pair>(workers * room);
   if (arena.sizing()) return;
 
   const ConvertRow widen_row = converter(cpu, dtype_of<Real>(), job.rows.dtype);
   const ConvertRow widen_upstream = converter(cpu, dtype_of<Real>(), job.upstream.dtype);
-  const int64_t ahead = terms_ahead(2 * widest * job.rows.bytes);
-  parallel_by_shares(cpu.threads, job.count, grain, [&](Piece piece) {
+  parallel_by_shares(cpu.threads, job.count, grain, [&](Piece given) {
+    Pair* const pairs = lists + given.worker * room;
+    const int64_t reach = min_of(given.end + ahead, job.count);
+    lister.list(lister.lister, given.begin, reach, pairs);
+    for (int64_t i = reach; i < given.end + ahead; ++i) pairs[i - given.begin] = {};
+    const Listed piece{given, pairs, ahead};
     Real* const own = scratch + piece.worker * pitch;
     if (job.rows.widest == 1 && job.heads > 1 && job.gates.data == nullptr) {
       return with_types_of<Real>(job.rows.dtype, job.upstream.dtype, [&]<class T, class U>(T, U) {
@@ -90,7 +106,7 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
       });
     }
     for (int64_t i = piece.begin; i < piece.end; ++i) {
-      const Pair &pair = job.pairs[i], &later = job.pairs[min_of(i + ahead, job.count - 1)];
+      const Pair pair = piece[i], later = piece.later(i);
       prefetch_row(later.row, job.heads * later.width * job.rows.bytes);
       prefetch_row(later.upstream, job.heads * later.width * job.upstream.bytes);
       const int64_t width = pair.width, dim = job.heads * width;
@@ -115,9 +131,9 @@ void multiply(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
 }  // namespace
 
 template <>
-void run(Cpu<simd::isa> cpu, const Dots& job, Arena& arena) {
+void multiply(Cpu<simd::isa> cpu, const Dots& job, AnyLister lister, Arena& arena) {
   with_dtype<float, double>(job.sums_type(),
-                            [&]<class Real>(Real) { multiply<Real>(cpu, job, arena); });
+                            [&]<class Real>(Real) { multiply_in<Real>(cpu, job, lister, arena); });
 }
 
 }  // namespace hotloop::rows

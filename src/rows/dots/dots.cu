@@ -9,7 +9,7 @@
 
 namespace hotloop {
 
-template void each(const Cuda&, int64_t, const rows::ListBagPairs&);
+template void each(const Cuda&, int64_t, const rows::ListAll<rows::ListBagPairs>&);
 
 namespace rows {
 namespace {
@@ -18,12 +18,12 @@ constexpr int in_flight = 4;
 
 template <class Floats>
 __global__ void __launch_bounds__(gpu::usual_block)
-    multiply_pairs(const __grid_constant__ Dots job, int lane_bits) {
+    multiply_pairs(const __grid_constant__ Dots job, const Pair* pairs, int lane_bits) {
   using Real = typename Floats::Value;
   const int lanes = 1 << lane_bits, lane = threadIdx.x & (lanes - 1);
   const int64_t item = gpu::thread_number() >> lane_bits;
   const int64_t i = job.heads == 1 ? item : item / job.heads, head = item - i * job.heads;
-  const Pair pair = i < job.count ? job.pairs[i] : Pair{};
+  const Pair pair = i < job.count ? pairs[i] : Pair{};
   const int64_t end = (head + 1) * pair.width, step = lanes * Floats::width;
 
   Real sum = 0;
@@ -67,8 +67,7 @@ __global__ void __launch_bounds__(gpu::usual_block)
 
 }  // namespace
 
-void run(const Cuda& gpu, const Dots& job, Arena& arena) {
-  if (arena.sizing()) return;
+void multiply(const Cuda& gpu, const Dots& job, const Pair* pairs) {
   with_floats(job.rows, job.upstream, job.rows.widest, [&]<class Floats>(Floats) {
     // Fewer lanes than would cover a whole sector of memory would waste some of each load.
     const int64_t words = job.rows.widest / Floats::width;
@@ -76,7 +75,7 @@ void run(const Cuda& gpu, const Dots& job, Arena& arena) {
         max_of(ceil_div(words, in_flight), min_of<int64_t>(words, 16 / Floats::width));
     const int lane_bits = std::bit_width(std::clamp<uint64_t>(lanes, 1, gpu::warp_size) - 1);
     gpu::launch(gpu, multiply_pairs<Floats>, gpu::grid_for(job.count * job.heads << lane_bits), job,
-                lane_bits);
+                pairs, lane_bits);
   });
 }
 

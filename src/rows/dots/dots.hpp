@@ -1,5 +1,5 @@
 // The gradient of the weights in a weighted sum of rows: for each term, the dot product of its row
-// with the upstream gradient of its result. A pass first lists those pairs of rows, so that the
+// with the upstream gradient of its result. Those pairs of rows are listed first, so that the
 // products need know nothing of bags, edges or experts.
 #pragma once
 
@@ -23,35 +23,60 @@ struct Dots {
   TypedSink out;  ///< [count, heads]
   /// For a maximum, whose upstream rows are as with Reduction::own: the weights, like `out`.
   TypedSource gates = {};
-  const Pair* pairs = nullptr;
 
   DType sums_type() const { return working_type(rows.dtype, upstream.dtype); }
 };
 
-template <Isa isa>
-void run(Cpu<isa> cpu, const Dots& job, Arena& arena);
-void run(const Cuda& gpu, const Dots& job, Arena& arena);
+/// A lister's `operator()(begin, end, to)` writes those pairs from the start of `to`. This is one
+/// whose type is hidden.
+struct AnyLister {
+  const void* lister;
+  void (*list)(const void* lister, int64_t begin, int64_t end, Pair* to);
+};
 
-/// `lister` is a pass that fills its `pairs`.
-template <class Backend, class Lister>
-void list_and_multiply(const Backend& backend, Lister lister, Dots job, Arena& arena) {
-  job.pairs = lister.pairs = arena.take<Pair>(job.count);
-  if (!arena.sizing()) each(backend, job.count, lister);
-  run(backend, job, arena);
+template <Isa isa>
+void multiply(Cpu<isa> cpu, const Dots& job, AnyLister lister, Arena& arena);
+void multiply(const Cuda& gpu, const Dots& job, const Pair* pairs);
+
+/// A CPU thread lists each piece as it comes to it, so the pairs never leave its cache.
+template <Isa isa, class Lister>
+void list_and_multiply(Cpu<isa> cpu, const Lister& lister, const Dots& job, Arena& arena) {
+  const auto list = [](const void* erased, int64_t begin, int64_t end, Pair* to) {
+    const Lister own = *static_cast<const Lister*>(erased);
+    own(begin, end, to);
+  };
+  multiply(cpu, job, {&lister, list}, arena);
+}
+
+template <class Lister>
+struct ListAll {
+  Lister lister;
+  Pair* pairs;
+
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
+    lister(begin, end, pairs + begin);
+  }
+};
+
+template <class Lister>
+void list_and_multiply(const Cuda& gpu, const Lister& lister, const Dots& job, Arena& arena) {
+  auto* const pairs = arena.take<Pair>(job.count);
+  if (arena.sizing()) return;
+  each(gpu, job.count, ListAll<Lister>{lister, pairs});
+  multiply(gpu, job, pairs);
 }
 
 struct ListBagPairs {
   Bags bags;
   TypedSource upstream;
-  Pair* pairs = nullptr;
 
-  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
-    const auto skip = [&](int64_t i) { pairs[i] = {}; };
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end, Pair* to) const {
+    const auto skip = [&](int64_t i) { to[i - begin] = {}; };
     const auto visit = [&](int64_t i, int64_t, const Home& home) {
       const int64_t id = bags.ids.listed(i);
       if (!bags.names_row(id, home.table)) return skip(i);
-      pairs[i] = {home.table.rows.at<char>(id), upstream.even_row(home.sample, home.column),
-                  home.table.dim};
+      to[i - begin] = {home.table.rows.at<char>(id), upstream.even_row(home.sample, home.column),
+                       home.table.dim};
     };
     bags.for_each_id(begin, end, visit, skip);
   }

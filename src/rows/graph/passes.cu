@@ -5,7 +5,7 @@ namespace hotloop {
 
 template void each(const Cuda&, int64_t, const rows::ShareOut<float>&);
 template void each(const Cuda&, int64_t, const rows::ShareOut<double>&);
-template void each(const Cuda&, int64_t, const rows::ListEdgePairs&);
+template void each(const Cuda&, int64_t, const rows::ListAll<rows::ListEdgePairs>&);
 
 namespace rows {
 namespace {

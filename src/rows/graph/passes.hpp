@@ -49,14 +49,14 @@ struct ListEdgePairs {
   SpacedSource source;
   SpacedSource upstream;
   int64_t width;
-  Pair* pairs = nullptr;
 
-  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end) const {
+  HOTLOOP_INLINE void operator()(int64_t begin, int64_t end, Pair* pairs) const {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t to = targets.ids.listed(i);
       const int64_t from = senders.count() > 0 ? senders.ids.listed(i) : i;
       const bool counts = targets.names_row(to) && senders.names_row(from);
-      pairs[i] = counts ? Pair{source.at<char>(from), upstream.at<char>(to), width} : Pair{};
+      pairs[i - begin] =
+          counts ? Pair{source.at<char>(from), upstream.at<char>(to), width} : Pair{};
     }
   }
 };
