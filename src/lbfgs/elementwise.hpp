@@ -133,10 +133,11 @@ void run(Cpu<isa> cpu, const Job& job, Arena& arena) {
   if (arena.sizing()) return;
   const int64_t n = max_of<int64_t>(job.extent.n, 1);
   with_dtype<float, double>(job.extent.dtype, [&]<class T>(T) {
-    parallel_for(cpu.threads, job.extent.count * n, grain_for(4 * sizeof(T)), [&](Piece piece) {
-      for_each_element(piece.begin, piece.end, n,
-                       [&](int64_t problem, int64_t i) { job(T{}, problem, i); });
-    });
+    parallel_by_shares(
+        cpu.threads, job.extent.count * n, grain_for(4 * sizeof(T)), [&](Piece piece) {
+          for_each_element(piece.begin, piece.end, n,
+                           [&](int64_t problem, int64_t i) { job(T{}, problem, i); });
+        });
   });
 }
 

@@ -105,11 +105,11 @@ template <class T, class Body>
 void for_each_problem(int threads, int64_t count, int64_t n, int history, Body body) {
   const int helpers = count < threads && n > 2 * shortest_piece ? threads : 1;
   const int64_t row_bytes = round_up(n * int64_t{sizeof(T)}, simd::cache_line);
-  parallel_for(threads / helpers, count, grain_for((2 * history + 4) * row_bytes),
-               [&](Piece piece) {
-                 for (int64_t problem = piece.begin; problem < piece.end; ++problem)
-                   body(helpers, problem, problem + 1 == piece.end);
-               });
+  parallel_by_shares(threads / helpers, count, grain_for((2 * history + 4) * row_bytes),
+                     [&](Piece piece) {
+                       for (int64_t problem = piece.begin; problem < piece.end; ++problem)
+                         body(helpers, problem, problem + 1 == piece.end);
+                     });
 }
 
 }  // namespace

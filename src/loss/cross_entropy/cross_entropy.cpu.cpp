@@ -54,8 +54,8 @@ void run_rows(int threads, const CrossEntropy& job, Arena& arena) {
 
   check_targets(threads, job);
   if (!job.sums()) {
-    return parallel_for(threads, job.rows(), grain_for(job.classes * int64_t{sizeof(Real)}),
-                        [&](Piece piece) { exponentiate<T>(job, piece); });
+    return parallel_by_shares(threads, job.rows(), grain_for(job.classes * int64_t{sizeof(Real)}),
+                              [&](Piece piece) { exponentiate<T>(job, piece); });
   }
   const Totals totals = totals_of<Real>(job);
   if (job.task == Task::divisor) {

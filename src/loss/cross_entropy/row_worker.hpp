@@ -262,7 +262,7 @@ class RowWorkers {
   /// Calls `body(worker, row)`.
   template <class Body>
   void for_each_row(Body body) const {
-    parallel_for(threads_, job_.rows(), grain_, [&](Piece piece) {
+    parallel_by_shares(threads_, job_.rows(), grain_, [&](Piece piece) {
       RowWorker<T> worker(job_, scratch_ + piece.worker * stride_);
       for (int64_t row = piece.begin; row < piece.end; ++row) {
         worker.turn_to(row, piece.end);
