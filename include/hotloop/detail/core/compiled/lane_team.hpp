@@ -139,6 +139,11 @@ struct LaneTeam {
   HOTLOOP_INLINE static T fold(typename PackOf<T, Wide>::type pack) {
     if constexpr (Wide == 1) {
       return pack;
+    } else if constexpr (Wide == 4 && sizeof(T) == 4) {
+      // Whole registers are shuffled, since GCC would sum half of one by a slow horizontal add.
+      using Four = decltype(pack);
+      const Four pairs = Total::combine(pack, Four{pack[2], pack[3], pack[0], pack[1]});
+      return Total::combine(pairs, Four{pairs[1], pairs[0], pairs[3], pairs[2]})[0];
     } else {
       typename PackOf<T, Wide / 2>::type halves[2];
       __builtin_memcpy(halves, &pack, sizeof pack);
