@@ -1,6 +1,8 @@
 // scatter_add's passes on a GPU, and its shortcut: if any order is allowed, a thread for each
 // element of the source adds it by an atomic. A table whose type is narrower than the sums' would
 // be rounded at each term, so those go to a table of sums, which is added to it at the end.
+#include <algorithm>
+
 #include "core/cuda/each.cuh"
 #include "rows/scatter_add/scatter_add.hpp"
 
@@ -14,12 +16,15 @@ template void each(const Cuda&, int64_t, const rows::ClearRows<16>&);
 namespace rows {
 namespace {
 
-// Atomics take less time than a sort's launches for so few elements, and than its passes for rows
-// that are so narrow.
-constexpr int64_t most_atomic_elements = 1 << 23;
-constexpr int64_t most_atomic_dim = 8;
+// Costs are in atomic additions. A sort's launches take as long as this many.
+constexpr int64_t cost_of_launches = 12'000'000;
 // A table of sums is cleared and read whole, which pays for up to this many of its rows to an id.
 constexpr int64_t most_rows_to_an_id = 4;
+
+// Of sorting an id and pooling its row, which takes longer where that is not whole words.
+int64_t cost_of_id(int64_t dim) {
+  return dim % 4 == 0 ? 10 : std::clamp<int64_t>(2 * dim / 3, 10, 40);
+}
 
 // A warp's additions to one row reach L2 as one request. Vector atomics would make several.
 template <class Real>
@@ -50,10 +55,9 @@ __global__ void add_sums(TypedSink table, TypedSink sums, int64_t rows, int64_t 
 bool has_shortcut(const Cuda&, const ScatterAdd& job) {
   const Reduction& to = job.result;
   const int64_t count = job.input.count;
-  return job.may_use_atomics && to.dim > 0 &&
-         (to.dim <= most_atomic_dim || count * to.dim <= most_atomic_elements) &&
-         (to.table.dtype == to.sums_type() ||
-          job.input.lookup.table_rows <= most_rows_to_an_id * count);
+  const int64_t rows_of_sums = to.table.dtype == to.sums_type() ? 0 : job.input.lookup.table_rows;
+  return job.may_use_atomics && to.dim > 0 && rows_of_sums <= most_rows_to_an_id * count &&
+         (count + rows_of_sums / 2) * to.dim <= cost_of_launches + count * cost_of_id(to.dim);
 }
 
 void take_shortcut(const Cuda& gpu, const ScatterAdd& job, Arena& arena) {
