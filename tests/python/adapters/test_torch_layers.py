@@ -57,6 +57,21 @@ def test_aggregate_equals_scatter_reduce(torch, ht, device, reduce, row, heads):
     assert_same_passes(torch, ours, plain, [source, weights])
 
 
+@pytest.mark.parametrize(("heads", "width"), [(1, 1), (19, 1), (2, 3), (2, 9)])
+def test_each_of_many_edges_gets_its_weights_gradient(torch, ht, device, heads, width):
+    with torch.device(device):
+        index, senders = torch.randint(-1, 50, (20_000,)), torch.randint(50, (20_000,))
+        source = torch.randn(50, heads, width, dtype=torch.float64)
+        weights = torch.randn(20_000, heads, dtype=torch.float64, requires_grad=True)
+
+    def plain():
+        terms = (source[senders] * weights[..., None])[index >= 0]
+        return torch.zeros_like(source).index_add(0, index[index >= 0], terms)
+
+    ours = partial(ht.aggregate, source, index, 50, source_ids=senders, weights=weights)
+    assert_same_passes(torch, ours, plain, [weights])
+
+
 def test_sums_means_and_the_softmax_have_second_derivatives(torch, ht, device):
     with torch.device(device):
         index, senders = torch.randint(-1, 4, (12,)), torch.randint(3, (12,))

@@ -56,6 +56,19 @@ def test_one_row_of_data_serves_all():
     )
 
 
+@pytest.mark.parametrize("n", [28, 170])
+def test_takes_the_steps_that_a_callback_does(device, random, n):
+    # A dot product that missed a few variables would still converge, but by other steps.
+    goals, curvatures = random.normal(size=(2, n)), 1.0 + np.arange(n) % 3
+    x0, options = np.zeros_like(goals), {"max_iter": 3, "verify": False}
+
+    def bowl(x):
+        return (curvatures * (x - goals) ** 2).sum(1) / 2, curvatures * (x - goals)
+
+    found = lbfgs.minimize(BOWL, to_device(x0, device), data=to_device(goals, device), **options)
+    np.testing.assert_allclose(to_host(found.x), lbfgs.minimize(bowl, x0, **options).x, atol=1e-11)
+
+
 @pytest.mark.parametrize("n", [1, 1025])
 def test_any_size_with_every_option(device, random, n):
     goals, sizes = random.normal(size=(3, n)).astype("f4"), [n, n // 2, 1]
