@@ -1,7 +1,6 @@
 """The group of torchrun's processes. All draw the same random numbers, and take their parts."""
 
 import os
-import time
 from datetime import timedelta
 
 import pytest
@@ -29,7 +28,6 @@ def group():
 
     dist.init_process_group(os.environ["TEST_BACKEND"], timeout=timedelta(seconds=60))
     yield World(dist.get_rank(), dist.get_world_size(), os.environ["TEST_DEVICE"])
-    time.sleep(0.5)  # PyTorch 2.4 deadlocks if a Gloo thread is still freeing its last tensors.
     dist.destroy_process_group()
 
 
