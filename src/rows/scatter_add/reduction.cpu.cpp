@@ -116,12 +116,13 @@ class Worker {
         heads.format.dtype);
   }
 
-  // Gives the terms, from the place `first` of the list on, their weights for one head.
-  void weigh(const Terms<Real> terms, int64_t first, int64_t count, int64_t head) const {
-    const SortedTerms list = job_.list;
-    const Heads heads = job_.heads;
+  // Gives the terms, from the place `first` of the list on, their weights for one head. It copies
+  // nothing of the job, since for a few terms that would cost more than the loop.
+  void weigh(const Terms<Real>& terms, int64_t first, int64_t count, int64_t head) const {
+    const SortedTerms& list = job_.list;
+    const Heads& heads = job_.heads;
     const char* const zeros = plan_.zeros();
-    with_real_type(heads.format.dtype, [=]<class T>(T) {
+    with_real_type(heads.format.dtype, [&]<class T>(T) {
       for (int64_t i = 0; i < count; ++i) {
         const T weight = heads.weights.at<T>(list.position(first + i))[head];
         terms.weights[i] = terms.rows[i] != zeros ? static_cast<Real>(widen(weight)) : 0;
