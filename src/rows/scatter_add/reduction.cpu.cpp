@@ -63,15 +63,19 @@ class Worker {
     }
   }
 
-  void finish(const Cut& cut, const Pool<Real>& pool) const {
+  [[gnu::always_inline]] void finish(const Cut& cut, const Pool<Real>& pool) const {
     if (cut.segment == job_.list.skipped) return;
     const int64_t dim = job_.dim;
     if (job_.reduce != Reduce::sum) conclude(cut.segment, pool);
     char* const to = target(cut);
     const Real* result = pool.row;
     if (job_.ending == Ending::add) {
+      if constexpr (std::is_same_v<Real, float>) {
+        if (round_ != nullptr) [[unlikely]]
+          return add_to_16_bits(to, pool.row);
+      }
       auto* const sum = const_cast<Real*>(widen_table_(to, spare_));
-      add_to(sum, pool.row, dim, static_cast<Real>(job_.alpha));
+      add_to(sum, pool.row);
       result = sum;
     }
     if (round_ != nullptr) {
@@ -101,12 +105,29 @@ class Worker {
       __builtin_memset(rows.at<char>(row), 0, together * bytes);
   }
 
-  // A few columns go one by one, since a masked load must wait for the stores that made them.
-  static void add_to(Real* to, const Real* row, int64_t dim, Real alpha) {
+  // The last columns go a few at a time, since a masked load must wait for the stores that made
+  // them.
+  template <class T>
+  HOTLOOP_INLINE void add_to(T* to, const Real* row) const {
+    const auto alpha = static_cast<Real>(job_.alpha);
+    const int64_t dim = job_.dim;
     int64_t i = 0;
-    for (; i + simd::lanes<Real> <= dim; i += simd::lanes<Real>)
-      simd::store(to + i, simd::load(to + i) + alpha * simd::load(row + i));
-    for (; i < dim; ++i) to[i] += alpha * row[i];
+    const auto add_by = [&]<int Count>(std::integral_constant<int, Count>) {
+      for (; i + Count <= dim; i += Count) {
+        simd::store_few(to + i,
+                        simd::load_few<Count>(to + i) + alpha * simd::load_few<Count>(row + i));
+      }
+    };
+    add_by(std::integral_constant<int, simd::lanes<Real>>{});
+    if (i == dim) return;
+    add_by(std::integral_constant<int, min_of(4, simd::lanes<Real>)>{});
+    add_by(std::integral_constant<int, 1>{});
+  }
+
+  // In place, with no copy of the table's row in scratch.
+  [[gnu::noinline]] void add_to_16_bits(char* to, const Real* row) const {
+    with_dtype<Float16, BFloat16>(job_.table.dtype,
+                                  [&]<class T>(T) { add_to(reinterpret_cast<T*>(to), row); });
   }
 
   HOTLOOP_INLINE Real weight_of(int64_t i, int64_t head) const {

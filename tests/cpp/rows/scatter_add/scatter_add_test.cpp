@@ -57,6 +57,18 @@ TEST_P(ScatterAdd, AddsRowsOfAnyWidthAndSkipsPadding) {
   expect_scatter_add(device(), {0, 4}, integers(DType::int32, {5}, 1, -3, 0));
 }
 
+TEST_P(ScatterAdd, AddsTo16BitRowsOfAnyWidth) {
+  const Array ids = integers(DType::int32, {300}, 1, -9, 90);
+  for (const DType dtype : {DType::float16, DType::bfloat16}) {
+    for (const int64_t dim : {5, 8, 16, 31}) {
+      SCOPED_TRACE(dim);
+      const Array table = normal(dtype, {90, dim}, 1), source = normal(dtype, {300, dim}, 2);
+      const Array sums = run_once({device()}, adding(table, ids, source, {-0.75}))[0];
+      expect_sums(sums, table, ids, source, -0.75);
+    }
+  }
+}
+
 TEST_P(ScatterAdd, TakesIdsOfAnyShape) {
   for (const Dims& shape : {Dims{}, Dims{0}, Dims{64}, Dims{65}, Dims{4, 3, 5}, Dims{98281}}) {
     expect_scatter_add(device(), {70000, 2}, integers(DType::int64, shape, 1, 0, 70000));
