@@ -12,8 +12,10 @@
 // The bracket is one number for the whole block. The cost is thus one exponential an element, and
 // one read and one write of the row.
 //
-// A row of a few classes would leave most of each vector idle. For those, the first pass takes a
-// vector of rows at once, with a row in each lane.
+// A short row is a chain of steps that wait for each other: maximum, exponentials, sum, logarithm.
+// So the first pass takes a batch of short rows through each step together, and their chains
+// overlap. A row of only a few classes would also leave most of each vector idle, so those go side
+// by side, with a row in each lane.
 #pragma once
 
 #include "core/parallel.hpp"
@@ -29,6 +31,8 @@ inline namespace HOTLOOP_ISA {
 inline constexpr int64_t block_length = 512;
 // With more classes, moving them one by one into the lanes costs what it saves.
 inline constexpr int few_classes = 8;
+// A row of more vectors has enough work of its own to overlap, and a batch of them would crowd L1.
+inline constexpr int few_vectors = 8;
 
 template <class T>
 class RowWorker {
@@ -51,9 +55,10 @@ class RowWorker {
 
   /// Comes before any work on a row. The rows after it, up to `end`, must be this worker's next.
   HOTLOOP_INLINE void turn_to(int64_t row, int64_t end) {
-    if (!has_few_classes() || ++lane_ < lanes) return;
+    if (!is_batched() || ++lane_ < lanes) return;
     lane_ = 0;
-    sum_side_by_side(row, static_cast<int>(min_of<int64_t>(end - row, lanes)));
+    const auto rows = static_cast<int>(min_of<int64_t>(end - row, lanes));
+    job_.classes <= few_classes ? sum_side_by_side(row, rows) : sum_step_by_step(row, rows);
   }
 
   /// Returns the row's loss.
@@ -100,15 +105,15 @@ class RowWorker {
 
   /// After the scale and the cap.
   Real logit(const T* logits, int64_t column) const {
-    if (has_few_classes()) return side_by_side_.logits[lane_][column];
+    if (is_batched()) return batch_.logits[lane_][column];
     return cap(simd::broadcast(widen(logits[column])))[0];
   }
 
   /// The first pass.
   HOTLOOP_INLINE Sums<Real> sum(const T* logits) const {
-    if (!has_few_classes()) return sum_by_blocks(logits);
-    maxima_[0] = side_by_side_.max[lane_];
-    return {maxima_[0], side_by_side_.sum[lane_], side_by_side_.spread[lane_]};
+    if (!is_batched()) return sum_by_blocks(logits);
+    maxima_[0] = batch_.max[lane_];
+    return {maxima_[0], batch_.sum[lane_], batch_.spread[lane_]};
   }
 
   /// The second pass, for all but the target's entry.
@@ -117,8 +122,7 @@ class RowWorker {
       const Real below = maxima_[start / block_length] - row.max;
       const Real factor = below == 0 ? row.factor : row.factor * std::exp(below);
       const int64_t length = min_of(block_length, job_.classes - start);
-      const Real* const kept =
-          has_few_classes() ? side_by_side_.exponentials[lane_] : exponentials_ + start;
+      const Real* const kept = is_batched() ? batch_.exponentials[lane_] : exponentials_ + start;
       if (!job_.is_general()) {
         simd::for_each_vector<Real>(
             length, [=](auto at) { at.store(out + start, factor * at.load(kept)); });
@@ -127,8 +131,7 @@ class RowWorker {
       simd::for_each_vector<Real>(length, [&](auto at) {
         const Vec value = factor * at.load(kept) - row.even * weights(at, start);
         if (cap_ == 0) return at.store(out + start, value);
-        const Vec z =
-            has_few_classes() ? at.load(side_by_side_.logits[lane_]) : cap(at.load(logits + start));
+        const Vec z = is_batched() ? at.load(batch_.logits[lane_]) : cap(at.load(logits + start));
         at.store(out + start, value * cap_slope(z, cap_));
       });
     }
@@ -140,16 +143,18 @@ class RowWorker {
 
  private:
   static constexpr int lanes = simd::lanes<Real>;
+  static constexpr int short_row = few_vectors * lanes;
+  static_assert(short_row >= few_classes);
 
-  /// The first pass of some rows of a few classes.
-  struct SideBySide {
-    Real logits[lanes][few_classes];  ///< After the scale and the cap.
-    Real exponentials[lanes][few_classes];
+  /// The first pass of some short rows.
+  struct Batch {
+    Real logits[lanes][short_row];  ///< After the scale and the cap.
+    Real exponentials[lanes][short_row];
     Vec max, sum, spread;
   };
 
   static bool is_nan(Real value) { return !(value <= infinity<Real>); }
-  bool has_few_classes() const { return job_.classes > 0 && job_.classes <= few_classes; }
+  bool is_batched() const { return job_.classes > 0 && job_.classes <= short_row; }
 
   void sum_side_by_side(int64_t first, int rows) {
     const auto classes = static_cast<int>(job_.classes);
@@ -167,11 +172,41 @@ class RowWorker {
       if (job_.smoothing != 0) spread -= weighted(simd::broadcast(job_.weight<Real>(c)), below);
       if (job_.task == Task::stats) spread -= weighted(exponentials, below);
       for (int lane = 0; lane < lanes; ++lane) {
-        side_by_side_.logits[lane][c] = z[c][lane];
-        side_by_side_.exponentials[lane][c] = exponentials[lane];
+        batch_.logits[lane][c] = z[c][lane];
+        batch_.exponentials[lane][c] = exponentials[lane];
       }
     }
-    side_by_side_.max = max, side_by_side_.sum = sum, side_by_side_.spread = spread;
+    batch_.max = max, batch_.sum = sum, batch_.spread = spread;
+  }
+
+  void sum_step_by_step(int64_t first, int rows) {
+    const bool for_entropy = job_.task == Task::stats;
+    const auto for_each_needed = [&](auto step) {
+      for (int i = 0; i < rows; ++i)
+        if (for_entropy || !job_.is_ignored(job_.targets[first + i])) step(i);
+    };
+    for_each_needed([&](int i) {
+      const T* const row = job_.logits.at<T>(first + i);
+      Vec maxima = simd::broadcast(-largest<Real>);
+      simd::for_each_vector<Real>(job_.classes, [&](auto at) {
+        const Vec z = at.or_else(cap(at.load(row)), -infinity<Real>);
+        maxima = max_of(maxima, z);
+        simd::store(batch_.logits[i] + at.index, z);
+      });
+      batch_.max[i] = simd::max(maxima);
+    });
+    for_each_needed([&](int i) {
+      Vec sums{}, spreads{};
+      simd::for_each_vector<Real>(job_.classes, [&, max = batch_.max[i]](auto at) {
+        const Vec below = simd::load(batch_.logits[i] + at.index) - max;
+        const Vec exponentials = simd::exp(below);
+        simd::store(batch_.exponentials[i] + at.index, exponentials);
+        sums += exponentials;
+        if (job_.smoothing != 0) spreads -= weighted(weights(at, 0), below);
+        if (for_entropy) spreads -= weighted(exponentials, below);
+      });
+      batch_.sum[i] = simd::sum(sums), batch_.spread[i] = simd::sum(spreads);
+    });
   }
 
   Sums<Real> sum_by_blocks(const T* logits) const {
@@ -243,7 +278,7 @@ class RowWorker {
   const Real cap_;
   Real* const exponentials_;  // [classes]
   Real* const maxima_;        // [blocks]: the row's maximum up to and including each block.
-  SideBySide side_by_side_;
+  Batch batch_;
   int lane_ = lanes;  // That of the row at hand.
 };
 

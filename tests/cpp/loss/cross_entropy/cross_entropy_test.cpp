@@ -121,9 +121,10 @@ TEST_P(CrossEntropy, IsRightAtEveryWidth) {
   }
 }
 
-// The CPU takes these side by side, so an ignored row that holds NaN shares vectors with others.
+// The CPU takes these in batches, so an ignored row that holds NaN shares vectors with others. The
+// longest row of a batch has 32, 64 or 128 classes, by the instruction set.
 TEST_P(CrossEntropy, IsRightOnManyRowsOfFewClasses) {
-  for (const int64_t classes : {2, 7, 8, 9}) {
+  for (const int64_t classes : {2, 7, 8, 9, 32, 33, 64, 65, 128, 129}) {
     Array logits = normal(classes == 7 ? DType::bfloat16 : DType::float32, {9001, classes}, 1, 3);
     Array targets = integers(DType::int64, {9001}, 2, 0, classes);
     logits.set(5 * classes, not_a_number<double>);
