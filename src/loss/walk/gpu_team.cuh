@@ -1,8 +1,13 @@
-// A GPU's teams for walk.hpp. A row goes to two lanes, a warp or a block, by its length. In each
-// step a thread takes two runs of eight columns, which are 16-byte loads where the row is aligned:
+// A GPU's teams for walk.hpp. A row goes to a few lanes, a warp or a block, by its length, and they
+// share out its columns in one of two ways. For a team of two:
 //
-//   columns   0-7   8-15   16-23   24-31   32-39 ...
-//   thread     0     1       0       1       0          (a team of two)
+//   InTurn   column    0   1   2   3  ...      InRuns   columns   0-7   8-15   16-23  ...
+//            thread    0   1   0   1                    thread     0     1       0
+//
+// Runs are 16-byte accesses where the row is aligned. Where it is not, each access of a warp would
+// be spread over eight times the memory that it uses, whereas columns taken in turn coalesce
+// anywhere. The choice goes by the row's length and not its address, so that the order of a sum
+// does not depend on where the row was allocated.
 //
 // Nothing is held on chip between walks, so bandwidth is the bound.
 #pragma once
@@ -12,92 +17,137 @@
 
 namespace hotloop::loss {
 
+/// A thread's columns in one step: two runs of eight.
 template <class Members>
+struct InRuns {
+  static constexpr int run = 8;
+  static constexpr int runs = 2;
+  using Values = Group<float, runs * run>;
+
+  int64_t first;  ///< This thread's first column.
+  int left;       ///< The columns from there to the end, which may be negative.
+
+  __device__ static int offset(int number) { return number * run * Members::size(); }
+
+  template <class T>
+  __device__ bool is_vectors(const T* data) const {
+    return offset(runs - 1) + run <= left && reinterpret_cast<uintptr_t>(data) % 16 == 0;
+  }
+
+  __device__ Values load(TypedRow<const void> row, float fill) const {
+    Values group;
+    with_elements<float>(row, [&]<class T>(const T* data) {
+      constexpr int width = vector_length<T>;
+      data += first;
+      if (is_vectors(data)) {
+        // A step's loads are used at once, so only this keeps enough of them in flight.
+#pragma unroll
+        for (int later = runs; later < 2 * runs; ++later) {
+          if (offset(later) < left) gpu::prefetch(data + offset(later));
+        }
+#pragma unroll
+        for (int i = 0; i < Values::count; i += width) {
+          const auto some = unpack<T>(*reinterpret_cast<const uint4*>(data + column(i)));
+          memcpy(&group[i], &some, sizeof some);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < Values::count; ++i)
+          group[i] = column(i) < left ? widen(data[column(i)]) : fill;
+      }
+    });
+    return group;
+  }
+
+  __device__ void store(TypedRow<void> row, const Values& group) const {
+    with_elements<float>(row, [&]<class T>(T* data) {
+      constexpr int width = vector_length<T>;
+      data += first;
+      const bool whole = is_vectors(data);
+#pragma unroll
+      for (int i = 0; i < Values::count; i += width) {
+        Logits<width> some;
+        memcpy(&some, &group[i], sizeof some);
+        const uint4 packed = pack<T>(some);
+        if (whole) {
+          *reinterpret_cast<uint4*>(data + column(i)) = packed;
+          continue;
+        }
+        const auto elements = bits_as<Group<T, width>>(packed);
+#pragma unroll
+        for (int k = 0; k < width; ++k) {
+          if (column(i + k) < left) data[column(i + k)] = elements[k];
+        }
+      }
+    });
+  }
+
+  __device__ Values inside() const {
+    Values group;
+#pragma unroll
+    for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
+    return group;
+  }
+
+ private:
+  __device__ static int column(int i) { return offset(i / run) + i % run; }
+};
+
+/// A thread's columns in one step: single ones, taken in turn with the other members.
+template <class Members>
+struct InTurn {
+  static constexpr int run = 1;
+  // With more, a short row wastes work past its end; with fewer, too few loads are in flight.
+  using Values = Group<float, 8>;
+
+  int64_t first;
+  int left;
+
+  __device__ Values load(TypedRow<const void> row, float fill) const {
+    Values group;
+    with_elements<float>(row, [&](const auto* data) {
+#pragma unroll
+      for (int i = 0; i < Values::count; ++i)
+        group[i] = column(i) < left ? widen(data[first + column(i)]) : fill;
+    });
+    return group;
+  }
+
+  __device__ void store(TypedRow<void> row, const Values& group) const {
+    with_elements<float>(row, [&]<class T>(T* data) {
+#pragma unroll
+      for (int i = 0; i < Values::count; ++i) {
+        // `pack` rounds in one instruction, where `narrow` takes many.
+        const auto rounded = bits_as<Group<T, vector_length<T>>>(pack<T>({{group[i]}}));
+        if (column(i) < left) data[first + column(i)] = rounded[0];
+      }
+    });
+  }
+
+  __device__ Values inside() const {
+    Values group;
+#pragma unroll
+    for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
+    return group;
+  }
+
+ private:
+  __device__ static int column(int i) { return i * Members::size(); }
+};
+
+template <class Members, template <class> class Columns = InTurn>
 struct GpuTeam : Members {
   using Real = float;
   using Value = float;
+  using At = Columns<Members>;
 
-  static constexpr int run = 8;
-  static constexpr int runs = 2;
   static constexpr int64_t span = int64_t{1} << 20;
-
-  struct At {
-    using Values = Group<float, runs * run>;
-
-    int64_t first;  ///< This thread's first column.
-    int left;       ///< The columns from there to the end, which may be negative.
-
-    __device__ static int offset(int number) { return number * run * Members::size(); }
-
-    template <class T>
-    __device__ bool is_vectors(const T* data) const {
-      return offset(runs - 1) + run <= left && reinterpret_cast<uintptr_t>(data) % 16 == 0;
-    }
-
-    __device__ Values load(TypedRow<const void> row, float fill) const {
-      Values group;
-      with_elements<float>(row, [&]<class T>(const T* data) {
-        constexpr int width = vector_length<T>;
-        data += first;
-        if (is_vectors(data)) {
-          // A step's loads are used at once, so only this keeps enough of them in flight.
-#pragma unroll
-          for (int later = runs; later < 2 * runs && Members::size() > gpu::warp_size; ++later) {
-            if (offset(later) < left) gpu::prefetch(data + offset(later));
-          }
-#pragma unroll
-          for (int i = 0; i < Values::count; i += width) {
-            const auto some = unpack<T>(*reinterpret_cast<const uint4*>(data + column(i)));
-            memcpy(&group[i], &some, sizeof some);
-          }
-        } else {
-#pragma unroll
-          for (int i = 0; i < Values::count; ++i)
-            group[i] = column(i) < left ? widen(data[column(i)]) : fill;
-        }
-      });
-      return group;
-    }
-
-    __device__ void store(TypedRow<void> row, const Values& group) const {
-      with_elements<float>(row, [&]<class T>(T* data) {
-        constexpr int width = vector_length<T>;
-        data += first;
-        const bool whole = is_vectors(data);
-#pragma unroll
-        for (int i = 0; i < Values::count; i += width) {
-          Logits<width> some;
-          memcpy(&some, &group[i], sizeof some);
-          const uint4 packed = pack<T>(some);
-          if (whole) {
-            *reinterpret_cast<uint4*>(data + column(i)) = packed;
-            continue;
-          }
-          const auto elements = bits_as<Group<T, width>>(packed);
-#pragma unroll
-          for (int k = 0; k < width; ++k) {
-            if (column(i + k) < left) data[column(i + k)] = elements[k];
-          }
-        }
-      });
-    }
-
-    __device__ Values inside() const {
-      Values group;
-#pragma unroll
-      for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
-      return group;
-    }
-
-   private:
-    __device__ static int column(int i) { return offset(i / run) + i % run; }
-  };
 
   template <class Visit>
   __device__ static void each(int64_t begin, int64_t end, Visit visit) {
 #pragma unroll 1
-    for (; begin < end; begin += At::offset(runs)) {
-      const int64_t first = begin + Members::rank() * run;
+    for (; begin < end; begin += At::Values::count * Members::size()) {
+      const int64_t first = begin + Members::rank() * At::run;
       visit(At{first, static_cast<int>(min_of<int64_t>(end - first, largest<int>))});
     }
   }
@@ -124,15 +174,17 @@ __global__ void __launch_bounds__(gpu::usual_block, 3)
 /// Calls `job(Team{}, row, more...)` on rows of `count` logits.
 template <class Job, class... More>
 void walk_rows(const Cuda& gpu, int64_t rows, int64_t count, const Job& job, More... more) {
-  const auto by = [&]<class Members>(Members) {
-    gpu::launch(gpu, walk<GpuTeam<Members>, Job, More...>, gpu::grid_for(rows * Members::size()),
-                job, rows, more...);
+  const auto by = [&]<class Team>(Team) {
+    gpu::launch(gpu, walk<Team, Job, More...>, gpu::grid_for(rows * Team::size()), job, rows,
+                more...);
   };
   // A larger team reads a row sooner, but has idle threads on a short one, and longer reductions.
-  constexpr int64_t most_for_lanes = 192, most_for_warp = 2048;
-  count <= most_for_lanes  ? by(gpu::Lanes<2>{})
-  : count <= most_for_warp ? by(gpu::Warp{})
-                           : by(WalkingBlock{});
+  constexpr int64_t most_for_pair = 32, most_for_octet = 256, most_for_warp = 2048;
+  if (count <= most_for_pair) return by(GpuTeam<gpu::Lanes<2>>{});
+  if (count <= most_for_octet) return by(GpuTeam<gpu::Lanes<8>>{});
+  if (count <= most_for_warp) return by(GpuTeam<gpu::Warp>{});
+  count % InRuns<WalkingBlock>::run == 0 ? by(GpuTeam<WalkingBlock, InRuns>{})
+                                         : by(GpuTeam<WalkingBlock>{});
 }
 
 }  // namespace hotloop::loss

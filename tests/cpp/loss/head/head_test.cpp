@@ -116,8 +116,8 @@ TEST_P(Head, TilesGiveWhatTheWholeLogitsDo) {
   const loss::CrossEntropyOptions every{
       .label_smoothing = 0.1, .softcap = 4, .z_loss = 0.01, .logit_scale = 0.7};
   for (const DType dtype : types_on(device())) {
-    // Tiles for each of a GPU's three teams.
-    for (const int64_t classes : {1, 50, 777, 9001}) {
+    // Tiles for each of a GPU's teams.
+    for (const int64_t classes : {1, 50, 301, 777, 9001, 12'288}) {
       SCOPED_TRACE(text(dtype, " ", classes));
       InTwoTiles step{normal(dtype, {5, classes}, 1, 3),
                       integers(DType::int32, {5}, 2, 0, classes)};
@@ -144,7 +144,7 @@ TEST_P(Head, AClassThatIsSummedTwiceIsAnError) {
 }
 
 TEST_P(Head, ProbabilitiesThatAreOneHotGiveTheLossOfTheirClasses) {
-  for (const int64_t classes : {7, 777, 9001}) {
+  for (const int64_t classes : {7, 32, 33, 256, 257, 2048, 2056, 9001}) {
     const Array logits = normal(DType::float32, {5, classes}, 1, 3);
     const Array targets = integers(DType::int64, {5}, 2, 0, classes);
     const Array one_hot = generate(DType::bfloat16, logits.shape, [&](int64_t i) {
@@ -179,7 +179,7 @@ TEST_P(Head, TheDivergenceOfAWorkedExample) {
            : beta == 1 ? kl(s, 0.5)
                        : beta * kl(0.5, m) + (1 - beta) * kl(s, m);
   };
-  for (const int64_t classes : {2, 778, 9002}) {
+  for (const int64_t classes : {2, 120, 778, 4096, 9002}) {
     const Array student = generate(DType::float32, {3, classes},
                                    [](int64_t i) { return i % 2 == 0 ? std::log(3) : 0; });
     for (const double beta : {0.0, 0.25, 1.0}) {
