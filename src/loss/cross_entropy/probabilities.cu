@@ -9,7 +9,10 @@ void run(const Cuda& gpu, const SoftCrossEntropy& job, Arena& arena) {
   const CrossEntropy& whole = job.whole;
   float* const losses = arena.take<float>(whole.kept_losses());
   if (arena.sizing()) return;
-  walk_rows(gpu, whole.rows(), whole.classes, job, losses);
+  // The length stands in for the rows' alignment, so that no sum's order depends on an address.
+  whole.classes % InRuns<WalkingBlock>::run == 0
+      ? walk_rows<InRuns>(gpu, whole.rows(), whole.classes, job, losses)
+      : walk_rows<InTurn>(gpu, whole.rows(), whole.classes, job, losses);
   if (!whole.written_for_unit_scale) launch_reduction(gpu, whole, nullptr, losses);
 }
 

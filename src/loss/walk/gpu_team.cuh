@@ -6,8 +6,7 @@
 //
 // Runs are 16-byte accesses where the row is aligned. Where it is not, each access of a warp would
 // be spread over eight times the memory that it uses, whereas columns taken in turn coalesce
-// anywhere. The choice goes by the row's length and not its address, so that the order of a sum
-// does not depend on where the row was allocated.
+// anywhere. They also waste less work past a row's end, so runs serve only long rows.
 //
 // Nothing is held on chip between walks, so bandwidth is the bound.
 #pragma once
@@ -171,8 +170,9 @@ __global__ void __launch_bounds__(gpu::usual_block, 3)
   if (Team::number() < rows) job(Team{}, Team::number(), more...);
 }
 
-/// Calls `job(Team{}, row, more...)` on rows of `count` logits.
-template <class Job, class... More>
+/// Calls `job(Team{}, row, more...)` on rows of `count` logits. Long ones go in runs by default,
+/// which suits the head's tiles, since their rows are padded to be aligned.
+template <template <class> class OfLongRows = InRuns, class Job, class... More>
 void walk_rows(const Cuda& gpu, int64_t rows, int64_t count, const Job& job, More... more) {
   const auto by = [&]<class Team>(Team) {
     gpu::launch(gpu, walk<Team, Job, More...>, gpu::grid_for(rows * Team::size()), job, rows,
@@ -183,8 +183,7 @@ void walk_rows(const Cuda& gpu, int64_t rows, int64_t count, const Job& job, Mor
   if (count <= most_for_pair) return by(GpuTeam<gpu::Lanes<2>>{});
   if (count <= most_for_octet) return by(GpuTeam<gpu::Lanes<8>>{});
   if (count <= most_for_warp) return by(GpuTeam<gpu::Warp>{});
-  count % InRuns<WalkingBlock>::run == 0 ? by(GpuTeam<WalkingBlock, InRuns>{})
-                                         : by(GpuTeam<WalkingBlock>{});
+  by(GpuTeam<WalkingBlock, OfLongRows>{});
 }
 
 }  // namespace hotloop::loss
