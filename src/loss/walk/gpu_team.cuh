@@ -6,7 +6,8 @@
 //
 // Runs are 16-byte accesses where the row is aligned. Where it is not, each access of a warp would
 // be spread over eight times the memory that it uses, whereas columns taken in turn coalesce
-// anywhere. They also waste less work past a row's end, so runs serve only long rows.
+// anywhere. A step in runs is also twice as long, which wastes work on a short row, so only long
+// rows go in runs.
 //
 // Nothing is held on chip between walks, so bandwidth is the bound.
 #pragma once
@@ -16,17 +17,34 @@
 
 namespace hotloop::loss {
 
-/// A thread's columns in one step: two runs of eight.
-template <class Members>
-struct InRuns {
-  static constexpr int run = 8;
-  static constexpr int runs = 2;
-  using Values = Group<float, runs * run>;
+/// A thread's columns in one step of a walk: `Runs` runs of `Run` adjacent ones, with the other
+/// members' runs between them.
+template <class Members, int Run, int Runs>
+struct StepColumns {
+  static constexpr int run = Run;
+  static constexpr int runs = Runs;
+  using Values = Group<float, Runs * Run>;
 
   int64_t first;  ///< This thread's first column.
   int left;       ///< The columns from there to the end, which may be negative.
 
-  __device__ static int offset(int number) { return number * run * Members::size(); }
+  /// Where a run starts, and where the i-th value lies, counting from `first`.
+  __device__ static int offset(int number) { return number * Run * Members::size(); }
+  __device__ static int column(int i) { return offset(i / Run) + i % Run; }
+
+  __device__ Values inside() const {
+    Values group;
+#pragma unroll
+    for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
+    return group;
+  }
+};
+
+template <class Members>
+struct InRuns : StepColumns<Members, 8, 2> {
+  using Step = StepColumns<Members, 8, 2>;
+  using Step::column, Step::first, Step::left, Step::offset, Step::run, Step::runs;
+  using typename Step::Values;
 
   template <class T>
   __device__ bool is_vectors(const T* data) const {
@@ -80,27 +98,15 @@ struct InRuns {
       }
     });
   }
-
-  __device__ Values inside() const {
-    Values group;
-#pragma unroll
-    for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
-    return group;
-  }
-
- private:
-  __device__ static int column(int i) { return offset(i / run) + i % run; }
 };
 
-/// A thread's columns in one step: single ones, taken in turn with the other members.
+// With more columns a step, a short row wastes work past its end; with fewer, too few loads are in
+// flight.
 template <class Members>
-struct InTurn {
-  static constexpr int run = 1;
-  // With more, a short row wastes work past its end; with fewer, too few loads are in flight.
-  using Values = Group<float, 8>;
-
-  int64_t first;
-  int left;
+struct InTurn : StepColumns<Members, 1, 8> {
+  using Step = StepColumns<Members, 1, 8>;
+  using Step::column, Step::first, Step::left;
+  using typename Step::Values;
 
   __device__ Values load(TypedRow<const void> row, float fill) const {
     Values group;
@@ -122,16 +128,6 @@ struct InTurn {
       }
     });
   }
-
-  __device__ Values inside() const {
-    Values group;
-#pragma unroll
-    for (int i = 0; i < Values::count; ++i) group[i] = column(i) < left ? 1 : 0;
-    return group;
-  }
-
- private:
-  __device__ static int column(int i) { return i * Members::size(); }
 };
 
 template <class Members, template <class> class Columns = InTurn>
@@ -147,7 +143,7 @@ struct GpuTeam : Members {
 #pragma unroll 1
     for (; begin < end; begin += At::Values::count * Members::size()) {
       const int64_t first = begin + Members::rank() * At::run;
-      visit(At{first, static_cast<int>(min_of<int64_t>(end - first, largest<int>))});
+      visit(At{{first, static_cast<int>(min_of<int64_t>(end - first, largest<int>))}});
     }
   }
 
