@@ -13,7 +13,7 @@ from torch.nn import functional
 import hotloop.torch
 from bench.harness import Bench, Case, Timings, Work, require
 
-_SHAPES = (8192, 4096, 128_256), (8192, 2304, 256_000), (16_384, 1024, 151_936)
+_SHAPES = (8192, 4096, 128_256), (8192, 2304, 256_000), (16_384, 1024, 151_936), (8192, 768, 50_257)
 _LARGE_BUDGET = 4 << 30
 _TURNS = 3
 

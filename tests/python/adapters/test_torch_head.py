@@ -3,7 +3,11 @@
 import gc
 import itertools
 import math
+import os
 import warnings
+import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -16,7 +20,7 @@ DTYPES = ["float32", "bfloat16", "float16"]
 SMALL = (600, 24, 3001), [12_100, 40_000, 300_000, 700_000, 1_500_000, 1 << 29]
 FEW_TOKENS = (37, 256, 2900), [12_000, 60_000, 150_000, 1 << 20]
 # Large enough for Hopper's fused product, and ragged in every size.
-LARGE = (1530, 328, 9001), [1 << 20, 5 << 20, 20 << 20, 26 << 20, 1 << 26]
+LARGE = (1530, 328, 11_001), [1 << 20, 5 << 20, 20 << 20, 30 << 20, 1 << 26, 1 << 27]
 
 
 @pytest.fixture
@@ -182,6 +186,31 @@ def test_divergence_under_every_plan(torch, ht, device, random, dtype, beta):
         assert_same(torch, ours, exact, leaves, some_wanted(random), (tokens, budget, list(given)))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_last_few_classes_are_multiplied_apart(torch, ht, gpu, monkeypatch, dtype, wide):
+    """Half of the targets are among them, as GPT-2's end of text is."""
+    from hotloop.torch._head import products
+
+    monkeypatch.setattr(products, "_LEAST_SPLIT_WORK", 0)
+    monkeypatch.setattr(products, "multiply", multiply := mock.Mock(wraps=products.multiply))
+    for shape, budget in cases("cuda"):
+        targets = some_ignored(torch, "cuda", shape[0], shape[2])
+        targets[::2] = shape[2] - 1
+        given = {"memory_budget": budget, "logits_dtype": torch.float32 if wide else None}
+        assert_same(
+            torch,
+            lambda h, w, b, t=targets, given=given: [ht.linear_cross_entropy(h, w, t, b, **given)],
+            lambda *own, t=targets: [torch.nn.functional.cross_entropy(shaped(torch, own), t)],
+            layer(torch, "cuda", dtype, *shape),
+            why=(shape, budget),
+        )
+    tokens, width, classes = LARGE[0]
+    lefts, rights = ({call.args[i].shape for call in multiply.call_args_list} for i in (1, 2))
+    assert {(tokens, classes % 8), (classes % 8, tokens)} <= lefts
+    assert ((width, classes % 8) in rights) == wide  # Otherwise the bias is added by the product.
+
+
 def test_gradcheck(torch, ht):
     leaves = [each.requires_grad_() for each in layer(torch, "cpu", "float64", 5, 3, 11)]
     teacher, targets = layer(torch, "cpu", "float64", 5, 4, 11), torch.tensor([1, -100, 10, 0, 3])
@@ -213,6 +242,19 @@ def test_a_worked_example(torch, ht, device):
 def big_or_small(device):
     """A shape, and a budget at which some of its tiles are kept and some made again."""
     return (LARGE[0], 5 << 20) if device == "cuda" else (SMALL[0], 300_000)
+
+
+def test_the_large_shape_takes_the_fused_product(torch, ht, gpu, monkeypatch):
+    """The other tests rely on it to cover that kernel."""
+    if torch.cuda.get_device_capability() != (9, 0) or os.environ.get("HOTLOOP_GPU_PATH"):
+        pytest.skip("only Hopper has the fused product")
+    shape, budget = big_or_small("cuda")
+    hidden, weight, bias = layer(torch, "cuda", "bfloat16", *shape)
+    product = mock.Mock(wraps=hotloop._core.summarize_product)
+    monkeypatch.setattr(hotloop._core, "summarize_product", product)
+    targets = some_ignored(torch, "cuda", shape[0], shape[2])
+    ht.linear_cross_entropy(hidden, weight, targets, bias, budget)
+    assert product.called
 
 
 @pytest.mark.parametrize("offset", [-300, 45, 300])
@@ -377,6 +419,29 @@ def peak_bytes(torch, device, work):
     return max(itertools.accumulate(change for _, change in changes))
 
 
+@pytest.mark.parametrize("budget", [4000, 1 << 20])
+def test_a_loss_lets_go_of_its_layers_after_the_backward_pass(torch, ht, budget):
+    """Under autocast they are copies, which a list of losses would otherwise pile up."""
+    leaves = [each.requires_grad_() for each in layer(torch, "cpu", "float32", 20, 8, 300)[:2]]
+    copies = [each * 1 for each in leaves] + layer(torch, "cpu", "float32", 20, 8, 300)[:2]
+    value = three_losses(ht, *copies[:2], copies[2:], torch.arange(20), budget)
+    memory = [weakref.ref(each.untyped_storage()) for each in copies]
+    del copies
+    assert all(each() is not None for each in memory[:2])
+    value.backward()
+    assert [each() for each in memory] == [None] * 4
+
+
+@pytest.mark.parametrize("slack", [0, 1 << 24])
+def test_padding_counts_against_the_budget(torch, ht, gpu, slack):
+    """The logits fit exactly, and with their padding only in the larger budget."""
+    tokens, classes = 1 << 17, 513
+    hidden, weight, _ = layer(torch, "cuda", "float16", tokens, 8, classes)
+    targets, budget = some_ignored(torch, "cuda", tokens, classes), tokens * classes * 2 + slack
+    work = partial(ht.linear_cross_entropy, hidden, weight, targets, None, budget)
+    assert budget / 4 < peak_bytes(torch, "cuda", work) <= budget + tokens * 90
+
+
 @pytest.mark.parametrize("name", ["mean", "none", "entropy", "divergence"])
 def test_memory_stays_within_the_budget(torch, ht, device, name):
     """The CPU's 16-bit products have copies of their own, so there the layer is float32."""
@@ -401,17 +466,17 @@ def test_memory_stays_within_the_budget(torch, ht, device, name):
 
 @pytest.mark.parametrize(("trains", "ignored", "products"), [(1, 0, 3), (0, 0, 2), (1, 0.75, 0.75)])
 def test_no_product_is_wasted(torch, ht, monkeypatch, trains, ignored, products):
-    from hotloop.torch._head import engine
+    from hotloop.torch._head import products as module
 
     hidden, weight, _ = layer(torch, "cpu", "float32", 4096, 8, 1000)
     targets = torch.randint(1000, (4096,)).masked_fill(torch.arange(4096) < 4096 * ignored, -100)
-    done, multiply = [], engine.multiply
+    done, multiply = [], module.multiply
 
     def counted(out, left, right, **options):
         done.append(left.numel() * right.shape[1])
-        multiply(out, left, right, **options)
+        return multiply(out, left, right, **options)
 
-    monkeypatch.setattr(engine, "multiply", counted)
+    monkeypatch.setattr(module, "multiply", counted)
     leaves = hidden.requires_grad_(), weight.requires_grad_(bool(trains))
     ht.linear_cross_entropy(*leaves, targets, memory_budget=2 << 20).backward()
     assert sum(done) == products * 4096 * weight.numel()
@@ -468,10 +533,10 @@ def test_a_budget_of_one_row_works_and_less_is_refused(torch, ht, device, dtype)
         ht.linear_cross_entropy(*leaves[:2], targets, None, row - 1)
 
 
-@pytest.mark.parametrize("tokens", [0, 4])
-def test_no_counted_token_gives_zeros(torch, ht, device, tokens):
-    h, w = (each.requires_grad_() for each in layer(torch, device, "bfloat16", tokens, 8, 50)[:2])
-    targets = torch.full((tokens,), -100, device=device)
+@pytest.mark.parametrize("shape", [(0, 8, 50), (4, 8, 50), (0, 1, 70), (4, 1, 70)])
+def test_no_counted_token_gives_zeros(torch, ht, device, shape):
+    h, w = (each.requires_grad_() for each in layer(torch, device, "bfloat16", *shape)[:2])
+    targets = torch.full(shape[:1], -100, device=device)
     for skip in (False, True):
         for value in (
             ht.linear_cross_entropy(h, w, targets, None, 200, skip_ignored=skip),
@@ -558,12 +623,15 @@ def test_a_program_exported_by_the_first_release_runs(torch, ht):
     )
 
 
-def test_a_very_long_sum_is_rounded_once(torch, ht, device):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_very_long_sum_is_rounded_once(torch, ht, device, is_compiled):
+    """An eager call holds these logits whole, and a compiled one as a plan's only tile."""
     if device == "cpu":
         pytest.skip("only cuBLAS splits a sum")
     hidden, weight, _ = layer(torch, device, "bfloat16", 928, 622, 254_532)
     targets = some_ignored(torch, device, 928, len(weight))
+    head = torch.compile(ht.linear_cross_entropy, backend="aot_eager", disable=not is_compiled)
     exact = hidden.double().requires_grad_()
     torch.nn.functional.cross_entropy(exact @ weight.double().T / 2, targets).backward()
-    ht.linear_cross_entropy(hidden.requires_grad_(), weight / 2, targets).backward()
+    head(hidden.requires_grad_(), weight / 2, targets).backward()
     assert (hidden.grad - exact.grad).norm() < 2**-8 * exact.grad.norm()

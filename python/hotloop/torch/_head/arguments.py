@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.torch._common import Maybe, refuse_tangents, require_tensors
-from hotloop.torch._head.engine import Layer
+from hotloop.torch._head.products import Layer
 
 _TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 

@@ -19,8 +19,9 @@ from hotloop.torch._common import (
     save_arguments,
     saved_arguments,
 )
-from hotloop.torch._head.engine import ALL, Engine, Layer, Objective
+from hotloop.torch._head.engine import Engine, Objective
 from hotloop.torch._head.plan import Plan, Sweep, Wanted, plan
+from hotloop.torch._head.products import ALL, Layer
 from hotloop.torch._operator import is_plain_call
 
 Make = Callable[..., Objective]

@@ -9,7 +9,8 @@ from hotloop import _core
 from hotloop._arrays import Call, Described, Output, real_of
 from hotloop.torch._common import Maybe
 from hotloop.torch._common import real_of as real_type
-from hotloop.torch._head.engine import Layer, Objective, cut
+from hotloop.torch._head.engine import Objective, cut
+from hotloop.torch._head.products import Layer
 from hotloop.torch._loss_options import inverse_or_zero
 
 _OPTIONS = {
@@ -71,14 +72,16 @@ class Divergence(Objective):
         for_loss = self.sums.new_zeros(()) if upstream[0] is None else upstream[0]
         self._scale = for_loss * self._reducer()
 
-    def differentiate(self, rows: slice, classes: range, logits: list[Tensor]) -> None:
+    def differentiate(
+        self, rows: slice, classes: range, logits: list[Tensor], dtype: torch.dtype
+    ) -> None:
         call = Call(self.operation, "student", logits[0])
         _core.divergence_gradient(
             call.first,
             call.read("teacher", logits[1]),
             call.read("sums", cut(self.sums, rows)),
             call.read("upstream", self._scale),
-            call.dtype(self.layers[0].hidden.dtype),
+            call.dtype(dtype),
             self._options(rows),
             call,
         )

@@ -1,39 +1,31 @@
 """Carries out a plan: makes each tile's logits, has an objective turn them into sums or into their
-gradient, and multiplies that out into the layer's gradients. The products are PyTorch's."""
+gradient, and multiplies that out into the layer's gradients."""
 
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotloop.torch._common import Maybe, real_of
 from hotloop.torch._head.plan import Sizes, Sweep, Tile
-
-# From PyTorch 2.8 on, a GPU can add a product of 16-bit matrices to a float32 one.
-_HAS_MIXED_PRODUCT = hasattr(torch.ops.aten.addmm, "dtype_out")
-# Elsewhere the factors are copied to float32, in squares of this side.
-_WIDENED_SIDE = 1024
-
-ALL = slice(None)
+from hotloop.torch._head.products import (
+    ALL,
+    ROW_ALIGNMENT,
+    Layer,
+    as_gradient,
+    hidden_gradient,
+    logits_of,
+    multiply,
+    runs,
+    weight_gradient,
+)
 
 
 def cut(tensor: Tensor, rows: slice) -> Tensor:
     """Indexing takes as long as a small kernel does."""
     return tensor if rows is ALL else tensor[rows]
-
-
-class Layer(NamedTuple):
-    hidden: Tensor  # [T, H]
-    weight: Tensor  # [V, H]
-    bias: Maybe
-
-    def part(self, rows: slice, classes: range) -> "Layer":
-        columns = slice(classes.start, classes.stop)
-        bias = None if self.bias is None else self.bias[columns]
-        return Layer(self.hidden[rows], self.weight[columns], bias)
 
 
 class Objective(ABC):
@@ -77,8 +69,10 @@ class Objective(ABC):
         tokens' tiles will lack."""
 
     @abstractmethod
-    def differentiate(self, rows: slice, classes: range, logits: list[Tensor]) -> None:
-        """Overwrites the first logits with their gradient, in the layer's type."""
+    def differentiate(
+        self, rows: slice, classes: range, logits: list[Tensor], dtype: torch.dtype
+    ) -> None:
+        """Overwrites the first logits with their gradient, in `dtype`."""
 
     @abstractmethod
     def uncounted(self, rows: slice) -> Maybe:
@@ -90,9 +84,12 @@ class Objective(ABC):
     def differentiate_product(self, rows: slice, classes: range, out: Tensor, kept: bool) -> None:
         raise NotImplementedError(f"{self.operation} has no fused product")
 
-    def tile_types(self) -> list[torch.dtype]:
+    def logit_types(self) -> list[torch.dtype]:
         types = [layer.hidden.dtype for layer in self.layers]
-        return list(map(real_of, types)) if self.is_wide and not self.keeps_exponentials else types
+        return list(map(real_of, types)) if self.is_wide else types
+
+    def tile_types(self) -> list[torch.dtype]:
+        return [self.layers[0].hidden.dtype] if self.keeps_exponentials else self.logit_types()
 
     def sizes(self) -> Sizes:
         hidden, weight, _ = self.layers[0]
@@ -102,45 +99,8 @@ class Objective(ABC):
             blocks = torch.cuda.get_device_properties(hidden.device).multi_processor_count
             wave = max(blocks * 128 * 256 // max(width, 256), 1)
         logit = sum(dtype.itemsize for dtype in self.tile_types())
-        layout = self.keeps_exponentials, 64 if hidden.is_cuda else 1, wave
+        layout = self.keeps_exponentials, ROW_ALIGNMENT if hidden.is_cuda else 1, wave
         return Sizes(tokens, width, len(weight), hidden.element_size(), logit, *layout)
-
-
-def multiply(out: Tensor, left: Tensor, right: Tensor, *, add: bool = False) -> None:
-    """Writes or adds left @ right, whose type may be narrower than that of `out`."""
-    if out.dtype == left.dtype:
-        out.addmm_(left, right, beta=int(add))
-    elif _HAS_MIXED_PRODUCT and out.is_cuda:
-        torch.addmm(out, left, right, out.dtype, beta=int(add), out=out)
-    else:
-        if not add:
-            out.zero_()
-        rows, inner, columns = (_runs(n, _WIDENED_SIDE) for n in (*left.shape, right.shape[1]))
-        for k, j in itertools.product(inner, columns):
-            factor = right[k, j].to(out.dtype)
-            for i in rows:
-                out[i, j].addmm_(left[i, k].to(out.dtype), factor)
-
-
-def logits_of(layer: Layer, dtype: torch.dtype, out: Maybe = None) -> Tensor:
-    hidden, weight, bias = layer
-    if out is None:
-        if dtype == hidden.dtype and not torch.is_autocast_enabled(hidden.device.type):
-            return torch.nn.functional.linear(hidden, weight, bias)
-        out = hidden.new_empty((hidden.shape[0], weight.shape[0]), dtype=dtype)
-    if bias is not None and dtype == bias.dtype:
-        return torch.addmm(bias, hidden, weight.T, out=out)
-    multiply(out, hidden, weight.T)
-    return out if bias is None else out.add_(bias)
-
-
-def as_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where the kernels leave a tile's gradient: at each row's start, if its type is narrower."""
-    return logits if logits.dtype == dtype else logits.view(dtype)[:, : logits.shape[1]]
-
-
-def _runs(count: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, count)) for first in range(0, max(count, 1), step)]
 
 
 class Engine:
@@ -149,7 +109,7 @@ class Engine:
     def __init__(self, objective: Objective, sweep: Sweep, memory: tuple[Maybe, ...] = ()) -> None:
         self.objective, self.sweep = objective, sweep
         self.layer, self.sizes = objective.layers[0], objective.sizes()
-        self.blocks = _runs(self.sizes.tokens, sweep.rows)
+        self.blocks = runs(self.sizes.tokens, sweep.rows)
         self._buffer, self._for_weight = memory or (None, None)
         # The tile that is in each place, by its offset.
         self._held = {tile.offset: tile for tile in sweep.tiles if tile.is_kept and memory}
@@ -203,9 +163,9 @@ class Engine:
         for number, (tile, gradient) in enumerate(self._tile_gradients(rows)):
             columns = slice(tile.classes.start, tile.classes.stop)
             if total is not None:
-                multiply(total, gradient, weight[columns], add=number > 0)
+                hidden_gradient(total, gradient, weight[columns], add=number > 0)
             if wanted.weight:
-                multiply(self._weight_total()[columns], gradient.T, counted, add=is_later)
+                weight_gradient(self._weight_total()[columns], gradient, counted, add=is_later)
             if self._for_bias is not None:
                 multiply(self._for_bias[None, columns], shares, gradient, add=is_later)
 
@@ -217,7 +177,7 @@ class Engine:
             if objective.keeps_exponentials or (objective.is_fused and not is_held):
                 objective.differentiate_product(rows, tile.classes, out, is_held)
             else:
-                objective.differentiate(rows, tile.classes, self._logits(rows, tile))
+                objective.differentiate(rows, tile.classes, self._logits(rows, tile), dtype)
             yield tile, out
 
     def _logits(self, rows: slice, tile: Tile) -> list[Tensor]:
@@ -272,10 +232,7 @@ class Engine:
     def _hidden_total(self, rows: slice, factors: Maybe) -> Tensor:
         """Where these tokens' gradient is summed: in its own place, unless that would round it."""
         hidden = self.layer.hidden[rows]
-        # cuBLAS splits a very long sum, and PyTorch lets it add the parts in the output's type. The
-        # accumulator is then small enough for the budget to let it off.
-        is_long = hidden.is_cuda and len(self.layer.weight) >= 64 * hidden.shape[1]
-        is_one_sum = len(self.sweep.tiles) == 1 and not (is_long and _HAS_MIXED_PRODUCT)
+        is_one_sum = len(self.sweep.tiles) == 1 and not self.layer.has_long_sums()
         if hidden.element_size() >= 4 or (is_one_sum and factors is None):
             return self._hidden_gradient(rows)
         return hidden.new_empty(hidden.shape, dtype=torch.float32)

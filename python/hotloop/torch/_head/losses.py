@@ -22,9 +22,9 @@ from hotloop.torch._head.arguments import (
 )
 from hotloop.torch._head.autograd import is_eager, run_with_weight_last
 from hotloop.torch._head.divergence import Divergence
-from hotloop.torch._head.engine import Layer
 from hotloop.torch._head.operators import define_objective
-from hotloop.torch._head.targets import Targets, is_ignored
+from hotloop.torch._head.products import Layer
+from hotloop.torch._head.targets import Targets, is_ignored, suits_fused_product
 from hotloop.torch._loss_options import SCHEMA, as_operands, as_options
 from hotloop.torch._operator import define_former
 
@@ -119,13 +119,18 @@ def linear_cross_entropy(
     wide, budget = is_wide(operation, logits_dtype, layer), as_budget(operation, memory_budget)
     is_reduced = options.get("reduction") != "none"
     own = classes, wide, False, False, *operands
-    if is_plain and not wide and whole.suits(layer, layer.hidden.element_size(), budget):
+    if is_plain and not wide and _suits_whole_rows(operation, layer, budget, options):
         value = whole.cross_entropy(*layer, classes, operands)
     elif is_plain and defer_weight and _is_worth_deferring(layer, budget):
         value = run_with_weight_last(Targets, layer, budget, *own)
     else:
         value = _of_targets(layer, budget, is_reduced, *own)[0]
     return value if is_reduced else spread_out(value, places, targets.shape)
+
+
+def _suits_whole_rows(operation: str, layer: Layer, budget: int, options: CommonOptions) -> bool:
+    may_fuse = suits_fused_product(operation, layer, options)
+    return whole.suits(layer, layer.hidden.element_size(), budget, may_fuse=may_fuse)
 
 
 def _is_worth_deferring(layer: Layer, budget: int) -> bool:

@@ -32,8 +32,8 @@ from hotloop.torch._head.autograd import (
     summarize,
     with_axes,
 )
-from hotloop.torch._head.engine import Layer
 from hotloop.torch._head.plan import Wanted
+from hotloop.torch._head.products import Layer
 from hotloop.torch._loss_options import refuse_gradients
 from hotloop.torch._operator import Gradient, define
 
@@ -129,8 +129,8 @@ def define_objective(name: str, kind: Any) -> Callable[..., tuple[Tensor, ...]]:
     def call(layer: Layer, budget: int, is_reduced: bool, *own: Any) -> tuple[Tensor, ...]:
         if is_eager(*layer, *own):
             objective = kind(layer, *own)
-            logit_bytes = sum(dtype.itemsize for dtype in objective.tile_types())
-            if not objective.is_fused and whole.suits(layer, logit_bytes, budget):
+            logit_bytes = sum(dtype.itemsize for dtype in objective.logit_types())
+            if whole.suits(layer, logit_bytes, budget, may_fuse=objective.is_fused):
                 tensors = (each for each in own if isinstance(each, Tensor))
                 return tuple(whole.any_objective(objective, *layer, *tensors))
             return run_eagerly(kind, layer, budget, *own)[:3]

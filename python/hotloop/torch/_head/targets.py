@@ -1,5 +1,6 @@
 """The objective of a target for each token: its cross entropy, and if asked the entropy too."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from hotloop import _core, loss
 from hotloop._arrays import Call, Described, Output, real_of
 from hotloop.torch._common import Maybe
 from hotloop.torch._common import real_of as real_type
-from hotloop.torch._head.engine import ALL, Layer, Objective, cut
+from hotloop.torch._head.engine import Objective, cut
+from hotloop.torch._head.products import ALL, Layer
 from hotloop.torch._loss_options import DEFAULTS, SCHEMA, as_options, inverse_or_zero
 
 # Where the tensor cores' blocks of 256 tokens would be mostly padding, or too few to fill the GPU,
 # PyTorch's product and a pass over its logits are quicker. That pass takes about as long as the
 # product does for hidden states of this width.
-_PASS_AS_WIDTH, _LEAST_FUSED_LOGITS = 500, 1 << 24
+PASS_AS_WIDTH, _LEAST_FUSED_LOGITS = 500, 1 << 24
 # The classes from which each token's greatest logit is guessed.
 _PILOT_CLASSES = 256
 
@@ -39,7 +41,7 @@ class Targets(Objective):
         self.token_weight = self.options.pop("token_weight")
         self.denominator = self.options.pop("denominator")
         self.is_reduced = self.may_be_early = self.options["reduction"] != "none"
-        self.is_fused = self._suits_fused_product()
+        self.is_fused = suits_fused_product(self.operation, layer, self.options)
         self.keeps_exponentials = self.is_fused and not entropy
         self._real = real_type(layer.hidden.dtype)
         self._factor: Maybe = None
@@ -130,11 +132,13 @@ class Targets(Objective):
         self.reference = None  # It was these tokens' alone.
         return factors
 
-    def differentiate(self, rows: slice, classes: range, logits: list[Tensor]) -> None:
+    def differentiate(
+        self, rows: slice, classes: range, logits: list[Tensor], dtype: torch.dtype
+    ) -> None:
         call = Call(self.operation, "logits", logits[0])
-        slopes, dtype = call.read("slopes", self._slopes), call.dtype(self.layers[0].hidden.dtype)
+        slopes, name = call.read("slopes", self._slopes), call.dtype(dtype)
         targets, shard = self._tile(call, rows, classes)
-        _core.tile_gradient(call.first, targets, shard, slopes, dtype, *self._ending(call))
+        _core.tile_gradient(call.first, targets, shard, slopes, name, *self._ending(call))
 
     def differentiate_product(self, rows: slice, classes: range, out: Tensor, kept: bool) -> None:
         call = Call(self.operation, "out", out)
@@ -148,20 +152,6 @@ class Targets(Objective):
     def _all_parts(self, own: Tensor) -> Tensor:
         """The sums of every rank that has classes."""
         return own.unsqueeze(0)
-
-    def _suits_fused_product(self) -> bool:
-        hidden, weight, bias = self.layers[0]
-        tokens, width = hidden.shape
-        if (
-            not hidden.is_cuda
-            or self.options["label_smoothing"] != 0
-            or tokens * len(weight) < _LEAST_FUSED_LOGITS
-            or -tokens % 256 * width > tokens * _PASS_AS_WIDTH
-            or (bias is not None and not bias.is_contiguous())
-        ):
-            return False
-        call = Call(self.operation, "hidden", hidden.detach())
-        return _core.has_fused_product(call.first, call.read("weight", weight.detach()))
 
     def _reducer(self) -> Tensor:
         """What the sum of the losses is multiplied by, in float64."""
@@ -207,6 +197,21 @@ class Targets(Objective):
 
     def _ending(self, call: Call) -> tuple[dict[str, Any], bool, Call]:
         return self.options, self.has_entropy, call
+
+
+def suits_fused_product(operation: str, layer: Layer, options: Mapping[str, Any]) -> bool:
+    hidden, weight, bias = layer
+    tokens, width = hidden.shape
+    if (
+        not hidden.is_cuda
+        or tokens * weight.shape[0] < _LEAST_FUSED_LOGITS
+        or -tokens % 256 * width > tokens * PASS_AS_WIDTH
+        or options.get("label_smoothing", 0) != 0
+        or (bias is not None and not bias.is_contiguous())
+    ):
+        return False
+    call = Call(operation, "hidden", hidden.detach())
+    return _core.has_fused_product(call.first, call.read("weight", weight.detach()))
 
 
 def is_ignored(targets: Tensor, ignore_index: int) -> Tensor:

@@ -12,8 +12,8 @@ from hotloop.loss._cross_entropy import CommonOptions
 from hotloop.torch._common import Maybe, eager, real_of
 from hotloop.torch._head.arguments import as_budget, is_wide, spread_out
 from hotloop.torch._head.autograd import run_eagerly
-from hotloop.torch._head.engine import Layer
 from hotloop.torch._head.losses import DEFAULT_BUDGET, tokens_of
+from hotloop.torch._head.products import Layer
 from hotloop.torch._head.targets import Targets
 from hotloop.torch._sharded.ranks import Group, Ranks
 
