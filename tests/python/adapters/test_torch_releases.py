@@ -24,14 +24,14 @@ def test_the_declared_minimum_is_the_one_that_is_tested_and_enforced(torch, monk
 
 
 def test_the_mixed_product_is_known_from_its_first_release_on(torch):
-    from hotloop.torch._head import engine
+    from hotloop.torch._head import products
 
-    assert (torch.__version__ >= "2.8.0a0") == engine._HAS_MIXED_PRODUCT
+    assert (torch.__version__ >= "2.8.0a0") == products._HAS_MIXED_PRODUCT
 
 
 def test_a_gpu_without_the_mixed_product_gives_the_same_gradient(torch, device, monkeypatch):
     from hotloop.torch import linear_cross_entropy
-    from hotloop.torch._head import engine
+    from hotloop.torch._head import products
 
     hidden, head = (torch.randn(rows, 8, device=device).bfloat16() for rows in (30, 50))
     targets = torch.randint(50, (30,), device=device)
@@ -41,6 +41,6 @@ def test_a_gpu_without_the_mixed_product_gives_the_same_gradient(torch, device, 
         return torch.autograd.grad(value, head)
 
     expected = gradient()
-    monkeypatch.setattr(engine, "_HAS_MIXED_PRODUCT", False)
+    monkeypatch.setattr(products, "_HAS_MIXED_PRODUCT", False)
     monkeypatch.setattr(torch, "addmm", None)
     torch.testing.assert_close(gradient(), expected)
