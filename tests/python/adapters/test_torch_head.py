@@ -404,7 +404,9 @@ def test_they_are_captured_with_their_backward_passes(torch, device, step):
 
 def peak_bytes(torch, device, work):
     if device == "cuda":
-        work()  # The first product allocates its library's workspace.
+        # The first product allocates its library's workspace. The results are held, since
+        # autograd's thread could otherwise be the last to drop them, at a time of its own.
+        _held = work()
         gc.collect()  # Or else earlier tests' tensors might be freed during the work.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
