@@ -106,7 +106,8 @@ def test_a_deferred_weight_gets_its_gradient_last(torch, ht, defers):
         each.requires_grad_() for each in layer(torch, "cpu", "float32", 90, 4, 50)[:2]
     )
     order, targets = [], torch.arange(90) % 50
-    hidden.cos()  # A thread's very first node has the lowest number too, and so may come later.
+    # The deferred node is given autograd's number 0, and would tie with a thread's very first node.
+    hidden.cos()
     hidden.register_hook(lambda _: order.append("trunk"))
     weight.register_hook(lambda _: order.append("head"))
     ht.linear_cross_entropy(

@@ -21,7 +21,7 @@ _WIDENED_SIDE = 1024
 _LEAST_SPLIT_WORK = 1 << 32
 
 ROW_ALIGNMENT = 64
-"""On a GPU, rows of logits are padded to a multiple of this many classes."""
+"""Rows of logits that are padded, as on a GPU, have a multiple of this many classes."""
 
 ALL = slice(None)
 
@@ -96,16 +96,16 @@ def logits_of(layer: Layer, dtype: torch.dtype, out: Maybe = None) -> Tensor:
 
 
 def hidden_gradient(out: Maybe, gradient: Tensor, weight: Tensor, *, add: bool = False) -> Tensor:
-    """From that of the logits."""
+    """Writes or adds gradient @ weight, where `gradient` is that of the logits."""
     if split := _split(gradient, weight):
-        # The few go first. Rounding their sum costs no more than rounding `gradient` already has.
+        # The last few classes go first, so that only their short sum is rounded twice.
         out = multiply(out, gradient[:, split:], weight[split:], add=add)
         return multiply(out, gradient[:, :split], weight[:split], add=True)
     return multiply(out, gradient, weight, add=add)
 
 
 def weight_gradient(out: Maybe, gradient: Tensor, hidden: Tensor, *, add: bool = False) -> Tensor:
-    """From that of the logits."""
+    """Writes or adds gradient.T @ hidden."""
     if split := _split(gradient, hidden):
         out = hidden.new_empty((gradient.shape[1], hidden.shape[1])) if out is None else out
         for classes in slice(split), slice(split, None):

@@ -26,16 +26,19 @@ from hotloop.torch._head.products import (
 from hotloop.torch._head.targets import PASS_AS_WIDTH, is_ignored
 from hotloop.torch._loss_options import as_options, fold
 
-# With more, an engine's calls are lost in a CPU's arithmetic.
+# With more logits on a CPU, the arithmetic dwarfs the Python that this module saves.
 _MOST_CPU_BYTES = 32 << 20
-# About a millisecond of a GPU, in multiply-adds a product. Less would not hide an engine's calls.
+# The multiply-adds in one product of a call that takes a GPU about a millisecond. A shorter call
+# would wait for the engine's Python, and so gain nothing from the fused product.
 _LEAST_FUSED_WORK = 1 << 37
-# Padding does nothing for fewer logits, and spreads shorter rows too thin.
+# Padded rows let cuBLAS use aligned loads. That gains nothing for fewer logits, and in shorter rows
+# the padding costs more memory traffic than it saves.
 _LEAST_PADDED_LOGITS, _LEAST_PADDED_CLASSES = 1 << 18, 512
 
 
 def suits(layer: Layer, logit_bytes: int, budget: int, *, may_fuse: bool) -> bool:
-    """Where one tile would do, an engine is only worth its calls for the fused product."""
+    """Whether to hold the logits whole. Only the engine has the fused product, so it takes a long
+    call that `may_fuse`. `logit_bytes` is for one token and one class."""
     tokens, width = layer.hidden.shape
     count: int = max(tokens, 1) * _pitch(layer)
     if may_fuse and count * (width + PASS_AS_WIDTH * logit_bytes // 2) >= _LEAST_FUSED_WORK:
