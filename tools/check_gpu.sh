@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# Usage: [STEPS="build test memcheck bench"] check_gpu.sh [RESULTS_FOLDER [benchmark arguments]]
+# Usage: [STEPS="build test memcheck bench"] [TIME_LIMIT=1h]
+#        check_gpu.sh [RESULTS_FOLDER [benchmark arguments]]
 # On a GPU machine, with no network: builds, runs every test with the C++ GPU tests again under
-# compute-sanitizer, and runs the benchmark. Given 16 cores, no step takes ten minutes.
+# compute-sanitizer, and runs the benchmark. TIME_LIMIT stops a check that hangs. It is generous,
+# since the tests wait mostly for the host, and one host can be several times slower than another.
 #
 # It installs nothing but hotloop, into build/gpu. The machine needs nvcc, CMake, Eigen, GoogleTest,
 # PyTorch, CuPy, and the Python packages of pyproject.toml's `demo` extra and `test` group.
@@ -10,6 +12,7 @@ results=$(realpath -m "${1:-$(dirname "$0")/../build/gpu/results}")
 shift || true
 cd "$(dirname "$0")/.."
 python=$(command -v "${PYTHON:-python3}")
+limited=(timeout --verbose "${TIME_LIMIT:-1h}")
 mkdir -p "$results"
 export PYTHONPATH=$PWD/build/gpu/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 export XLA_PYTHON_CLIENT_PREALLOCATE=false
@@ -22,14 +25,16 @@ step_build() {
 
 # Runs a command with a log of its own, and says how it went.
 check() {
-  local name=$1 start=$SECONDS
+  local name=$1 start=$SECONDS status=0
   shift
-  if OMP_NUM_THREADS=2 timeout 540 "$@" >"$results/$name.log" 2>&1; then
-    echo "passed in $((SECONDS - start)) s: $name"
-  else
-    echo "FAILED in $((SECONDS - start)) s: $name; see $results/$name.log"
-    return 1
-  fi
+  OMP_NUM_THREADS=2 "${limited[@]}" "$@" >"$results/$name.log" 2>&1 || status=$?
+  local outcome="$((SECONDS - start)) s: $name"
+  case $status in
+    0) echo "passed in $outcome" ;;
+    124) echo "STOPPED by TIME_LIMIT after $outcome; see $results/$name.log" ;;
+    *) echo "FAILED in $outcome; see $results/$name.log" ;;
+  esac
+  return $status
 }
 
 step_test() {
@@ -54,7 +59,7 @@ step_memcheck() {
 }
 
 step_bench() {
-  timeout 590 "$python" -m bench --device cuda --json "$results/bench.json" "$@" 2>&1 |
+  "${limited[@]}" "$python" -m bench --device cuda --json "$results/bench.json" "$@" 2>&1 |
     tee "$results/bench.log"
 }
 
